@@ -1,0 +1,1 @@
+"""Run mixture-of-experts models that are too big for the graphics card."""

@@ -1,0 +1,5 @@
+"""The errors that hotset raises on purpose."""
+
+
+class HotsetError(Exception):
+    """Something the user can put right. The message names the file or flag, the cause and the remedy."""
