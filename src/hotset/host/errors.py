@@ -3,3 +3,7 @@
 
 class HotsetError(Exception):
     """Something the user can put right. The message names the file or flag, the cause and the remedy."""
+
+
+class HubError(HotsetError):
+    """The Hugging Face hub refused, or could not be reached."""

@@ -1,0 +1,53 @@
+"""The frequencies of rotary position embedding, with the scalings that lengthen a context."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.plan.builder import Builder
+from hotset.plan.ops import Rope
+
+
+def read_rope(builder: Builder, head: int, adjacent: bool) -> Rope:
+    dimensions = builder.count("rope.dimension_count", head, most=head)
+    base = builder.number("rope.freq_base", 10_000)
+    if dimensions % 2 or base <= 1:
+        raise builder.damaged(f"RoPE cannot have {dimensions} dimensions and base {base:g}")
+    frequencies = base ** (-np.arange(0, dimensions, 2) / dimensions)
+    if builder.has("rope_freqs"):  # Llama 3's scaling, as a divisor for each pair
+        divisors = builder.tensor("rope_freqs", dimensions // 2).floats()
+        if not (divisors > 0).all():
+            raise builder.damaged("rope_freqs.weight is not positive")
+        frequencies /= divisors
+
+    builder.require("rope.scaling.type", "linear", "yarn", "none")
+    scaling = builder.setting("rope.scaling.type", "linear")
+    factor = builder.number("rope.scaling.factor", builder.number("rope.scale_linear", 1))
+    magnitude = builder.number("rope.scaling.attn_factor", 1)
+    if scaling == "linear":
+        frequencies /= factor
+    elif scaling == "yarn":
+        builder.require("rope.scaling.yarn_ext_factor", 1, -1)
+        builder.require("rope.scaling.yarn_log_multiplier", 0)
+        slowed = _yarn_ramp(builder, dimensions, base)
+        frequencies *= 1 - slowed + slowed / factor
+        magnitude *= builder.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    if frequencies.max() > 1e6:
+        raise builder.damaged("its RoPE scaling is out of range")
+    return Rope(frequencies.astype(np.float32), adjacent, magnitude)
+
+
+def _yarn_ramp(builder: Builder, dimensions: int, base: float) -> NDArray[np.float64]:
+    """For each pair, from 0 if it turns many times in the trained context, to 1 if it turns less than once."""
+    trained = builder.count("rope.scaling.original_context_length", builder.count("context_length"))
+
+    def pair_that_turns(times: float) -> float:
+        return dimensions / 2 * (math.log(trained / math.tau) - math.log(times)) / math.log(base)
+
+    low = pair_that_turns(builder.number("rope.scaling.yarn_beta_fast", 32))
+    high = pair_that_turns(builder.number("rope.scaling.yarn_beta_slow", 1))
+    if builder.setting("rope.scaling.yarn_truncate", True):
+        low, high = float(math.floor(low)), float(math.ceil(high))
+    low, high = max(low, 0), min(high, dimensions - 1)
+    return np.clip((np.arange(dimensions // 2) - low) / max(high - low, 1e-3), 0, 1)

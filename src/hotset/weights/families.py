@@ -1,0 +1,15 @@
+"""The one refusal of an unknown family, whether it is met on the hub, in a folder or in a file."""
+
+from collections.abc import Collection
+
+from hotset.host.errors import HotsetError
+
+
+def check_family(source: object, family: str, families: Collection[str]) -> None:
+    if family == "clip":
+        raise HotsetError(f"{source}: this is a vision projector (mmproj), not a language model. Pass the main file.")
+    if family not in families:
+        raise HotsetError(
+            f"{source}: the model's family is {family!r:.60}, which hotset does not support. "
+            f"Choose a model of one of these: {', '.join(sorted(families))}."
+        )

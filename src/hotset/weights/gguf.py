@@ -1,0 +1,136 @@
+"""A GGUF model, in one file or split: its metadata, and where its tensors lie. Opening one reads no weights."""
+
+import mmap
+import os
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotset.host.errors import HotsetError
+from hotset.weights.formats import FORMATS
+from hotset.weights.header import FETCH_AGAIN, MAGIC, Entry, Header, damaged, parse_header
+from hotset.weights.tensor import Tensor
+
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+
+_FORMAT_IDS = {entry.id: entry for entry in FORMATS.values()}
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    path: Path  # of a split model, the first shard
+    metadata: dict[str, Any]  # Python scalars, lists of strings, and NumPy arrays of numbers
+    tensors: dict[str, Tensor]
+    size: int  # bytes, over all shards
+
+    @classmethod
+    def open(cls, path: str | Path) -> "ModelFile":
+        """`path` may be any shard of a split model."""
+        # Links stay unresolved: the hub's cache keeps shards' names only on its links.
+        given = _read_one(Path(path).absolute())
+        count = _split_value(given, "split.count", 1)
+        if count <= 1:
+            return given
+        shards = [given if path == given.path else _read_one(path) for path in _shard_paths(given, count)]
+        tensors: dict[str, Tensor] = {}
+        for number, shard in enumerate(shards):
+            place = _split_value(shard, "split.no", -1), _split_value(shard, "split.count", 1)
+            if place != (number, count) or tensors.keys() & shard.tensors.keys():
+                raise HotsetError(
+                    f"{shard.path}: this is not shard {number + 1} of {count} of the model. {FETCH_AGAIN}"
+                )
+            tensors |= shard.tensors
+        first = shards[0]
+        if (listed := _split_value(first, "split.tensors.count", len(tensors))) != len(tensors):
+            raise HotsetError(
+                f"{first.path}: the shards hold {len(tensors)} tensors, not {listed}, so they do not belong together. "
+                "Download them all again."
+            )
+        return cls(first.path, first.metadata, tensors, sum(shard.size for shard in shards))
+
+
+def _split_value(file: ModelFile, key: str, default: int) -> int:
+    value = file.metadata.get(key, default)
+    if type(value) is not int:
+        raise damaged(file.path, f"{key} is not a whole number")
+    return value
+
+
+def _shard_paths(given: ModelFile, count: int) -> list[Path]:
+    name = SHARD_NAME.fullmatch(given.path.name)
+    if not name or int(name["count"]) != count or not 1 <= int(name["number"]) <= count:
+        raise HotsetError(
+            f"{given.path}: this is one shard of {count}, and its name does not lead to the others. "
+            f"Keep them in one folder under their own names, which end like -00001-of-{count:05}.gguf."
+        )
+    paths = [given.path.with_name(f"{name['stem']}-{n + 1:05}-of-{count:05}{name['suffix']}") for n in range(count)]
+    for number, path in enumerate(paths, 1):
+        if not path.exists():
+            raise HotsetError(f"{path}: shard {number} of {count} is missing. Download it into the same folder.")
+    return paths
+
+
+def _read_one(path: Path) -> ModelFile:
+    try:
+        mode = path.stat().st_mode
+        if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
+            kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
+            raise HotsetError(f"{path}: this is {kind}, not a GGUF file. Pass the .gguf file itself.")
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size == 0:  # cannot be mapped
+                return _index(path, b"")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _index(path, data)
+    except OSError as error:
+        raise HotsetError(f"{path}: cannot open the model ({error.strerror}). Check the path.") from error
+
+
+def _index(path: Path, data: bytes | mmap.mmap) -> ModelFile:
+    header = parse_header(data, path)
+    tensors: dict[str, Tensor] = {}
+    for entry in header.entries:
+        if entry.name in tensors:
+            raise damaged(path, f"the tensor {entry.name!r} appears twice")
+        tensors[entry.name] = _tensor(path, entry, header)
+    end = header.end
+    for tensor in sorted(tensors.values(), key=lambda tensor: tensor.offset):
+        if tensor.offset < end:
+            raise damaged(path, f"the tensor {tensor.name!r} overlaps another")
+        end = tensor.offset + tensor.nbytes
+    if end > len(data):
+        raise HotsetError(f"{path}: the file is cut short: it has {len(data):,} of {end:,} bytes. {FETCH_AGAIN}")
+    if any(data[at : at + len(MAGIC)] == MAGIC for at in (end, _round_up(end, header.alignment))):
+        raise HotsetError(
+            f"{path}: this is several GGUF files joined end to end. "
+            "Shards need no joining: keep them apart in one folder, under their own names, and pass any of them."
+        )
+    return ModelFile(path, header.metadata, tensors, len(data))
+
+
+def _tensor(path: Path, entry: Entry, header: Header) -> Tensor:
+    if (format := _FORMAT_IDS.get(entry.type)) is None:
+        raise HotsetError(
+            f"{path}: the tensor {entry.name!r} is in {_describe_format(entry.type)}. hotset reads "
+            f"{', '.join(FORMATS)}: get the model in one of those, such as Q8_0, or pass its Hugging Face name."
+        )
+    if 0 in entry.shape or entry.shape[-1] % format.block:
+        raise damaged(path, f"the tensor {entry.name!r} has shape {list(entry.shape)}, which {format.name} cannot hold")
+    if entry.offset % header.alignment:
+        raise damaged(path, f"the tensor {entry.name!r} is not aligned to {header.alignment} bytes")
+    return Tensor(entry.name, entry.shape, format, path, _round_up(header.end, header.alignment) + entry.offset)
+
+
+def _describe_format(number: int) -> str:
+    from gguf import GGMLQuantizationType
+
+    names = {entry.value: entry.name for entry in GGMLQuantizationType}
+    return (
+        f"format {names[number]} ({number}), which is not supported" if number in names else f"unknown format {number}"
+    )
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step

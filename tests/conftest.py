@@ -1,0 +1,63 @@
+"""Fixtures for the two real models, which are cached between runs, and for llama.cpp."""
+
+from pathlib import Path
+
+import pytest
+
+from hotset.host.errors import HubError
+from hotset.models import FAMILIES
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--peer", default=".bench/peer", help="llama.cpp for `peer` tests: a folder with src/ and cpu/bin/"
+    )
+
+
+@pytest.fixture(scope="session")
+def peer(request):
+    folder = Path(request.config.getoption("--peer")).absolute()
+    if not (folder / "cpu" / "bin").is_dir():
+        pytest.skip(f"llama.cpp is not built in {folder}")
+    return folder
+
+
+def _gguf(repo):
+    from hotset.weights.locate import locate
+
+    try:
+        return locate(repo, families=FAMILIES, progress=False)
+    except HubError as error:
+        pytest.skip(str(error))
+
+
+def _folder(repo):
+    from hotset.weights.hub import fetch_checkpoint
+
+    try:
+        return fetch_checkpoint(repo, families=FAMILIES, progress=False)
+    except HubError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return _gguf(GRANITE)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return _gguf(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def granite_folder():
+    return _folder(GRANITE)
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return _folder(SMOLLM)
