@@ -1,0 +1,11 @@
+// The extension module hotset._native. Each part is bound in its own file under bindings/.
+#include <nanobind/nanobind.h>
+
+namespace hotset {
+void bind_pool(nanobind::module_& module);
+}  // namespace hotset
+
+NB_MODULE(_native, module) {
+  module.doc() = "The parts of hotset that must be native.";
+  hotset::bind_pool(module);
+}

@@ -1,0 +1,16 @@
+"""How much RAM this process can still take."""
+
+import os
+from pathlib import Path
+
+from hotset.host.cgroups import memory_headroom
+from hotset.host.sysfs import ROOT, read_fields
+
+
+def available_memory(root: Path = ROOT) -> int:
+    """Bytes that can be had without swapping or passing a control group's limit. Cached files count as free."""
+    available = read_fields(root / "proc/meminfo").get("MemAvailable")
+    if available is None:
+        available = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    headroom = memory_headroom(root)
+    return available if headroom is None else min(available, headroom)
