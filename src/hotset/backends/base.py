@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from hotset.plan.ops import Buffer
 from hotset.plan.window import Window
 
+MAX_EDITS = 1 << 17  # the most that one window holds
+
 
 @dataclass(frozen=True)
 class Capacity:
