@@ -1,0 +1,71 @@
+"""Builds the `tokenizers` pipeline that turns plain text into ids. It is never told of control tokens."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from hotset.weights.pretypes import PreType
+
+# Only the library's batch call releases the GIL, and it would start a thread a core beside the pinned pool.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+SPACE = "\u2581"  # how SentencePiece writes one
+
+
+def byte_level(ids: dict[str, int], merges: Sequence[str], pre_type: PreType) -> tokenizers.Tokenizer:
+    halves = (merge.partition(" ") for merge in merges)
+    pairs = [(left, right) for left, _, right in halves if left in ids and right in ids and left + right in ids]
+    pipeline = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=pre_type.whole_words))
+    if pre_type.nfc:
+        pipeline.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre_type.splits]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    return pipeline
+
+
+def sentencepiece(
+    ids: dict[str, int], scores: Sequence[float], unknown: int | None, space_prefix: bool
+) -> tokenizers.Tokenizer:
+    """SentencePiece joins the two neighbours whose union scores best, so every way to halve a token is a merge."""
+    ranked = sorted(
+        (-scores[index], index, cut, text)
+        for text, index in ids.items()
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    )
+    pairs = [(text[:cut], text[cut:]) for _, _, cut, text in ranked]
+    if unknown is None:
+        model = models.BPE(ids, pairs, byte_fallback=True)
+    else:  # a name with a space in it, which no normalised text can spell
+        model = models.BPE(ids | {" ": unknown}, pairs, unk_token=" ", fuse_unk=True, byte_fallback=True)
+    pipeline = tokenizers.Tokenizer(model)
+    prefix = [normalizers.Prepend(SPACE)] if space_prefix else []
+    pipeline.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    return pipeline
+
+
+def carried(spec: Mapping[str, Any], tags: Mapping[str, int]) -> tokenizers.Tokenizer:
+    """From a whole tokenizer.json. A tag that is also in its vocabulary is renamed, so that text cannot spell it."""
+    model = dict(spec["model"])
+    secret = os.urandom(8).hex()
+
+    def rename(text: str) -> str:
+        return secret + text if text in tags else text
+
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {rename(text): index for text, index in model["vocab"].items()}
+    else:
+        model["vocab"] = [[rename(text), score] for text, score in model["vocab"]]
+    if model.get("unk_token"):
+        model["unk_token"] = rename(model["unk_token"])
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [pair for pair in pairs if tags.keys().isdisjoint((*pair, "".join(pair)))]
+        model["dropout"] = None
+    kept = {key: spec.get(key) for key in ("normalizer", "pre_tokenizer", "decoder")}
+    return tokenizers.Tokenizer.from_str(json.dumps(kept | {"model": model}))

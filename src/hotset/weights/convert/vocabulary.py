@@ -1,0 +1,196 @@
+"""A checkpoint's tokenizer, end tokens and chat templates, as GGUF metadata."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+from gguf import TokenType
+
+from hotset.host.errors import HotsetError
+from hotset.weights.convert.sentencepiece import read_sentencepiece
+from hotset.weights.pretypes import DIGIT, GPT2_SPLIT, PRE_TYPES, PreType
+
+Json = dict[str, Any]
+
+
+@dataclass
+class _Token:
+    text: str
+    type: int
+    score: float = 0.0
+
+
+def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    """`size` is the number of embedding rows; ids that the tokenizer lacks are filled with unused tokens."""
+    try:
+        _write(writer, folder, size)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise HotsetError(f"{folder}: its tokenizer files are damaged ({error!r}). Download them again.") from error
+
+
+def _write(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+    if (folder / "tokenizer.json").exists():
+        spec = _read(folder / "tokenizer.json")
+        tokens = _write_fast_tokenizer(writer, spec)
+        # transformers obeys tokenizer.json here, unless the config speaks.
+        add_bos = config.get("add_bos_token") or _adds_leading_token(spec.get("post_processor"))
+    elif (folder / "tokenizer.model").exists():
+        pieces, space_prefix = read_sentencepiece(folder / "tokenizer.model")
+        tokens = {index: _Token(*piece) for index, piece in enumerate(pieces)}
+        for text, index in _read(folder / "added_tokens.json").items():
+            tokens[index] = _Token(text, TokenType.USER_DEFINED)
+        writer.add_tokenizer_model("llama")
+        writer.add_add_space_prefix(space_prefix)
+        add_bos = config.get("add_bos_token", True)
+    elif any((folder / name).exists() for name in ("vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")):
+        raise HotsetError(
+            f"{folder} has a tokenizer but no tokenizer.json. Make one with transformers: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+    else:
+        writer.add_tokenizer_model("no_vocab")
+        _write_roles(writer, folder, {}, {}, size)
+        return
+
+    for index, added in config.get("added_tokens_decoder", {}).items():
+        if int(index) not in tokens or added.get("special"):
+            tokens[int(index)] = _added_token(added)
+    # An added token with no embedding can never be used, and checkpoints do have such pad tokens.
+    if any(index >= size and token.type == TokenType.NORMAL for index, token in tokens.items()):
+        raise HotsetError(
+            f"{folder}: the tokenizer has {max(tokens) + 1} tokens but the model only {size}. "
+            "Put the model's own tokenizer files there."
+        )
+    padded = [tokens.get(index) or _Token(f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
+    writer.add_token_list([token.text for token in padded])
+    writer.add_token_types([int(token.type) for token in padded])
+    if any(token.score for token in padded):
+        writer.add_token_scores([token.score for token in padded])
+    writer.add_add_bos_token(bool(add_bos))
+    _write_roles(writer, folder, config, {token.text: index for index, token in enumerate(padded)}, size)
+    _write_templates(writer, folder, config)
+
+
+def _read(path: Path) -> Json:
+    """A missing file reads as empty."""
+    try:
+        value = json.loads(path.read_text("utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise HotsetError(f"{path} cannot be read ({error}). Download it again.") from error
+    if not isinstance(value, dict):
+        raise HotsetError(f"{path} does not hold a JSON object. Download it again.")
+    return value
+
+
+def _added_token(added: Json) -> _Token:
+    control = added.get("special") or re.fullmatch(r"<\|.+\|>", added["content"])
+    return _Token(added["content"], TokenType.CONTROL if control else TokenType.USER_DEFINED)
+
+
+def _write_fast_tokenizer(writer: gguf.GGUFWriter, spec: Json) -> dict[int, _Token]:
+    model = spec["model"]
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
+    if isinstance(model["vocab"], dict):
+        tokens = {index: _Token(text, TokenType.NORMAL) for text, index in model["vocab"].items()}
+    else:
+        tokens = {index: _Token(text, TokenType.NORMAL, score) for index, (text, score) in enumerate(model["vocab"])}
+
+    steps = _steps(spec.get("pre_tokenizer"), "pretokenizers") + _steps(spec.get("normalizer"), "normalizers")
+    name = _pre_type_name(spec)
+    if any(step["type"] == "ByteLevel" for step in steps):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(name or "default")
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    else:
+        writer.add_tokenizer_model("llama")
+        for rank, merge in reversed(list(enumerate(merges))):
+            tokens[model["vocab"][merge[0] + merge[1].removeprefix(_joiner(model))]].score = -1.0 - rank
+        for token in tokens.values():
+            if re.fullmatch("<0x[0-9A-F]{2}>", token.text):
+                token.type = TokenType.BYTE
+    if name is None:  # no name describes it, so the file carries the tokenizer itself
+        writer.add_string(gguf.Keys.Tokenizer.HF_JSON, json.dumps(spec, ensure_ascii=False, separators=(",", ":")))
+    return tokens | {added["id"]: _added_token(added) for added in spec.get("added_tokens", [])}
+
+
+def _joiner(model: Json) -> str:
+    return model.get("continuing_subword_prefix") or ""
+
+
+def _steps(stage: Json | None, key: str) -> list[Json]:
+    if stage is None:
+        return []
+    return [step for part in stage[key] for step in _steps(part, key)] if stage["type"] == "Sequence" else [stage]
+
+
+def _pre_type_name(spec: Json) -> str | None:
+    """The name whose meaning is exactly this tokenizer's, if there is one."""
+    model = spec["model"]
+    normalizers = [step["type"] for step in _steps(spec.get("normalizer"), "normalizers")]
+    *cuts, last = _steps(spec.get("pre_tokenizer"), "pretokenizers") or [{"type": None}]
+    if (
+        "merges" not in model
+        or any(model.get(key) for key in ("unk_token", "continuing_subword_prefix", "end_of_word_suffix"))
+        or any(added.get("lstrip") or added.get("rstrip") for added in spec.get("added_tokens", []))
+        or normalizers not in ([], ["NFC"])
+        or last["type"] != "ByteLevel"
+        or last.get("add_prefix_space")
+    ):
+        return None
+    splits = [_split_pattern(cut) for cut in cuts] + ([GPT2_SPLIT] if last.get("use_regex", True) else [])
+    found = PreType(tuple(splits), nfc=bool(normalizers), whole_words=bool(model.get("ignore_merges")))
+    return next((name for name, pre_type in PRE_TYPES.items() if pre_type == found), None)
+
+
+def _split_pattern(step: Json) -> str:
+    """Empty for a step that no pattern stands for."""
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return DIGIT
+    if step["type"] == "Split" and step["behavior"] == "Isolated":
+        return str(step["pattern"].get("Regex", ""))
+    return ""
+
+
+def _adds_leading_token(processor: Json | None) -> bool:
+    steps = _steps(processor, "processors")
+    return any(step["type"] == "TemplateProcessing" and "SpecialToken" in step["single"][0] for step in steps)
+
+
+def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: Json, ids: dict[str, int], size: int) -> None:
+    """Which tokens begin, end and pad a text. The tokenizer's word comes first, then the model's."""
+    sources = [_read(folder / "generation_config.json"), _read(folder / "config.json")]
+
+    def find(role: str) -> list[int]:
+        text = config.get(f"{role}_token")
+        found = [ids.get(text["content"] if isinstance(text, dict) else text or "")]
+        value = next((source[key] for source in sources if source.get(key := f"{role}_token_id") is not None), None)
+        found += value if isinstance(value, list) else [value]
+        return list(dict.fromkeys(index for index in found if isinstance(index, int) and 0 <= index < size))
+
+    for role, add in (
+        ("bos", writer.add_bos_token_id),
+        ("eos", writer.add_eos_token_id),
+        ("unk", writer.add_unk_token_id),
+        ("pad", writer.add_pad_token_id),
+    ):
+        if found := find(role):
+            add(found[0])
+    if len(ends := find("eos")) > 1:
+        writer.add_array("tokenizer.ggml.eos_token_ids", ends)
+
+
+def _write_templates(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
+    given = _read(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
+    templates = {"default": given} if isinstance(given, str) else {one["name"]: one["template"] for one in given}
+    if (folder / "chat_template.jinja").exists():
+        templates["default"] = (folder / "chat_template.jinja").read_text("utf-8-sig")
+    for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
+        templates[path.stem] = path.read_text("utf-8-sig")
+    if templates:
+        writer.add_chat_template([{"name": name, "template": template} for name, template in templates.items()])
