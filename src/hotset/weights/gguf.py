@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from hotset.host.errors import HotsetError
-from hotset.weights.formats import FORMATS
+from hotset.weights.formats import FORMATS, Format
 from hotset.weights.header import FETCH_AGAIN, MAGIC, Entry, Header, damaged, parse_header
 from hotset.weights.tensor import Tensor
 
-SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>(?!00000)\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 _FORMAT_IDS = {entry.id: entry for entry in FORMATS.values()}
 
@@ -51,6 +51,24 @@ class ModelFile:
         return cls(first.path, first.metadata, tensors, sum(shard.size for shard in shards))
 
 
+def shard_names(name: re.Match[str]) -> list[str]:
+    """From one match of SHARD_NAME, the names of all the shards."""
+    return [f"{name['stem']}-{n + 1:05}-of-{name['count']}{name['suffix']}" for n in range(int(name["count"]))]
+
+
+def entry_format(source: object, entry: Entry) -> Format:
+    if entry.type in _FORMAT_IDS:
+        return _FORMAT_IDS[entry.type]
+    from gguf import GGMLQuantizationType
+
+    name = {kind.value: kind.name for kind in GGMLQuantizationType}.get(entry.type)
+    cause = f"format {name} ({entry.type}), which is not supported" if name else f"unknown format {entry.type}"
+    raise HotsetError(
+        f"{source}: the tensor {entry.name!r} is in {cause}. hotset reads {', '.join(FORMATS)}: "
+        "get the model in one of those, such as Q8_0, or pass its Hugging Face name."
+    )
+
+
 def _split_value(file: ModelFile, key: str, default: int) -> int:
     value = file.metadata.get(key, default)
     if type(value) is not int:
@@ -65,7 +83,7 @@ def _shard_paths(given: ModelFile, count: int) -> list[Path]:
             f"{given.path}: this is one shard of {count}, and its name does not lead to the others. "
             f"Keep them in one folder under their own names, which end like -00001-of-{count:05}.gguf."
         )
-    paths = [given.path.with_name(f"{name['stem']}-{n + 1:05}-of-{count:05}{name['suffix']}") for n in range(count)]
+    paths = [given.path.with_name(shard) for shard in shard_names(name)]
     for number, path in enumerate(paths, 1):
         if not path.exists():
             raise HotsetError(f"{path}: shard {number} of {count} is missing. Download it into the same folder.")
@@ -111,25 +129,12 @@ def _index(path: Path, data: bytes | mmap.mmap) -> ModelFile:
 
 
 def _tensor(path: Path, entry: Entry, header: Header) -> Tensor:
-    if (format := _FORMAT_IDS.get(entry.type)) is None:
-        raise HotsetError(
-            f"{path}: the tensor {entry.name!r} is in {_describe_format(entry.type)}. hotset reads "
-            f"{', '.join(FORMATS)}: get the model in one of those, such as Q8_0, or pass its Hugging Face name."
-        )
+    format = entry_format(path, entry)
     if 0 in entry.shape or entry.shape[-1] % format.block:
         raise damaged(path, f"the tensor {entry.name!r} has shape {list(entry.shape)}, which {format.name} cannot hold")
     if entry.offset % header.alignment:
         raise damaged(path, f"the tensor {entry.name!r} is not aligned to {header.alignment} bytes")
     return Tensor(entry.name, entry.shape, format, path, _round_up(header.end, header.alignment) + entry.offset)
-
-
-def _describe_format(number: int) -> str:
-    from gguf import GGMLQuantizationType
-
-    names = {entry.value: entry.name for entry in GGMLQuantizationType}
-    return (
-        f"format {names[number]} ({number}), which is not supported" if number in names else f"unknown format {number}"
-    )
 
 
 def _round_up(value: int, step: int) -> int:

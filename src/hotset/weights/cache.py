@@ -1,0 +1,68 @@
+"""hotset's own cache: converted models, and a record of the files that each name led to.
+
+A record lets a model open again with no network call.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from hotset.host.errors import HotsetError
+from hotset.weights.storage import whole_file
+
+LAYOUT_VERSION = 1
+
+
+def cache_folder() -> Path:
+    return user_cache_path("hotset") / f"models-v{LAYOUT_VERSION}"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
+
+
+class Record:
+    """What `source` last led to. It holds only while `stamp` and the files' sizes stay the same."""
+
+    def __init__(self, source: str, label: str, stamp: object) -> None:
+        self._source, self._stamp = source, digest(stamp)
+        self._stem = re.sub(r"[^\w.-]+", "--", label, flags=re.ASCII)[:100] + "-" + digest(source)
+        self._path = cache_folder() / f"{self._stem}.json"
+
+    def converted_path(self, revision: str, type: str) -> Path:
+        return self._path.with_name(f"{self._stem}-{digest([revision, self._stamp])}-{type}.gguf")
+
+    def lookup(self) -> Path | None:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # a damaged record is as good as none
+            record = json.loads(self._path.read_bytes())
+            if record["stamp"] == self._stamp and all(Path(path).stat().st_size == size for path, size in record["files"]):
+                return Path(record["files"][0][0])
+        return None
+
+    def save(self, paths: list[Path]) -> None:
+        """Also deletes the conversions that these files replace."""
+        files = [(str(path), path.stat().st_size) for path in paths]
+        with whole_file(self._path) as file:
+            file.write(json.dumps({"source": self._source, "stamp": self._stamp, "files": files}, indent=1).encode())
+        for stale in set(self._path.parent.glob(f"{self._stem}-*.gguf")) - set(paths):
+            stale.unlink()
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Held while the model is fetched, so that a second process waits for it and does not repeat the work."""
+        from filelock import FileLock
+
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._path.with_suffix(".lock")):
+                yield
+        except OSError as error:
+            raise HotsetError(
+                f"{error.filename or self._path.parent}: cannot use hotset's cache ({error.strerror}). "
+                "Set XDG_CACHE_HOME to a folder that you can write."
+            ) from error

@@ -1,0 +1,54 @@
+"""Hugging Face checkpoints to GGUF, without torch."""
+
+from pathlib import Path
+
+from hotset.host.errors import HotsetError
+from hotset.weights.convert.config import MODEL_TYPES
+from hotset.weights.formats import FORMATS
+from hotset.weights.header import MAGIC
+from hotset.weights.names import HubName, parse_model
+
+# Raise it whenever the same checkpoint would give another file: cached conversions are then made again.
+CONVERTER_VERSION = 1
+
+TYPES = {name: FORMATS[name.upper()] for name in ("q8_0", "q4_0", "bf16", "f32")}
+DEFAULT_TYPE = "q8_0"
+
+
+def convert(source: str | Path, out: str | Path, type: str = DEFAULT_TYPE, progress: bool = False) -> Path:
+    """Converts a folder, or a hub repository named org/repo, and returns `out`, which appears only when whole."""
+    from hotset.weights.convert.writer import write_gguf  # slow to import
+
+    if type.lower() not in TYPES:
+        raise HotsetError(f"--type {type}: hotset does not convert to this type. Choose from {', '.join(TYPES)}.")
+    out = Path(out).expanduser()
+    try:
+        _check_destination(out)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_gguf(_folder(source, progress), out, TYPES[type.lower()], CONVERTER_VERSION, progress)
+    except OSError as error:
+        raise HotsetError(f"{out}: cannot write the file ({error.strerror}). Choose another place.") from error
+    return out
+
+
+def _folder(source: str | Path, progress: bool) -> Path:
+    found = parse_model(source)
+    if isinstance(found, HubName):
+        if found.quant:
+            raise HotsetError(f"{found}: a source has no quant. Pass {found.repo}, and choose the format with --type.")
+        from hotset.weights.hub import fetch_checkpoint
+
+        return fetch_checkpoint(found.repo, families=set(MODEL_TYPES.values()), progress=progress)
+    if not found.is_dir():
+        raise HotsetError(f"{found}: this is a file. Pass the Hugging Face folder, with its config.json and weights.")
+    return found
+
+
+def _check_destination(out: Path) -> None:
+    """Only an empty file or a GGUF is ever replaced, so no part of a source can be."""
+    if out.is_file():
+        with out.open("rb") as file:
+            if file.read(len(MAGIC)) in (MAGIC, b""):
+                return
+    if out.exists():
+        raise HotsetError(f"{out}: it exists and is not a GGUF file, so it was left alone. Name a new .gguf file.")

@@ -1,0 +1,77 @@
+"""Where a safetensors checkpoint's tensors lie.
+
+Only headers are read here. The `safetensors` package maps whole files, which would all count as resident memory.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from hotset.host.errors import HotsetError
+from hotset.weights.convert.config import read_json
+from hotset.weights.formats import FORMATS
+from hotset.weights.header import damaged
+from hotset.weights.tensor import Tensor
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / SINGLE).exists():
+        return [SINGLE]
+    if not (folder / INDEX).exists():
+        raise HotsetError(f"{folder}: the folder has no {SINGLE} or {INDEX}. Download the weights as safetensors.")
+    places = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(_is_plain_name(name) for name in places.values()):
+        raise damaged(folder / INDEX, "its weight_map does not name files in its folder")
+    return sorted(set(places.values()))
+
+
+def read_checkpoint(folder: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name in weight_files(folder):
+        try:
+            tensors |= _read_shard(folder / name)
+        except OSError as error:
+            raise HotsetError(f"{folder / name}: cannot read it ({error.strerror}). Download it again.") from error
+    return tensors
+
+
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and Path(name).name == name
+
+
+def _read_shard(path: Path) -> dict[str, Tensor]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        prefix = file.read(8)
+        if prefix == b"version ":
+            raise HotsetError(f"{path}: the file is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        length = int.from_bytes(prefix, "little")
+        if length > min(size - 8, MOST_HEADER_BYTES):
+            raise damaged(path, "it is cut short, or is not in safetensors format")
+        text = file.read(length)
+    try:
+        entries = json.loads(text).items()
+        tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in entries if name != "__metadata__"}
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise damaged(path, "its header is not valid") from error
+    if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
+        raise HotsetError(f"{path}: the file is cut short: it has {size:,} of {end:,} bytes. Download it again.")
+    return tensors
+
+
+def _tensor(path: Path, name: str, entry: Any, data_start: int) -> Tensor:
+    if entry["dtype"] not in ("F32", "F16", "BF16"):
+        raise HotsetError(
+            f"{path}: the tensor {name!r} is in format {entry['dtype']!s:.20}, and hotset converts F32, F16 and BF16. "
+            "Use the model's BF16 checkpoint, or a GGUF of it."
+        )
+    format, shape, (start, stop) = FORMATS[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+    whole = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
+    if not whole or stop - start != format.nbytes(math.prod(shape)):
+        raise damaged(path, f"the size of {name!r} does not fit its shape")
+    return Tensor(name, shape, format, path, data_start + start)

@@ -1,0 +1,137 @@
+"""Writes the GGUF: its header, then its weights in small pieces, on several threads."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from io import BufferedWriter
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from hotset.weights.convert.config import Config, Settings
+from hotset.weights.convert.encode import Bytes, encode
+from hotset.weights.convert.layout import Target, lay_out
+from hotset.weights.convert.vocabulary import write_vocabulary
+from hotset.weights.formats import FORMATS, Format
+from hotset.weights.storage import check_room, whole_file
+from hotset.weights.tensor import Tensor
+
+PIECE_WEIGHTS = 1 << 18  # a piece and its temporaries stay in a core's cache
+MOST_THREADS = 4  # more would only wait for the GIL
+
+
+def write_gguf(folder: Path, out: Path, format: Format, version: int, progress: bool) -> None:
+    config = Config(folder)
+    name = _model_name(folder)
+    writer = _describe(config, name, format, version)
+    targets = [(target, _format_of(target, format)) for target in lay_out(folder, config)]
+    write_vocabulary(writer, folder, config.vocabulary)
+
+    if (divisors := config.rope_divisors()) is not None:
+        writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
+    total = 0
+    for target, stored in targets:
+        size = stored.nbytes(math.prod(target.shape))
+        writer.add_tensor_info(target.name, target.shape, np.dtype("f4"), size, gguf.GGMLQuantizationType(stored.id))
+        total += size
+    check_room(out, {out.parent: total}, "choose another place or a smaller --type")
+
+    with whole_file(out) as file, _progress_bar(f"Converting {name} to {format.name}", total, progress) as advance:
+        writer.fout, writer.state = [file], gguf.WriterState.EMPTY
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        if divisors is not None:
+            _align(file, writer)
+            file.write(divisors.tobytes())
+        for starts_tensor, data in _encoded(targets):
+            if starts_tensor:
+                _align(file, writer)
+            advance(file.write(data.data))
+        _align(file, writer)
+
+
+def _model_name(folder: Path) -> str:
+    folder = folder.resolve()
+    # The hub's cache keeps a model in models--org--repo/snapshots/revision.
+    name = folder.parent.parent.name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name
+    return name.encode(errors="replace").decode() or "model"
+
+
+def _describe(config: Config, name: str, format: Format, version: int) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, config.family)
+    writer.add_name(name)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if format.name == "F32" else f"MOSTLY_{format.name}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_uint32("hotset.converter_version", version)
+    _add(writer, config.family, config.settings(), gguf.GGUFValueType.UINT32)
+    _add(writer, "general.sampling", config.sampling(), gguf.GGUFValueType.INT32)
+    return writer
+
+
+def _add(writer: gguf.GGUFWriter, prefix: str, settings: Settings, integer: gguf.GGUFValueType) -> None:
+    for key, value in settings.items():
+        kind = integer if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{prefix}.{key}", value, kind)
+
+
+def _format_of(target: Target, wanted: Format) -> Format:
+    if len(target.shape) == 1 or target.name.endswith("ffn_gate_inp.weight"):
+        return FORMATS["F32"]
+    if target.shape[-1] % wanted.block:
+        return FORMATS["F32"] if len({part.format for part in target.parts}) > 1 else target.parts[0].format
+    if wanted.quantised and target.name in ("token_embd.weight", "output.weight"):
+        return FORMATS["Q8_0"]  # an error in the head goes straight into the logits
+    return wanted
+
+
+def _encoded(targets: list[tuple[Target, Format]]) -> Iterator[tuple[bool, Bytes]]:
+    """Every piece in file order, and whether it starts a tensor. Only a few are in memory at once."""
+    threads = min(os.cpu_count() or 1, MOST_THREADS)
+    waiting: deque[tuple[bool, Future[Bytes]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for target, format in targets:
+            for index, rows in enumerate(_pieces(target)):
+                waiting.append((index == 0, pool.submit(_encode_piece, rows, format, target.head)))
+                if len(waiting) > 4 * threads:
+                    first, future = waiting.popleft()
+                    yield first, future.result()
+        yield from ((first, future.result()) for first, future in waiting)
+
+
+def _pieces(target: Target) -> Iterator[Tensor]:
+    unit = target.head or 1
+    step = unit * max(1, PIECE_WEIGHTS // (unit * target.shape[-1]))
+    for part in target.parts:
+        for start in range(0, part.shape[0], step):
+            yield part.rows(start, min(start + step, part.shape[0]))
+
+
+def _encode_piece(rows: Tensor, format: Format, head: int) -> Bytes:
+    data = encode(rows, format)
+    return data.reshape(-1, 2, head // 2, data.shape[1]).swapaxes(1, 2).ravel() if head else data.ravel()
+
+
+def _align(file: BufferedWriter, writer: gguf.GGUFWriter) -> None:
+    file.write(bytes(-file.tell() % writer.data_alignment))
+
+
+@contextmanager
+def _progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    console = Console(stderr=True, quiet=not shown)
+    with progress.Progress(*columns, console=console, disable=not shown, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda size: bar.advance(task, size)
