@@ -6,6 +6,7 @@ import pytest
 
 from hotset.host.errors import HubError
 from hotset.models import FAMILIES
+from hotset.weights.locate import locate
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,8 +27,6 @@ def peer(request):
 
 
 def _gguf(repo):
-    from hotset.weights.locate import locate
-
     try:
         return locate(repo, families=FAMILIES, progress=False)
     except HubError as error:

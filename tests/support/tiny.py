@@ -77,7 +77,7 @@ def write_tiny(path, family="qwen3moe", *, formats="F32", seed=0, metadata=None,
 
 
 def write_hollow(path, family="qwen3moe", *, formats="Q4_K", **shape):
-    """A model of any size whose weights are a hole in the file, and read as zeros: `write_hollow(path, **QWEN3_30B)`."""
+    """A model of any size, such as `**QWEN3_30B`, whose weights are a hole in the file and read as zeros."""
     shape = Shape(**shape)
     writer, data_bytes = _writer(path, family, shape, {}, 0), 0
     for name, size in tensor_shapes(family, shape).items():
@@ -89,7 +89,7 @@ def write_hollow(path, family="qwen3moe", *, formats="Q4_K", **shape):
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    os.truncate(path, writer.ggml_pad(os.path.getsize(path), writer.data_alignment) + data_bytes)
+    os.truncate(path, writer.ggml_pad(Path(path).stat().st_size, writer.data_alignment) + data_bytes)
     return Path(path)
 
 

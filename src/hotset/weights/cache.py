@@ -34,13 +34,15 @@ class Record:
         self._stem = re.sub(r"[^\w.-]+", "--", label, flags=re.ASCII)[:100] + "-" + digest(source)
         self._path = cache_folder() / f"{self._stem}.json"
 
-    def converted_path(self, revision: str, type: str) -> Path:
-        return self._path.with_name(f"{self._stem}-{digest([revision, self._stamp])}-{type}.gguf")
+    def converted_path(self, revision: str, type_name: str) -> Path:
+        return self._path.with_name(f"{self._stem}-{digest([revision, self._stamp])}-{type_name}.gguf")
 
     def lookup(self) -> Path | None:
         with suppress(OSError, ValueError, LookupError, TypeError):  # a damaged record is as good as none
             record = json.loads(self._path.read_bytes())
-            if record["stamp"] == self._stamp and all(Path(path).stat().st_size == size for path, size in record["files"]):
+            if record["stamp"] == self._stamp and all(
+                Path(path).stat().st_size == size for path, size in record["files"]
+            ):
                 return Path(record["files"][0][0])
         return None
 

@@ -129,12 +129,12 @@ def _index(path: Path, data: bytes | mmap.mmap) -> ModelFile:
 
 
 def _tensor(path: Path, entry: Entry, header: Header) -> Tensor:
-    format = entry_format(path, entry)
-    if 0 in entry.shape or entry.shape[-1] % format.block:
-        raise damaged(path, f"the tensor {entry.name!r} has shape {list(entry.shape)}, which {format.name} cannot hold")
+    stored = entry_format(path, entry)
+    if 0 in entry.shape or entry.shape[-1] % stored.block:
+        raise damaged(path, f"the tensor {entry.name!r} has shape {list(entry.shape)}, which {stored.name} cannot hold")
     if entry.offset % header.alignment:
         raise damaged(path, f"the tensor {entry.name!r} is not aligned to {header.alignment} bytes")
-    return Tensor(entry.name, entry.shape, format, path, _round_up(header.end, header.alignment) + entry.offset)
+    return Tensor(entry.name, entry.shape, stored, path, _round_up(header.end, header.alignment) + entry.offset)
 
 
 def _round_up(value: int, step: int) -> int:

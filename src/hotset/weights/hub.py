@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub into its usual cache, after checking that the model will be of use."""
 
+import fnmatch
 import os
 import sys
 from collections.abc import Collection, Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
 from hotset.host.errors import HotsetError, HubError
 from hotset.host.memory import available_memory
@@ -34,6 +35,7 @@ SIDE_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -81,9 +83,8 @@ class Repo:
         config = Config(folder, self._name)
         check_family(self._name, config.family, self._families)
         config.settings()  # refuses what the converter does not implement
-        for file in SIDE_FILES:
-            if file in self.files:
-                self._fetch(file, progress=False)
+        for file in (file for pattern in SIDE_FILES for file in fnmatch.filter(self.files, pattern)):
+            self._fetch(file, progress=False)
         weights = weight_files(folder) if INDEX in self.files else [SINGLE]
         size, absent = self._measure(weights)
         also = {}
@@ -98,7 +99,9 @@ class Repo:
         """Bytes in all, and bytes still to download."""
         with self._explained():
             found = [hub.hf_hub_download(self._name, file, revision=self.revision, dry_run=True) for file in files]
-        return sum(file.file_size or 0 for file in found), sum(file.file_size or 0 for file in found if file.will_download)
+        return sum(file.file_size or 0 for file in found), sum(
+            file.file_size or 0 for file in found if file.will_download
+        )
 
     def _check_header(self, file: str) -> None:
         start = bytearray()
@@ -106,9 +109,11 @@ class Repo:
         headers = {**build_hf_headers(), "Range": f"bytes=0-{HEADER_BYTES - 1}"}
         with (
             self._explained(),
-            hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS) as reply,
+            hub.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
+            ) as reply,
         ):
-            hf_raise_for_status(reply)
+            hub.hf_raise_for_status(reply)
             for chunk in reply.iter_bytes():
                 start += chunk
                 if len(start) >= HEADER_BYTES:  # a mirror may ignore the range

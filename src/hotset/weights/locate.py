@@ -37,7 +37,9 @@ def locate(model: str | Path, *, families: Collection[str], progress: bool) -> P
 def _only_gguf(folder: Path, files: list[str]) -> Path:
     first, *others = gguf_models(files)
     if others:
-        raise HotsetError(f"{folder}: the folder holds {len(others) + 1} GGUF models. Pass one, such as {folder / first}.")
+        raise HotsetError(
+            f"{folder}: the folder holds {len(others) + 1} GGUF models. Pass one, such as {folder / first}."
+        )
     return folder / first
 
 
@@ -62,9 +64,11 @@ def _from_hub(name: HubName, families: Collection[str], progress: bool) -> Path:
     from hotset.weights.hub import Repo  # slow to import
 
     repo = Repo(name.repo, families, progress)
-    shards, type = choose_gguf(repo.files, name.quant), (name.quant or DEFAULT_TYPE).lower()
-    if not shards and not (repo.has_checkpoint and type in TYPES):
-        offered = quants_on_offer(repo.files) or ([type.upper() for type in TYPES] if repo.has_checkpoint else [])
+    shards, type_name = choose_gguf(repo.files, name.quant), (name.quant or DEFAULT_TYPE).lower()
+    if not shards and not (repo.has_checkpoint and type_name in TYPES):
+        offered = quants_on_offer(repo.files) or (
+            [type_name.upper() for type_name in TYPES] if repo.has_checkpoint else []
+        )
         if not offered:
             raise HotsetError(f"{name}: the repository has no GGUF or safetensors model. Choose one that has.")
         raise HotsetError(
@@ -77,7 +81,7 @@ def _from_hub(name: HubName, families: Collection[str], progress: bool) -> Path:
         if shards:
             paths = repo.fetch_gguf(shards)
         else:
-            folder = repo.fetch_checkpoint(converted=(cache_folder(), TYPES[type]))
-            paths = [convert(folder, record.converted_path(repo.revision, type), type, progress)]
+            folder = repo.fetch_checkpoint(converted=(cache_folder(), TYPES[type_name]))
+            paths = [convert(folder, record.converted_path(repo.revision, type_name), type_name, progress)]
         record.save(paths)
     return paths[0]

@@ -1,8 +1,8 @@
 """What a MODEL argument names, and which of several GGUF files a quant's name picks."""
 
-import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,9 +31,9 @@ class HubName:
 def parse_model(model: str | Path) -> Path | HubName:
     """A path that exists, or else a hub name."""
     text = str(model)
-    path = os.path.expanduser(text)
-    if os.path.exists(path):
-        return Path(path).absolute()
+    with suppress(OSError, RuntimeError):  # a name too long for a path, or an unknown user's home
+        if text and (path := Path(text).expanduser()).exists():
+            return path.absolute()
     name = _HUB_NAME.fullmatch(text)
     if name and not name["repo"].lower().endswith((".gguf", ".safetensors")):
         return HubName(name["repo"], name["quant"])

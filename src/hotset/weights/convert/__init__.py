@@ -15,7 +15,7 @@ TYPES = {name: FORMATS[name.upper()] for name in ("q8_0", "q4_0", "bf16", "f32")
 DEFAULT_TYPE = "q8_0"
 
 
-def convert(source: str | Path, out: str | Path, type: str = DEFAULT_TYPE, progress: bool = False) -> Path:
+def convert(source: str | Path, out: str | Path, type: str = DEFAULT_TYPE, progress: bool = False) -> Path:  # noqa: A002
     """Converts a folder, or a hub repository named org/repo, and returns `out`, which appears only when whole."""
     from hotset.weights.convert.writer import write_gguf  # slow to import
 

@@ -70,8 +70,8 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> Tensor:
             f"{path}: the tensor {name!r} is in format {entry['dtype']!s:.20}, and hotset converts F32, F16 and BF16. "
             "Use the model's BF16 checkpoint, or a GGUF of it."
         )
-    format, shape, (start, stop) = FORMATS[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+    stored, shape, (start, stop) = FORMATS[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
     whole = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
-    if not whole or stop - start != format.nbytes(math.prod(shape)):
+    if not whole or stop - start != stored.nbytes(math.prod(shape)):
         raise damaged(path, f"the size of {name!r} does not fit its shape")
-    return Tensor(name, shape, format, path, data_start + start)
+    return Tensor(name, shape, stored, path, data_start + start)

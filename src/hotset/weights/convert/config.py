@@ -166,13 +166,13 @@ class Config:
                 raise self._unsupported(f"{key} = {self._values[key]!r:.40}")
 
     def _count(self, key: str, default: int | None = None) -> int:
-        value = self._values.get(key, default)
+        value: Any = self._values.get(key, default)
         if type(value) not in (int, float) or not 0 < value < 2**31 or value % 1:
             raise self._invalid(key, "a positive whole number")
         return int(value)
 
     def _number(self, key: str, default: float | None = None) -> float:
-        value = self._values.get(key, default)
+        value: Any = self._values.get(key, default)
         if type(value) not in (int, float) or not 1e-30 < value < 1e30:
             raise self._invalid(key, "a positive number")
         return float(value)

@@ -13,25 +13,25 @@ Floats = NDArray[np.float32]
 _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
-def encode(rows: Tensor, format: Format) -> Bytes:
+def encode(rows: Tensor, wanted: Format) -> Bytes:
     """[rows, row bytes]."""
     data = rows.read()
-    if format == rows.format:
+    if wanted == rows.format:
         return data
     if rows.format.name == "BF16":
         floats = np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     else:
         floats = rows.format.dequantise(data)
-    if format.name == "F32":
+    if wanted.name == "F32":
         return floats.view(np.uint8)
-    if format.name == "BF16":
+    if wanted.name == "BF16":
         return _bf16(floats)
     with np.errstate(all="ignore"):
-        scales, codes = {"Q8_0": _q8_0, "Q4_0": _q4_0}[format.name](floats.reshape(-1, format.block))
+        scales, codes = {"Q8_0": _q8_0, "Q4_0": _q4_0}[wanted.name](floats.reshape(-1, wanted.block))
         halves = scales.astype(np.float16)
     if not np.isfinite(halves).all():
         raise HotsetError(
-            f"{rows.path}: {rows.name} has weights that are not finite, or too large for {format.name}. "
+            f"{rows.path}: {rows.name} has weights that are not finite, or too large for {wanted.name}. "
             "Download it again, or convert it with --type bf16."
         )
     return np.concatenate([halves.view(np.uint8), codes], axis=1).reshape(len(data), -1)
@@ -45,10 +45,10 @@ def _bf16(floats: Floats) -> Bytes:
 
 
 def _q8_0(blocks: Floats) -> tuple[Floats, Bytes]:
-    largest = np.abs(blocks).ravel()
+    largest: Floats = np.abs(blocks).ravel()
     while len(largest) > len(blocks):  # NumPy is slow to reduce along a short axis
         largest = np.maximum(largest[::2], largest[1::2])
-    scales = largest[:, None] / np.float32(127)
+    scales = np.divide(largest[:, None], 127, dtype=np.float32)
     blocks *= _inverse(scales)
     blocks += np.copysign(_JUST_UNDER_HALF, blocks)  # so that truncating rounds halves away from zero
     return scales, blocks.astype(np.int8).view(np.uint8)

@@ -51,8 +51,8 @@ class _Source:
             raise HotsetError(f"{self._folder}: the checkpoint lacks the tensor {spellings[0]}. Download it again.")
         if tensor.shape != shape:
             raise HotsetError(
-                f"{tensor.path}: {tensor.name} has shape {list(tensor.shape)}, where config.json implies {list(shape)}. "
-                "Use the config.json that came with these weights."
+                f"{tensor.path}: {tensor.name} has shape {list(tensor.shape)}, "
+                f"where config.json implies {list(shape)}. Use the config.json that came with these weights."
             )
         return tensor
 

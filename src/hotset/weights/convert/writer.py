@@ -24,11 +24,11 @@ PIECE_WEIGHTS = 1 << 18  # a piece and its temporaries stay in a core's cache
 MOST_THREADS = 4  # more would only wait for the GIL
 
 
-def write_gguf(folder: Path, out: Path, format: Format, version: int, progress: bool) -> None:
+def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: bool) -> None:
     config = Config(folder)
     name = _model_name(folder)
-    writer = _describe(config, name, format, version)
-    targets = [(target, _format_of(target, format)) for target in lay_out(folder, config)]
+    writer = _describe(config, name, wanted, version)
+    targets = [(target, _format_of(target, wanted)) for target in lay_out(folder, config)]
     write_vocabulary(writer, folder, config.vocabulary)
 
     if (divisors := config.rope_divisors()) is not None:
@@ -40,7 +40,7 @@ def write_gguf(folder: Path, out: Path, format: Format, version: int, progress: 
         total += size
     check_room(out, {out.parent: total}, "choose another place or a smaller --type")
 
-    with whole_file(out) as file, _progress_bar(f"Converting {name} to {format.name}", total, progress) as advance:
+    with whole_file(out) as file, _progress_bar(f"Converting {name} to {wanted.name}", total, progress) as advance:
         writer.fout, writer.state = [file], gguf.WriterState.EMPTY
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -62,10 +62,10 @@ def _model_name(folder: Path) -> str:
     return name.encode(errors="replace").decode() or "model"
 
 
-def _describe(config: Config, name: str, format: Format, version: int) -> gguf.GGUFWriter:
+def _describe(config: Config, name: str, wanted: Format, version: int) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, config.family)
     writer.add_name(name)
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if format.name == "F32" else f"MOSTLY_{format.name}"])
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if wanted.name == "F32" else f"MOSTLY_{wanted.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_uint32("hotset.converter_version", version)
     _add(writer, config.family, config.settings(), gguf.GGUFValueType.UINT32)
@@ -94,9 +94,9 @@ def _encoded(targets: list[tuple[Target, Format]]) -> Iterator[tuple[bool, Bytes
     threads = min(os.cpu_count() or 1, MOST_THREADS)
     waiting: deque[tuple[bool, Future[Bytes]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for target, format in targets:
+        for target, wanted in targets:
             for index, rows in enumerate(_pieces(target)):
-                waiting.append((index == 0, pool.submit(_encode_piece, rows, format, target.head)))
+                waiting.append((index == 0, pool.submit(_encode_piece, rows, wanted, target.head)))
                 if len(waiting) > 4 * threads:
                     first, future = waiting.popleft()
                     yield first, future.result()
@@ -111,8 +111,8 @@ def _pieces(target: Target) -> Iterator[Tensor]:
             yield part.rows(start, min(start + step, part.shape[0]))
 
 
-def _encode_piece(rows: Tensor, format: Format, head: int) -> Bytes:
-    data = encode(rows, format)
+def _encode_piece(rows: Tensor, wanted: Format, head: int) -> Bytes:
+    data = encode(rows, wanted)
     return data.reshape(-1, 2, head // 2, data.shape[1]).swapaxes(1, 2).ravel() if head else data.ravel()
 
 
