@@ -7,9 +7,8 @@ from typing import Any
 
 from hotset.host.errors import HotsetError
 
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-    **{"developer": "system", "function": "tool", "ipython": "tool", "model": "assistant"},
+_ROLES = {"developer": "system", "function": "tool", "ipython": "tool", "model": "assistant"} | {
+    role: role for role in ("system", "user", "assistant", "tool")
 }
 
 

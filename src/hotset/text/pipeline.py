@@ -49,18 +49,18 @@ def sentencepiece(
     return pipeline
 
 
-def carried(spec: Mapping[str, Any], tags: Mapping[str, int]) -> tokenizers.Tokenizer:
-    """From a whole tokenizer.json. A tag that is also in its vocabulary is renamed, so that text cannot spell it."""
+def carried(spec: Mapping[str, Any], tags: Mapping[str, int], secret: str) -> tokenizers.Tokenizer:
+    """From a whole tokenizer.json, with `secret` as one more token. Tags are renamed, so text cannot spell them."""
     model = dict(spec["model"])
-    secret = os.urandom(8).hex()
 
     def rename(text: str) -> str:
         return secret + text if text in tags else text
 
     if isinstance(model["vocab"], dict):
         model["vocab"] = {rename(text): index for text, index in model["vocab"].items()}
+        model["vocab"][secret] = max(model["vocab"].values()) + 1
     else:
-        model["vocab"] = [[rename(text), score] for text, score in model["vocab"]]
+        model["vocab"] = [[rename(text), score] for text, score in model["vocab"]] + [[secret, 0.0]]
     if model.get("unk_token"):
         model["unk_token"] = rename(model["unk_token"])
     if "merges" in model:

@@ -18,16 +18,10 @@ MAX_DEPTH = 64  # of lists and objects in a message, a tool or a variable
 _MARK, _ESCAPE = MARKS = "\U0001d0c5", "\U0001d0c6"
 
 # Templates look these up or compare with them, even if a vocabulary has a tag such as <function>.
-_KEYWORDS = frozenset(
-    "role content system user assistant tool tools tool_calls function name arguments parameters properties "
-    "description required type text id thinking reasoning_content".split()
-)
-
-
-class Trusted(str):
-    """Text that may hold real tags. Whatever was supplied in it has been shielded already."""
-
-    __slots__ = ()
+_KEYWORDS = {
+    *("role", "content", "system", "user", "assistant", "tool", "tools", "function", "name", "arguments"),
+    *("parameters", "properties", "description", "required", "type", "text", "id"),
+}
 
 
 class Shield:
@@ -41,8 +35,6 @@ class Shield:
         self._tags = re.compile(f"{any_of(tags)}(?!{_MARK})")
 
     def text(self, text: str) -> str:
-        if isinstance(text, Trusted):
-            return text
         text = without_surrogates(text).replace(_ESCAPE, _ESCAPE + "0").replace(_MARK, _ESCAPE + "1")
         if text.strip() in self._insides or self._tails.match(text):  # a template may write "<" + text + ">"
             first = len(text) - len(text.lstrip()) + 1

@@ -147,7 +147,7 @@ class Tokenizer:
         return {one["id"]: (one.get("lstrip"), one.get("rstrip")) for one in self._spec.get("added_tokens", [])}
 
     @cached_property
-    def _pipeline(self) -> tuple["tokenizers.Tokenizer", str, int]:
+    def _pipeline(self) -> tuple["tokenizers.Tokenizer", str, int | None]:
         """With the text and id of its one added token, which holds the place of ours. No input can guess the text."""
         if not self.size:
             raise HotsetError(
@@ -159,9 +159,11 @@ class Tokenizer:
         from hotset.text import pipeline
 
         ids = {text: index for index, text in enumerate(self._tokens) if self._types[index] in (_NORMAL, _BYTE)}
+        gap = f"\0{os.urandom(8).hex()}\1"
+        ids[gap] = self.size  # left to choose, the library would take an id that is in use
         try:
             if self._spec:
-                built = pipeline.carried(self._spec, self.tags)
+                built = pipeline.carried(self._spec, self.tags, gap)
             elif self._model == "gpt2":
                 pre_type = PRE_TYPES[self._get("pre", str, "default")]
                 built = pipeline.byte_level(ids, self._get("merges", list, []), pre_type)
@@ -171,7 +173,6 @@ class Tokenizer:
             raise
         except Exception as error:  # the library raises nothing narrower
             raise self._damaged(f"cannot be built ({error})") from error
-        gap = f"\0{os.urandom(8).hex()}\1"
         built.add_tokens([tokenizers.AddedToken(gap, normalized=False)])
         return built, gap, built.token_to_id(gap)
 
@@ -195,7 +196,7 @@ class Tokenizer:
         if "<|return|>" in self.tags:  # in Harmony this one ends a message, and the turn goes on
             named.discard(self.tags.get("<|end|>", -1))
         listed = self._get("eos_token_ids", np.ndarray, np.empty(0)).tolist()
-        return frozenset({*named, *listed, *map(self._id, ("eos", "eot", "eom"))} - {None})
+        return frozenset(end for end in (*named, *listed, *map(self._id, ("eos", "eot", "eom"))) if end is not None)
 
     def _get(self, key: str, kind: type, default: Any) -> Any:
         value = self._metadata.get(f"tokenizer.ggml.{key}", default)
