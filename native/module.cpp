@@ -3,9 +3,13 @@
 
 namespace hotset {
 void bind_pool(nanobind::module_& module);
+void bind_experts(nanobind::module_& module);
+void bind_runner(nanobind::module_& module);
 }  // namespace hotset
 
 NB_MODULE(_native, module) {
   module.doc() = "The parts of hotset that must be native.";
   hotset::bind_pool(module);
+  hotset::bind_experts(module);
+  hotset::bind_runner(module);
 }

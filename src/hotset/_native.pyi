@@ -1,4 +1,8 @@
 from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 class Pool:
     def __init__(
@@ -9,3 +13,88 @@ class Pool:
     def pin_host(self) -> None: ...
     def rest(self) -> None: ...
     def close(self) -> None: ...
+
+def available_isas() -> list[str]: ...
+
+class Experts:
+    SLAB_USES: ClassVar[int]
+    def __init__(self, pool: Pool, isa: str) -> None: ...
+    def add_layer(
+        self, formats: Sequence[str], hidden: int, width: int, offsets: Sequence[int], blobs: Sequence[int]
+    ) -> None: ...
+    def run(
+        self,
+        layer: int,
+        x: NDArray[np.float32],
+        ids: NDArray[np.int32],
+        weights: NDArray[np.float32],
+        scale: float,
+        target: NDArray[np.float32],
+    ) -> int: ...
+
+class Buffer:
+    def __init__(self, address: int, width: int, outputs_only: bool, /) -> None: ...
+
+class Norm:
+    def __init__(self, weight: NDArray[np.float32], eps: float, /) -> None: ...
+
+class Heads:
+    def __init__(self, address: int, page_bytes: int, queries: int, kv: int, width: int, /) -> None: ...
+
+class Matrix:
+    def __init__(self, runner: Runner, format_name: str, address: int, rows: int, columns: int, /) -> None: ...
+
+class Runner:
+    def __init__(self, pool: Pool, isa: str, rows: int, outputs: int, pages: int, /) -> None: ...
+    def embed(self, table: Matrix, target: Buffer, scale: float, /) -> None: ...
+    def project(
+        self,
+        source: Buffer,
+        target: Buffer,
+        weights: Sequence[Matrix],
+        norm: Norm | None,
+        swiglu: bool,
+        scale: float,
+        accumulate: bool,
+    ) -> None: ...
+    def angles(self, frequencies: Sequence[float], magnitude: float, target: Buffer, /) -> None: ...
+    def rope_store(
+        self, qkv: Buffer, angles: Buffer, heads: Heads, adjacent: bool, query_norm: Norm | None, key_norm: Norm | None
+    ) -> None: ...
+    def attend(self, qkv: Buffer, target: Buffer, heads: Heads, scale: float, /) -> None: ...
+    def route(
+        self,
+        source: Buffer,
+        norm: Norm,
+        router: Matrix,
+        normed: Buffer,
+        ids: Buffer,
+        weights: Buffer,
+        renormalise: bool,
+        /,
+    ) -> None: ...
+    def experts(
+        self,
+        experts: Experts,
+        layer: int,
+        source: Buffer,
+        ids: Buffer,
+        weights: Buffer,
+        target: Buffer,
+        scale: float,
+        /,
+    ) -> None: ...
+    def select(self, source: Buffer, target: Buffer, /) -> None: ...
+    def sample(self, logits: Buffer, tokens: Buffer, /) -> None: ...
+    def run(
+        self,
+        tokens: NDArray[np.int32],
+        positions: NDArray[np.int32],
+        first_page: NDArray[np.int32],
+        pages: NDArray[np.int32],
+        outputs: NDArray[np.int32],
+        draws: NDArray[np.uint8],
+        edits: NDArray[np.uint8],
+        masks: NDArray[np.uint32],
+        /,
+    ) -> tuple[float, float, float, int]: ...

@@ -1,0 +1,57 @@
+#include "experts.hpp"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace hotset {
+namespace {
+
+template <class T>
+using Rows = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+void add_layer(Experts& experts, const std::array<std::string, 3>& formats, int hidden, int width,
+               const std::array<size_t, 3>& offsets, const std::vector<uintptr_t>& blobs) {
+  const Kernels& kernels = experts.kernels();
+  Directory::Layer layer{
+      {Matrix(kernels, formats[0], nullptr, width, hidden), Matrix(kernels, formats[1], nullptr, width, hidden),
+       Matrix(kernels, formats[2], nullptr, hidden, width)},
+      offsets,
+      {}};
+  for (const uintptr_t blob : blobs) layer.blobs.push_back(reinterpret_cast<const uint8_t*>(blob));
+  experts.directory().layers.push_back(std::move(layer));
+}
+
+size_t run(Experts& experts, size_t layer, Rows<const float> x, Rows<const int32_t> ids, Rows<const float> weights,
+           float scale, Rows<float> target) {
+  const auto& layers = experts.directory().layers;
+  require(layer < layers.size(), "there is no such layer of experts");
+  const size_t rows = x.shape(0), hidden = layers[layer].hidden(), top_k = ids.shape(1);
+  const auto is = [&](const auto& array, size_t width) { return array.shape(0) == rows && array.shape(1) == width; };
+  require(is(x, hidden) && is(target, hidden) && is(ids, top_k) && is(weights, top_k), "the arrays' shapes differ");
+  nb::gil_scoped_release released;
+  return experts.run(layer, x.data(), ids.data(), weights.data(), rows, top_k, scale, target.data());
+}
+
+}  // namespace
+
+void bind_experts(nb::module_& module) {
+  module.def("available_isas", available_isas);
+  nb::class_<Experts>(module, "Experts")
+      .def(
+          "__init__",
+          [](Experts* self, Pool& pool, const std::string& isa) { new (self) Experts(pool, kernels_for(isa)); },
+          "pool"_a, "isa"_a, nb::keep_alive<1, 2>())
+      .def_ro_static("SLAB_USES", &Experts::kSlabUses)
+      .def("add_layer", add_layer, "formats"_a, "hidden"_a, "width"_a, "offsets"_a, "blobs"_a)
+      .def("run", run, "layer"_a, "x"_a, "ids"_a, "weights"_a, "scale"_a, "target"_a.noconvert());
+}
+
+}  // namespace hotset

@@ -1,0 +1,126 @@
+#include "experts.hpp"
+
+#include <utility>
+
+namespace hotset {
+
+using Layer = Directory::Layer;
+using enum Directory::Part;
+
+namespace {
+
+// Threads write whole cache lines of a row, and successive rows fall in different sets.
+size_t padded(int floats) { return size_t(divide_up(floats, kTileRows) | 1) * kTileRows; }
+
+}  // namespace
+
+size_t Experts::run(int index, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
+                    float scale, float* target) {
+  require(index >= 0 && index < std::ssize(directory_.layers), "there is no such layer of experts");
+  require(rows >= 0 && top_k > 0, "a row needs at least one expert id");
+  const Layer& layer = directory_.layers[index];
+  require(std::all_of(ids, ids + size_t(rows) * top_k, [&](int32_t id) { return id < std::ssize(layer.blobs); }),
+          "an expert id is out of range");
+
+  size_t bytes = 0;
+  const int slab = divide_up(kSlabUses, top_k);
+  for (int first = 0; first < rows; first += slab) {
+    const int count = std::min(slab, rows - first);
+    const size_t use = size_t(first) * top_k, value = size_t(first) * layer.hidden();
+    bytes += sort_uses(layer, ids + use, count * top_k) * layer.expert_bytes();
+    if (batches_.empty()) continue;
+    expand(layer, x + value, count, top_k);
+    contract(layer);
+    sum(layer.hidden(), weights + use, count, top_k, scale, target + value);
+  }
+  return bytes;
+}
+
+// A counting sort by expert, cut into batches. Returns the number of experts in use.
+int Experts::sort_uses(const Layer& layer, const int32_t* ids, int uses) {
+  starts_.assign(layer.blobs.size(), 0);
+  for (int use = 0; use < uses; ++use) {
+    if (ids[use] >= 0) ++starts_[ids[use]];
+  }
+  batches_.clear();
+  int slots = 0, experts = 0;
+  for (int expert = 0; expert < std::ssize(starts_); ++expert) {
+    int left = std::exchange(starts_[expert], slots);
+    experts += left > 0;
+    while (left > 0) {
+      const int count = std::min(left, kBatchRows);
+      batches_.push_back({expert, slots, count});
+      slots += count;
+      left -= count;
+    }
+  }
+  slots_.resize(uses);
+  uses_.resize(slots);
+  for (int use = 0; use < uses; ++use) {
+    slots_[use] = ids[use] < 0 ? -1 : starts_[ids[use]]++;
+    if (ids[use] >= 0) uses_[slots_[use]] = use;
+  }
+  return experts;
+}
+
+// inner = silu(gate x) * up x
+void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
+  const int hidden = layer.hidden(), width = layer.width(), slots = std::ssize(uses_);
+  inputs_.reset(rows, std::span(layer.parts).first(2));
+  for_rows(pool_, rows, hidden, [&](int row, int) { inputs_.set(row, x + size_t(row) * hidden); });
+  gate_inputs_.resize(slots);
+  up_inputs_.resize(slots);
+  for (int slot = 0; slot < slots; ++slot) {
+    gate_inputs_[slot] = inputs_.row(uses_[slot] / top_k, layer.parts[kGate]);
+    up_inputs_[slot] = inputs_.row(uses_[slot] / top_k, layer.parts[kUp]);
+  }
+
+  const int tiles = layer.parts[kGate].tiles();
+  const size_t stride = padded(width);
+  float* inner = floats_.reserve(slots * padded(std::max(width, hidden)));
+  const auto tile_of = [&](int unit) {
+    return layer.matrix(batches_[unit / tiles].expert, kGate).row(unit % tiles * kTileRows);
+  };
+  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, [&](int unit, const uint8_t* next) {
+    const auto [expert, first, count] = batches_[unit / tiles];
+    const int tile = unit % tiles, column = tile * kTileRows;
+    const Matrix gate = layer.matrix(expert, kGate), up = layer.matrix(expert, kUp);
+    alignas(64) float gates[kBatchRows][kTileRows], ups[kBatchRows][kTileRows];
+    gate.multiply_tile(tile, {up.row(column), &gate_inputs_[first], count, gates[0], kTileRows});
+    up.multiply_tile(tile, {next, &up_inputs_[first], count, ups[0], kTileRows});
+    for (int i = 0; i < count; ++i) {
+      kernels_.swiglu(gates[i], ups[i], std::min(kTileRows, width - column), inner + (first + i) * stride + column);
+    }
+  });
+  inner_.reset(slots, std::span(layer.parts).last(1));
+  for_rows(pool_, slots, width, [&](int slot, int) { inner_.set(slot, inner + slot * stride); });
+}
+
+// floats = down inner
+void Experts::contract(const Layer& layer) {
+  down_inputs_.resize(uses_.size());
+  for (int slot = 0; slot < std::ssize(uses_); ++slot) down_inputs_[slot] = inner_.row(slot, layer.parts[kDown]);
+
+  const int tiles = layer.parts[kDown].tiles();
+  const size_t stride = padded(layer.hidden());
+  const auto tile_of = [&](int unit) {
+    return layer.matrix(batches_[unit / tiles].expert, kDown).row(unit % tiles * kTileRows);
+  };
+  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, [&](int unit, const uint8_t* next) {
+    const auto [expert, first, count] = batches_[unit / tiles];
+    float* out = floats_.data() + first * stride + unit % tiles * kTileRows;
+    layer.matrix(expert, kDown).multiply_tile(unit % tiles, {next, &down_inputs_[first], count, out, stride});
+  });
+}
+
+void Experts::sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target) {
+  for_rows(pool_, rows, hidden * top_k, [&](int row, int) {
+    for (int use = row * top_k; use < (row + 1) * top_k; ++use) {
+      if (slots_[use] < 0) continue;
+      const float* result = floats_.data() + slots_[use] * padded(hidden);
+      kernels_.add_scaled(result, scale * weights[use], hidden, target + size_t(row) * hidden);
+    }
+  });
+}
+
+}  // namespace hotset

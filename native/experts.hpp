@@ -1,0 +1,54 @@
+// The experts op on the pool, for the CPU backend and for a GPU's misses alike.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "directory.hpp"
+#include "matrix.hpp"
+#include "pool.hpp"
+
+namespace hotset {
+
+class Experts {
+ public:
+  // Longer windows are taken this many uses (a row and one of its ids) at a time, which bounds the scratch.
+  static constexpr int kSlabUses = 4096;
+
+  Experts(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels), inputs_(kernels), inner_(kernels) {}
+
+  Directory& directory() { return directory_; }
+  const Kernels& kernels() const { return kernels_; }
+
+  // target[row] += scale * the sum over j, in order, of weights[row][j] * expert[ids[row][j]](x[row]).
+  // x and target are [rows, hidden]; ids and weights are [rows, top_k]. A negative id adds nothing.
+  // Returns the bytes of the distinct experts that it read. For the pool's host thread; it needs no GIL.
+  // Throws std::invalid_argument, with `target` untouched, if the layer or an id is out of range.
+  size_t run(int layer, const float* x, const int32_t* ids, const float* weights, int rows, int top_k, float scale,
+             float* target);
+
+ private:
+  // Uses of one expert, which are adjacent once sorted.
+  struct Batch {
+    int expert, first, count;
+  };
+
+  int sort_uses(const Directory::Layer& layer, const int32_t* ids, int uses);
+  void expand(const Directory::Layer& layer, const float* x, int rows, int top_k);
+  void contract(const Directory::Layer& layer);
+  void sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target);
+
+  Pool& pool_;
+  const Kernels& kernels_;
+  Directory directory_;
+
+  std::vector<int> starts_;  // by expert: its first slot
+  std::vector<int> slots_;   // by use: its place in order of expert, or -1
+  std::vector<int> uses_;    // by slot
+  std::vector<Batch> batches_;
+  std::vector<const void*> gate_inputs_, up_inputs_, down_inputs_;  // by slot
+  Activations inputs_, inner_;                                      // by row, and by slot
+  Scratch<float> floats_;  // by slot: silu(gate) * up, and then what down makes of it
+};
+
+}  // namespace hotset

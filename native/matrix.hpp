@@ -1,0 +1,126 @@
+// Weight matrices, the activations that they take, and how their products are shared out over the pool.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "kernels/kernels.hpp"
+#include "pool.hpp"
+
+namespace hotset {
+
+constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+// Throws std::invalid_argument, which Python sees as ValueError.
+void require(bool condition, const char* problem);
+
+// Memory on a cache line's boundary that grows as needed, and keeps nothing when it does.
+template <class T>
+class Scratch {
+ public:
+  T* reserve(size_t count) {
+    if (count > capacity_) {
+      capacity_ = 0;
+      data_.reset();
+      data_.reset(new Line[(count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line)]);
+      capacity_ = count;
+    }
+    return data();
+  }
+  T* data() const { return reinterpret_cast<T*>(data_.get()); }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  std::unique_ptr<Line[]> data_;
+  size_t capacity_ = 0;
+};
+
+// A row-major matrix in the file's layout. It owns nothing.
+struct Matrix {
+  Matrix(const Kernels& kernels, const std::string& format_name, const uint8_t* data, int rows, int columns);
+
+  int tiles() const { return divide_up(rows, kTileRows); }
+  const uint8_t* row(int index) const { return data + index * row_bytes; }
+
+  Matrix at(const uint8_t* elsewhere) const {
+    Matrix moved = *this;
+    moved.data = elsewhere;
+    return moved;
+  }
+
+  // The rest of `product` is the caller's.
+  void multiply_tile(int tile, Product product) const {
+    product.weights = row(tile * kTileRows);
+    product.row_bytes = row_bytes;
+    product.rows = std::min(kTileRows, rows - tile * kTileRows);
+    product.columns = columns;
+    format->multiply(product);
+  }
+
+  const FormatKernels* format;
+  const uint8_t* data;
+  int rows, columns;
+  size_t row_bytes;
+};
+
+// Rows of activations, in each of the forms that some matrices take: floats, or int8 in blocks of 32 or 256.
+class Activations {
+ public:
+  explicit Activations(const Kernels& kernels) : kernels_(kernels) {}
+
+  // Forgets the rows, and makes room for `rows` that suit all of `matrices`.
+  void reset(int rows, std::span<const Matrix> matrices);
+
+  // Threads may set different rows at once.
+  void set(int row, const float* values);
+
+  const void* row(int index, const Matrix& matrix) const {
+    const Form& form = forms_[form_of(matrix)];
+    return form.bytes.data() + index * form.stride;
+  }
+
+ private:
+  enum { kFloats, kBlocks32, kBlocks256, kForms };
+  struct Form {
+    Scratch<uint8_t> bytes;
+    size_t stride = 0;  // 0 if no matrix takes this form
+  };
+
+  static int form_of(const Matrix& matrix) {
+    return matrix.format->block == 1 ? kFloats : matrix.format->block == 32 ? kBlocks32 : kBlocks256;
+  }
+
+  const Kernels& kernels_;
+  Form forms_[kForms];
+  int columns_ = 0;
+};
+
+// Calls f(row, thread) for each row of about `width` values: on the pool, if there are enough to pay for it.
+template <class F>
+void for_rows(Pool& pool, int rows, int width, F f) {
+  const int step = divide_up(8192, width);
+  const auto run = [&](int task, int thread) {
+    for (int row = task * step; row < std::min(rows, (task + 1) * step); ++row) f(row, thread);
+  };
+  rows <= step ? run(0, 0) : pool.run(divide_up(rows, step), run);
+}
+
+// Calls f(unit, next) for each unit of work, whose first tile of weights is tile_of(unit). `next` is the tile that the
+// same thread is likely to want after it, given that the pool deals each thread one contiguous share of the tasks.
+template <class TileOf, class F>
+void for_tiles(Pool& pool, int units, TileOf tile_of, F f) {
+  if (units == 0) return;
+  const int share = std::min(divide_up(units, pool.threads()), 64), tasks = share * pool.threads();
+  const auto first_unit = [&](int64_t task) { return static_cast<int>(task * units / tasks); };
+  pool.run(tasks, [&](int task, int) {
+    const int end = first_unit(task + 1), end_of_share = first_unit((task / share + 1) * share);
+    for (int unit = first_unit(task); unit < end; ++unit) f(unit, tile_of(std::min(unit + 1, end_of_share - 1)));
+  });
+}
+
+}  // namespace hotset

@@ -1,0 +1,92 @@
+"""The CPU backend: a window is one native call, with the GIL released."""
+
+import math
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset import _native
+from hotset.backends.base import Backend, Capacity, Outcome
+from hotset.backends.cpu.isa import choose_isa
+from hotset.backends.cpu.program import Program, buffer_shape
+from hotset.host.errors import HotsetError
+from hotset.host.placement import Placement
+from hotset.plan.ops import Buffer, Plan
+from hotset.plan.window import Window
+
+_ACTIVATION_BYTES = 7  # a value, if it is held as a float and in both sizes of int8 block
+_ATTENTION_BYTES = 32 << 20  # the most that a long context's partial results take
+
+
+def scratch_bytes(plan: Plan, capacity: Capacity) -> int:
+    """A bound on the RAM that the backend takes besides weights and KV."""
+    buffers = sum(4 * math.prod(buffer_shape(buffer, capacity)) for buffer in plan.buffers)
+    columns = max((tensor.shape[-1] for tensor in plan.dense_tensors), default=0)
+    experts = 0
+    for op in plan.expert_layers:
+        width, hidden = op.experts[0].gate.shape
+        rows = min(capacity.rows, _native.Experts.SLAB_USES // op.ids.width + 1)
+        use = 4 * max(width, hidden) + _ACTIVATION_BYTES * width
+        experts = max(experts, rows * (_ACTIVATION_BYTES * hidden + op.ids.width * use))
+    return buffers + _ACTIVATION_BYTES * capacity.rows * columns + experts + _ATTENTION_BYTES
+
+
+class CpuBackend(Backend):
+    def __init__(self, plan: Plan, capacity: Capacity, placement: Placement, isa: str | None = None) -> None:
+        self.capacity = capacity
+        self.isa = choose_isa(isa)
+        self._sample = plan.sample
+        self._pool = _native.Pool(placement.host, placement.workers, placement.spare)
+        try:
+            self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa)
+        except BaseException:
+            self._pool.close()
+            raise
+
+    def run(self, window: Window) -> Outcome:
+        start = perf_counter()
+        program = self._program
+        draws, edits = (np.ascontiguousarray(records).view(np.uint8) for records in (window.draws, window.edits))
+        rows = window.tokens, window.positions, window.first_page
+        called = perf_counter()
+        try:
+            experts, dense, sampling, pool_bytes = program.runner.run(
+                *rows, window.pages, window.outputs, draws, edits, window.masks
+            )
+        except ValueError as error:
+            raise HotsetError(f"The CPU backend refused a window: {error}.") from error
+        returned = perf_counter()
+        tokens = self.read(self._sample.tokens, len(window.outputs))[:, 0] if self._sample else np.empty(0, np.int32)
+        seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
+        seconds["python"] = called - start + perf_counter() - returned
+        return Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
+
+    def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
+        return self._program.arrays[buffer][:rows].copy()
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        self._program.arrays[buffer][: len(values)] = values
+
+    def read_page(self, page: int) -> NDArray[np.uint8]:
+        return np.array(self._program.pages[page])
+
+    def write_page(self, page: int, data: NDArray[np.uint8]) -> None:
+        self._program.pages[page] = data
+
+    def claim_thread(self) -> None:
+        self._pool.pin_host()
+
+    def rest(self) -> None:
+        self._pool.rest()
+
+    def close(self) -> None:
+        self._pool.close()
+        self._loaded = None
+
+    @property
+    def _program(self) -> Program:
+        if self._loaded is None:
+            raise HotsetError("The CPU backend is closed. Open the model again.")
+        return self._loaded
