@@ -1,0 +1,65 @@
+# `make run` and `make test` set up all that they need, in .venv. They want Python 3.11 or newer and a C++20 compiler.
+
+PYTHON ?= python3
+PROMPT ?= In a few sentences, what is a mixture-of-experts model?
+MODEL ?=
+
+# These two reach the command through the environment, so that quotes and dollar signs in them stay text.
+override PROMPT := $(value PROMPT)
+override MODEL := $(value MODEL)
+export PROMPT MODEL
+
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(shell find native)
+FORMATTED := $(shell find native src tests benchmarks -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CARD_EXTRA := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo '[cuda]')
+
+# The build tools live in .venv and the objects in build/, so that a change under native/ recompiles only what it must.
+BUILD_TOOLS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL_HOTSET := $(INSTALL) --no-build-isolation --config-settings=build-dir=build/editable --editable
+
+.PHONY: run test test-peer lint format clean
+
+run: .venv/.hotset
+	@$(BIN)/hotset run $${MODEL:+-m "$$MODEL"} -- "$$PROMPT"
+
+test: .venv/.dev .venv/.hotset
+	$(BIN)/pytest
+
+test-peer: .venv/.dev .venv/.hotset
+	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/llama-peer cpu .bench/peer
+	$(BIN)/pytest -m peer
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(FORMATTED)
+
+clean:
+	rm -rf .venv build dist
+
+.venv/.tools: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hotset needs Python 3.11 or newer: set PYTHON=")'
+	@echo 'Setting up .venv' >&2
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(INSTALL) 'pip>=23.1' cmake ninja $$($(BIN)/python -c '$(BUILD_TOOLS)') >&2
+	@touch $@
+
+.venv/.hotset: .venv/.tools $(NATIVE)
+	@echo 'Building hotset; the first time takes a few minutes' >&2
+	@$(INSTALL_HOTSET) '.$(CARD_EXTRA)' >&2
+	@touch $@
+
+# The tests compile the CUDA kernels even where there is no card.
+.venv/.dev: .venv/.tools | .venv/.hotset
+	@echo 'Installing the test and lint tools' >&2
+	@$(INSTALL_HOTSET) '.[cuda,dev]' >&2
+	@touch $@
