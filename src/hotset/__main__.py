@@ -1,0 +1,5 @@
+"""`python -m hotset`."""
+
+from hotset.cli import main
+
+main()

@@ -1,0 +1,85 @@
+"""The `hotset` command, one file a subcommand. Each imports what is heavy only when it runs."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from hotset.cli import chat, convert, inspect, run, serve
+from hotset.engine.errors import EngineStoppedError
+from hotset.host.errors import HotsetError
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (run.run, chat.chat, serve.serve, inspect.inspect, convert.convert):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def hotset(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+) -> None:
+    """Run mixture-of-experts models that are too big for the graphics card."""
+    if version:
+        print(f"hotset {installed_version()}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def installed_version() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("hotset")
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
+def main() -> None:
+    # NumPy's BLAS would start a second spinning pool, and nothing here needs it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    handler = logging.StreamHandler()
+    logging.getLogger("hotset").addHandler(handler)
+    logging.getLogger("hotset").setLevel(logging.INFO)
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="replace")  # a terminal that is not UTF-8
+    try:
+        status = invoke(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        die_of(signal.SIGINT)
+    except BrokenPipeError:
+        die_of(signal.SIGPIPE)
+    sys.exit(status)
+
+
+def invoke(arguments: list[str]) -> int:
+    """Returns the exit status. Typer's own main would answer a mistake with a screen of usage."""
+    group = typer.main.get_command(app)
+    try:
+        with group.make_context("hotset", arguments) as context:
+            group.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except HotsetError as error:
+        print(f"hotset: {error}", file=sys.stderr)
+        return 1 if isinstance(error, EngineStoppedError) else 2
+    except typer.TyperException as error:
+        print(f"hotset: {error.format_message()} See --help.", file=sys.stderr)
+        return 2
+    return 0
+
+
+def die_of(number: signal.Signals) -> NoReturn:
+    """End quietly, in the way that shells expect, and without waiting for a load that is under way."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # a container's first process ignores the signal

@@ -1,0 +1,60 @@
+"""Gives commands the flags that `engine/config.py` declares."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from hotset.engine.options import Option, Settings, checked, flag_name
+
+Command = Callable[..., None]
+
+ModelFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help="A GGUF file, a Hugging Face folder, org/repo or org/repo:QUANT. By default Granite 3.1 1B-A400M.",
+    ),
+]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+StatsFlag = Annotated[bool, typer.Option("--stats", help="Show where the time went, on standard error.")]
+
+
+def model_or_default(model: str | None) -> str:
+    from hotset.weights.locate import DEFAULT_MODEL
+
+    return DEFAULT_MODEL if model is None else model
+
+
+def with_flags(*groups: type[Settings]) -> Callable[[Command], Command]:
+    """Adds a flag for each setting. The command's `**options` gets those that were given, checked."""
+    declared = {name: option for group in groups for name, option in group.options().items()}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            for name, option in declared.items():
+                if (value := arguments.pop(name)) not in (None, False, []):
+                    arguments[name] = checked(flag_name(name), value, option.parse)
+            command(**arguments)
+
+        own = [entry for entry in inspect.signature(command).parameters.values() if entry.kind != entry.VAR_KEYWORD]
+        parameters = own + [_parameter(name, option) for name, option in declared.items()]
+        vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+        wrapper.__annotations__ = {entry.name: entry.annotation for entry in parameters}
+        return wrapper
+
+    return decorate
+
+
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    """Typer hands over text, and None for a flag that is absent, so that the model's own setting can stand."""
+    switch = isinstance(option.default, bool)
+    kind = bool if switch else list[str] | None if option.repeats else str | None
+    text = option.help if switch or option.default in (None, ()) else f"{option.help} [default: {option.default}]"
+    flag = typer.Option(False if switch else None, flag_name(name), metavar=option.metavar or None, help=text)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind)

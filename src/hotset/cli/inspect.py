@@ -1,0 +1,112 @@
+"""`hotset inspect`."""
+
+import json
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from hotset.cli.flags import JsonFlag, ModelFlag, model_or_default, with_flags
+from hotset.cli.output import Rows, table
+from hotset.engine.config import Config
+from hotset.engine.options import format_size
+
+if TYPE_CHECKING:
+    from hotset.engine.devices import Device
+    from hotset.models import Model
+    from hotset.weights.gguf import ModelFile
+
+PARTS = {
+    "dense": "dense weights",
+    "kv": "KV pool",
+    "prefix_cache": "prefix cache",
+    "expert_cache": "hot set",
+    "margin": "left free",
+}
+
+
+@with_flags(Config)
+def inspect(model: ModelFlag = None, as_json: JsonFlag = False, **options: Any) -> None:
+    """Show what a model is and where each part would go. Loads no weights."""
+    from hotset.engine.devices import choose_device
+    from hotset.models import FAMILIES, load_model
+    from hotset.weights.gguf import ModelFile
+    from hotset.weights.locate import locate
+
+    name = model_or_default(model)
+    file = ModelFile.open(locate(name, families=FAMILIES, progress=True))
+    loaded = load_model(file)
+    report = describe_model(file, loaded) | describe_plan(choose_device(name, loaded, Config().updated(options)))
+    print(json.dumps(report) if as_json else table(report_rows(report)))
+
+
+def describe_model(file: "ModelFile", model: "Model") -> dict[str, Any]:
+    formats: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        formats[tensor.format.name] += tensor.nbytes
+    layers = model.plan.expert_layers
+    return {
+        "name": model.name,
+        "path": str(file.path),
+        "family": model.family,
+        "file_bytes": file.size,
+        "format_bytes": dict(formats.most_common()),
+        "layers": len(model.plan.stores),
+        "experts": len(layers[0].experts) if layers else None,
+        "experts_used": layers[0].ids.width if layers else None,
+        "total_experts": sum(len(layer.experts) for layer in layers),
+        "expert_bytes": model.plan.expert_bytes,
+        "vocabulary": model.vocabulary,
+        "model_context": model.context,
+    }
+
+
+def describe_plan(device: "Device") -> dict[str, Any]:
+    limits, layout, card = device.memory.limits, device.memory.card, None
+    if device.card is not None and layout is not None:
+        card = {
+            "name": device.card.name,
+            "free": device.card.free,
+            "total": device.card.total,
+            "cached_experts": layout.cached_experts,
+            "bytes": {
+                "dense": layout.dense_bytes,
+                "expert_cache": layout.cache_bytes,
+                "scratch": layout.scratch_bytes,
+                "kv": layout.kv_bytes,
+                "margin": layout.margin,
+            },
+        }
+    return {
+        "device": device.name,
+        "isa": device.isa,
+        "context": limits.context,
+        "window_rows": limits.capacity.rows,
+        "kv_pages": limits.capacity.pages,
+        "parallel": limits.parallel,
+        "ram": {"free": device.memory.available, "bytes": device.memory.ram},
+        "card": card,
+    }
+
+
+def report_rows(report: dict[str, Any]) -> Rows:
+    def parts(sizes: dict[str, int]) -> Rows:
+        return [(f"  {PARTS.get(part, part)}", f"{format_size(size):>10}") for part, size in sizes.items() if size]
+
+    experts = "{experts} experts each, {experts_used} used a token" if report["experts"] else "dense"
+    rows = [
+        ("model", "{name} ({family})".format_map(report)),
+        ("file", f"{report['path']}, {format_size(report['file_bytes'])}"),
+        ("formats", ", ".join(f"{name} {format_size(size)}" for name, size in report["format_bytes"].items())),
+        ("layers", f"{report['layers']}, {experts.format_map(report)}"),
+        ("vocabulary", str(report["vocabulary"])),
+        ("device", "{device}, {isa}".format_map(report)),
+        ("context", "{context} tokens (the model's own is {model_context})".format_map(report)),
+        ("window", "up to {window_rows} rows, from up to {parallel} requests".format_map(report)),
+        ("RAM", f"{format_size(report['ram']['free'])} free; KV and the prefix cache take theirs as they fill"),
+        *parts(report["ram"]["bytes"]),
+    ]
+    if card := report["card"]:
+        rows += [("card", f"{card['name']}, {format_size(card['free'])} free of {format_size(card['total'])}")]
+        rows += parts(card["bytes"])
+        if report["total_experts"]:
+            rows += [("hot set", f"{card['cached_experts']} of {report['total_experts']} experts")]
+    return rows

@@ -1,0 +1,48 @@
+"""Prints replies and tables."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hotset.engine.events import Result
+    from hotset.engine.stream import Stream
+
+Rows = Sequence[tuple[str, str]]
+
+
+def print_reply(stream: "Stream") -> "Result":
+    """Shows the text as it comes."""
+    with stream:
+        while (event := next(stream)).result is None:
+            print(event.text, end="", flush=True)
+    print(event.text, flush=True)
+    return event.result
+
+
+def table(rows: Rows) -> str:
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"{label:<{width}}  {value}".rstrip() for label, value in rows)
+
+
+def print_stats(stats: Mapping[str, Any]) -> None:
+    """Leaves out what does not apply."""
+
+    def row(label: str, key: str, form: str) -> list[tuple[str, str]]:
+        return [] if stats[key] is None else [(label, form.format(stats[key], **stats))]
+
+    terms = stats["terms_ms"] or {}
+    rows = [
+        *row("device", "device", "{}, {isa}"),
+        *row("prefill", "prefill_tok_s", "{:.1f} tok/s, {prompt_tokens} tokens, {cached_tokens} cached"),
+        *row("first token", "first_token_ms", "{:.0f} ms"),
+        *row("decode", "decode_tok_s", "{:.1f} tok/s, {generated_tokens} tokens"),
+        *row("tokens a round", "tokens_per_round", "{:.2f}"),
+        *row("hit rate", "hit_rate", "{:.1%}"),
+        *row("pool", "pool_gb_s", "{:.1f} GB/s"),
+        *row("link", "link_gb_s", "{:.1f} GB/s"),
+        *row("round", "round_ms", "{:8.3f} ms"),
+    ]
+    parts = terms | {"all terms": sum(terms.values())} if terms else {}
+    rows += [(f"  {term}", f"{ms:8.3f} ms  {ms / stats['round_ms']:6.1%}") for term, ms in parts.items()]
+    print(table(rows), file=sys.stderr)

@@ -1,0 +1,152 @@
+"""Every setting, declared once. Each is a keyword of `LLM` and a flag of the commands."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotset.engine.options import Settings, existing_file, number, one_of, option, refuse_unknown, size, switch, whole
+from hotset.host.errors import HotsetError
+
+log = logging.getLogger(__name__)
+
+MAX_TOKENS = 2**31 - 1  # positions and ids are int32
+MAX_BIASES = 1 << 16
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+REPEAT_WINDOW = 64
+
+
+def device(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", value.lower()):
+        return value.lower()
+    raise ValueError("auto, cpu, cuda or cuda:N")
+
+
+def drafter(value: Any) -> str:
+    if value not in ("auto", "off"):
+        raise ValueError("auto or off, as this version has no drafter")
+    return str(value)
+
+
+@dataclass(frozen=True)
+class Config(Settings):
+    """What is fixed when a model is loaded."""
+
+    device: str = option("auto", device, "auto|cpu|cuda[:N]", "auto takes the card with most free memory, if any.")
+    ctx: int | None = option(
+        None, whole(1, 1 << 24), "N", "The limit for one sequence, in tokens. By default the model's own, cut to fit."
+    )
+    vram: int | None = option(
+        None, size, "SIZE", "All that hotset may take on the card. By default what is free, less a margin."
+    )
+    expert_cache: int | None = option(
+        None, size, "SIZE", "The part of the card for experts. By default all that is left."
+    )
+    prefix_cache: int | None = option(
+        None, size, "SIZE", "RAM for conversations pushed out of the KV pool. By default a share of what is free."
+    )
+    pool_workers: int | None = option(
+        None, whole(0, 1023), "N", "CPU threads besides the host thread. By default one for each other core."
+    )
+    pool_affinity: str = option(
+        "auto", one_of("auto", "all", "p-cores", "none"), "auto|all|p-cores|none", "Where the workers run."
+    )
+    pcie_frac: float | None = option(
+        None, number(0, 1), "F", "The share of missing experts that the card pulls. By default from measured rates."
+    )
+    transport: str = option(
+        "auto", one_of("auto", "doorbell", "plain"), "auto|doorbell|plain", "How the card hands work to the CPU."
+    )
+    spec: str = option("auto", drafter, "auto|off", "Drafting. Neither choice drafts in this version.")
+    isa: str | None = option(
+        None,
+        one_of("portable", "avx2", "avx-vnni", "avx512-vnni", "neon"),
+        "NAME",
+        "The CPU kernels: portable, avx2, avx-vnni, avx512-vnni or neon. By default the best present.",
+    )
+    deterministic: bool = option(
+        False, switch, "", "Compute every expert on the card, so that runs give the same bits."
+    )
+    chat_template: Path | None = option(None, existing_file, "FILE", "Jinja, in place of the model's.")  # noqa: RUF009
+    parallel: int = option(4, whole(1, 64), "N", "How many requests share a window.")
+    max_queue: int = option(64, whole(0, 1 << 16), "N", "How many more may wait.")
+
+
+def stop_strings(value: Any) -> tuple[str, ...]:
+    strings = (value,) if isinstance(value, str) else value
+    if (
+        not isinstance(strings, list | tuple)
+        or len(strings) > MAX_STOPS
+        or not all(isinstance(string, str) and len(string) <= MAX_STOP_LENGTH for string in strings)
+    ):
+        raise ValueError(f"a string or a list of up to {MAX_STOPS}, each of at most {MAX_STOP_LENGTH} characters")
+    return tuple(string for string in strings if string)
+
+
+def biases(value: Any) -> dict[int, float]:
+    """From a mapping, whose keys may be text as in JSON, or from the flag's ID=BIAS words."""
+    token, bias = whole(0, MAX_TOKENS), number(-math.inf, 1e30)
+    try:
+        pairs = value.items() if isinstance(value, Mapping) else [word.split("=") for word in value]
+        if len(pairs) <= MAX_BIASES:
+            # Anything lower would overflow float32, and bans the token just the same.
+            return {token(key): max(bias(amount), -1e30) for key, amount in pairs}
+    except (ValueError, TypeError, AttributeError):
+        pass
+    raise ValueError(f"up to {MAX_BIASES} token ids, each with a number to add to its logit")
+
+
+@dataclass(frozen=True)
+class Sampling(Settings):
+    """What each request may set for itself."""
+
+    max_tokens: int | None = option(
+        None, whole(0, 2**63), "N", "The longest reply. By default it may fill the context."
+    )
+    temperature: float = option(0.7, number(0, 100), "T", "0 always takes the likeliest token.")
+    top_k: int = option(40, whole(-1, MAX_TOKENS), "N", "Draw from the N likeliest tokens. 0 is off.")
+    top_p: float = option(0.95, number(0, 1), "P", "Draw from the likeliest tokens that add up to P. 1 is off.")
+    min_p: float = option(0.0, number(0, 1), "P", "Drop tokens less than P times as likely as the best. 0 is off.")
+    repeat_penalty: float = option(
+        1.0, number(0.01, 100), "X", f"Weakens the logits of the last {REPEAT_WINDOW} tokens by this factor. 1 is off."
+    )
+    presence_penalty: float = option(0.0, number(-100, 100), "X", "Taken once from each token already in the reply.")
+    frequency_penalty: float = option(0.0, number(-100, 100), "X", "Taken for each time a token is in the reply.")
+    logit_bias: Mapping[int, float] | None = option(None, biases, "ID=BIAS", "Added to a token's logit.", repeats=True)
+    seed: int | None = option(
+        None, whole(-(2**63), 2**64 - 1), "S", "Makes a reply repeatable. By default each is fresh."
+    )
+    stop: tuple[str, ...] = option((), stop_strings, "TEXT", "End the reply just before this text.", repeats=True)
+
+
+# Keys under general.sampling, and the settings that they give.
+RECOMMENDED = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
+
+
+def recommended_sampling(metadata: Mapping[str, Any]) -> Sampling:
+    """What a GGUF file asks for, over the defaults."""
+    sampling = Sampling()
+    for key, name in RECOMMENDED.items():
+        try:
+            sampling = sampling.updated({name: metadata.get(f"general.sampling.{key}")})
+        except HotsetError as error:
+            log.warning("Ignoring the model's general.sampling.%s. %s", key, error)
+    return sampling
+
+
+def split_options(values: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
+    """Checks `LLM`'s keywords. The sampling ones come back as given, to be laid over the model's own."""
+    engine = Config.options()
+    refuse_unknown(values, engine | Sampling.options())
+    sampling = {name: value for name, value in values.items() if name not in engine}
+    Sampling().updated(sampling)
+    return Config().updated({name: value for name, value in values.items() if name in engine}), sampling

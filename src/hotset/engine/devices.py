@@ -1,0 +1,92 @@
+"""Chooses between the CPU and a card, and builds that backend."""
+
+import logging
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hotset.backends.base import Backend
+from hotset.backends.cpu import CpuBackend, choose_isa, scratch_bytes
+from hotset.engine.config import Config
+from hotset.engine.memory import MemoryPlan, plan_for_card, plan_for_cpu
+from hotset.host.errors import HotsetError
+from hotset.host.memory import available_memory
+from hotset.host.placement import place_threads
+from hotset.models import Model
+from hotset.plan.ops import Plan
+
+if TYPE_CHECKING:
+    from hotset.backends.cuda.cards import Card
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Device:
+    isa: str
+    memory: MemoryPlan
+    card: "Card | None" = None
+
+    @property
+    def name(self) -> str:
+        return "cpu" if self.card is None else f"cuda:{self.card.index}"
+
+
+def choose_device(name: str, model: Model, config: Config) -> Device:
+    """Reads no weights. `name` stands for the model in messages."""
+    isa, available, why_not = choose_isa(config.isa), available_memory(), None
+    if config.device != "cpu":
+        try:
+            return _choose_card(name, model, config, isa, available)
+        except HotsetError as error:
+            if config.device != "auto":
+                raise HotsetError(f"--device {config.device}: {error}") from error
+            why_not = error
+    memory = plan_for_cpu(name, model.plan, model.context, config, available, scratch_bytes)
+    if why_not is not None:  # only now, so that a refusal is the one message
+        log.info("Using the CPU. %s", why_not)
+    return Device(isa, memory)
+
+
+def _choose_card(name: str, model: Model, config: Config, isa: str, available: int) -> Device:
+    from hotset.backends.cuda.cards import choose_card
+
+    index = config.device.partition(":")[2]
+    card = choose_card(int(index) if index else None)
+
+    from hotset.backends.cuda.layout import plan_card
+
+    layout = plan_card(
+        model.plan,
+        card,
+        model_context=model.context,
+        ctx=config.ctx,
+        vram=config.vram,
+        expert_cache=config.expert_cache,
+        deterministic=config.deterministic,
+    )
+    device = Device(isa, plan_for_card(name, model.plan, layout, config, available), card)
+    log.info("Using %s, %s.", device.name, card.name)
+    if device.memory.limits.parallel < config.parallel:
+        log.warning("On a card %d requests share a window, and the others wait.", device.memory.limits.parallel)
+    return device
+
+
+def open_backend(plan: Plan, device: Device, config: Config) -> Backend:
+    placement = place_threads(config.pool_workers, config.pool_affinity)
+    for warning in placement.warnings:
+        log.warning("%s", warning)
+    if device.card is None or device.memory.card is None:
+        return CpuBackend(plan, device.memory.limits.capacity, placement, device.isa)
+
+    from hotset.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(
+        plan,
+        device.card,
+        device.memory.card,
+        placement,
+        device.isa,
+        pcie_frac=config.pcie_frac,
+        deterministic=config.deterministic,
+        transport=config.transport,
+    )

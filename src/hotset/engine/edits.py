@@ -1,0 +1,54 @@
+"""One request's penalties and biases, as the EDIT records that the Sample op reads."""
+
+from collections import Counter, deque
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.backends.base import MAX_EDITS
+from hotset.engine.config import REPEAT_WINDOW, Sampling
+from hotset.plan.window import EDIT
+
+
+class Edits:
+    """A new token changes two records at most, so a round's cost does not grow with the reply."""
+
+    def __init__(self, sampling: Sampling, prompt: list[int]) -> None:
+        self._sampling = sampling
+        self._biases = sampling.logit_bias or {}
+        self._penalises = sampling.repeat_penalty != 1 or bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self._recent = deque(prompt[-REPEAT_WINDOW:] if self._penalises else ())
+        self._replied: Counter[int] = Counter()
+        self._slots: dict[int, int] = {}  # token to record
+        self._records = np.empty(REPEAT_WINDOW, EDIT)
+        for token in (*self._biases, *self._recent):
+            self._write(token)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    @property
+    def records(self) -> NDArray[np.void]:
+        return self._records[: len(self._slots)]
+
+    def add(self, token: int) -> None:
+        """Count a token of the reply."""
+        if self._penalises:
+            self._replied[token] += 1
+            self._recent.append(token)
+            if len(self._recent) > REPEAT_WINDOW:
+                self._write(self._recent.popleft())
+            self._write(token)
+
+    def _write(self, token: int) -> None:
+        if token not in self._slots and len(self._slots) == MAX_EDITS:
+            return  # takes a reply of some 65,000 different tokens on top of the most biases allowed
+        slot = self._slots.setdefault(token, len(self._slots))
+        if slot == len(self._records):
+            self._records = np.concatenate([self._records, self._records])
+        sampling, count = self._sampling, self._replied[token]
+        penalty = sampling.repeat_penalty if token in self._recent else 1.0
+        bias = (
+            self._biases.get(token, 0.0) - count * sampling.frequency_penalty - bool(count) * sampling.presence_penalty
+        )
+        self._records[slot] = (token, penalty, bias)

@@ -1,0 +1,228 @@
+"""The host thread: it builds the backend, runs rounds while any request is open, and otherwise sleeps."""
+
+import atexit
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Literal
+
+from hotset.backends.base import Backend
+from hotset.engine.errors import EngineStoppedError, QueueFullError
+from hotset.engine.events import Event
+from hotset.engine.memory import Limits
+from hotset.engine.pages import PagePool
+from hotset.engine.request import Request
+from hotset.engine.scheduler import Scheduler
+from hotset.engine.stats import Counters, Stopwatch, Tally
+from hotset.engine.windows import build_window, gather_masks
+from hotset.host.errors import HotsetError
+from hotset.plan.ops import Buffer
+
+log = logging.getLogger(__name__)
+
+State = Literal["ok", "failed", "closed"]
+
+
+class Engine:
+    """`submit`, `counters`, `close`, `state` and `failure` are for any thread. The rest is the host thread's alone."""
+
+    def __init__(
+        self, open_backend: Callable[[], Backend], logits: Buffer, limits: Limits, labels: Mapping[str, str]
+    ) -> None:
+        """Returns once the backend is built. `labels` go into every result's stats."""
+        self.state: State = "ok"
+        self.failure: str | None = None
+        self._logits = logits
+        self._limits = limits
+        self._labels = labels
+        self._inbox: SimpleQueue[Request | None] = SimpleQueue()  # None only wakes the thread
+        self._outbox: list[tuple[Request, Event]] = []
+        self._lock = threading.Lock()  # for `state`, `_open` and `_refused`
+        self._open: set[Request] = set()
+        self._refused = 0
+        self._closing = False
+        self._decode, self._prefill = Tally(), Tally()
+        self._finished: Counter[str] = Counter()
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+
+        loaded: SimpleQueue[BaseException | None] = SimpleQueue()
+        # A daemon, or the interpreter would wait for it before it runs the exit handler that ends it.
+        self._thread = threading.Thread(target=self._main, args=(open_backend, loaded), name="hotset-host", daemon=True)
+        atexit.register(self.close)
+        try:
+            self._thread.start()
+            if error := loaded.get():
+                raise error
+        except BaseException:  # Ctrl-C too, which does not wait for the load to end
+            self._ask_to_close()
+            raise
+
+    def submit(self, request: Request) -> None:
+        """Unless this raises, the request's sink will get exactly one last event."""
+        with self._lock:
+            if self.state != "ok" or self._closing:
+                raise self._stopped_error()
+            if len(self._open) >= self._limits.parallel + self._limits.queue:
+                self._refused += 1
+                raise QueueFullError(f"{len(self._open)} requests are open already. Retry soon, or raise --max-queue.")
+            self._open.add(request)
+            self._inbox.put(request)
+
+    def counters(self) -> Counters:
+        """Takes no lock, so figures read in mid-round may be a round apart."""
+        pool, pages, running = self._pool, self._limits.capacity.pages, len(self._scheduler.running)
+        return Counters(
+            decode=self._decode.copy(),
+            prefill=self._prefill.copy(),
+            finished=dict(self._finished),
+            refused=self._refused,
+            pauses=self._scheduler.pauses,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            running=running,
+            waiting=max(0, len(self._open) - running),
+            pages=pages,
+            pages_in_use=pages - pool.available,
+            pages_idle=len(pool.idle),
+            pages_saved=len(pool.saved),
+            page_saves=pool.saves,
+            page_restores=pool.restores,
+        )
+
+    def close(self) -> None:
+        """Waits for the round in hand. Takes no lock, because the garbage collector may call it from anywhere."""
+        self._ask_to_close()
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _ask_to_close(self) -> None:
+        self._closing = True
+        self._inbox.put(None)
+
+    def _stopped_error(self) -> EngineStoppedError:
+        if self.failure is None:
+            return EngineStoppedError("The model has been closed. Open a new LLM to go on.")
+        return EngineStoppedError(f"The engine failed, so the model must be loaded again: {self.failure}")
+
+    def _main(self, open_backend: Callable[[], Backend], loaded: SimpleQueue[BaseException | None]) -> None:
+        backend = None
+        try:
+            backend = open_backend()
+            self._pool = PagePool(backend, self._limits.saved_pages)
+            self._scheduler = Scheduler(self._pool, self._limits, self._announce)
+            backend.claim_thread()
+        except BaseException as error:
+            loaded.put(error)
+        else:
+            loaded.put(None)
+            self._serve(backend)
+        finally:
+            if backend is not None:
+                backend.close()
+            atexit.unregister(self.close)
+
+    def _serve(self, backend: Backend) -> None:
+        try:
+            while not self._closing:
+                watch = Stopwatch()
+                self._take_requests()
+                if self._scheduler.running or self._scheduler.waiting:
+                    self._round(backend, watch)
+                else:
+                    self._sleep(backend)
+        except BaseException as error:
+            self.failure = str(error) if isinstance(error, HotsetError) else repr(error)
+            if not isinstance(error, HotsetError):
+                log.exception("The engine failed")
+        with self._lock:
+            self.state = "closed" if self.failure is None else "failed"
+            abandoned, self._open = self._open, set()
+        self._finished.update("error" for _ in abandoned)
+        self._outbox += [(request, Event(error=self._stopped_error())) for request in abandoned]
+        self._scheduler.running.clear()
+        self._scheduler.waiting.clear()
+        self._pool.close()
+        self._deliver()
+
+    def _sleep(self, backend: Backend) -> None:
+        self._deliver()
+        backend.rest()
+        if not self._closing and (request := self._inbox.get()):
+            self._scheduler.waiting.append(request)
+
+    def _take_requests(self) -> None:
+        scheduler = self._scheduler
+        while not self._inbox.empty():
+            if request := self._inbox.get():
+                scheduler.waiting.append(request)
+        for request in (*scheduler.running, *scheduler.waiting):
+            if request.cancelled:
+                self._finish(request, Event())
+
+    def _round(self, backend: Backend, watch: Stopwatch) -> None:
+        watch.lap("python")
+        batch = self._scheduler.next_batch()
+        watch.lap("commit")
+        masks = gather_masks(batch, self._logits.width)
+        watch.lap("sampling")
+        window = build_window(batch, masks)
+        # Last of all, so that consumers wake as the backend lets go of the GIL, and are done before the round is.
+        self._deliver()
+        watch.lap("python")
+        outcome = backend.run(window)
+        watch.take(outcome.seconds)
+
+        logits = None
+        if len(window.outputs) and any(request.needs_logits for request, _ in batch):
+            logits = backend.read(self._logits, len(window.outputs))
+            watch.lap("sampling")
+        drawn, start = outcome.tokens.tolist(), 0
+        decoding, events = [], []
+        for request, rows in batch:
+            if request.generated and request.pending == 1:
+                decoding.append(request)
+            stop = start + request.outputs(rows)
+            events.append(request.advance(rows, drawn[start:stop], None if logits is None else logits[start:stop]))
+            start = stop
+        watch.lap("python")
+        for request, _ in batch:
+            self._scheduler.commit(request)
+        watch.lap("commit")
+
+        wall = perf_counter() - watch.began
+        total = self._decode if len(decoding) == len(batch) else self._prefill
+        total.add(len(window), wall, watch.seconds, outcome.counters)
+        for request in decoding:
+            request.tally.add(1, wall, watch.seconds, outcome.counters)
+        for (request, _), event in zip(batch, events, strict=True):
+            if request.over:
+                self._finish(request, event or Event())
+            elif event is not None:
+                self._outbox.append((request, event))
+
+    def _announce(self, request: Request) -> None:
+        self._outbox.append((request, request.progress()))
+
+    def _finish(self, request: Request, event: Event) -> None:
+        self._scheduler.remove(request)
+        event = request.conclude(event, self._labels)
+        self._finished[event.result.finish_reason if event.result else "error"] += 1
+        self._prompt_tokens += request.prompt_length
+        self._cached_tokens += request.cached
+        self._generated_tokens += request.generated
+        with self._lock:
+            self._open.remove(request)
+        self._outbox.append((request, event))
+
+    def _deliver(self) -> None:
+        for request, event in self._outbox:
+            try:
+                request.sink(event)
+            except Exception:
+                log.exception("Cancelling a request whose sink failed")
+                request.cancel()
+        self._outbox.clear()

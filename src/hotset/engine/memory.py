@@ -1,0 +1,109 @@
+"""The memory plan: the context, the windows, and what goes where. Pure: it is told what is free."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from hotset.backends.base import Capacity
+from hotset.engine.config import Config
+from hotset.engine.options import format_size
+from hotset.engine.pages import pages_for
+from hotset.host.errors import HotsetError
+from hotset.plan.ops import PAGE_TOKENS, Plan
+
+if TYPE_CHECKING:
+    from hotset.backends.cuda.layout import CardLayout
+
+RESERVE = 192 << 20  # RAM for the tokenizer and the rest of the process
+LEAST_CONTEXT = 1024  # a default context is not cut below this
+MOST_SAVED = 16 << 30  # the default store of evicted pages, at its largest
+
+CPU_ROWS = 512
+CPU_OUTPUTS = 32
+CPU_SHARED_ROWS = 64  # a CPU's time grows with the rows, and decoding requests wait for all of them
+NARROW_ROWS = 8  # a card runs a wider window as a prefill, at about the same cost whatever its size
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the engine keeps to."""
+
+    context: int
+    capacity: Capacity  # its pages hold a whole context
+    shared_rows: int  # the widest window while any request is decoding
+    parallel: int
+    queue: int
+    saved_pages: int
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    limits: Limits
+    available: int  # RAM
+    ram: dict[str, int]  # each part's most bytes
+    card: "CardLayout | None" = None
+
+
+def plan_for_cpu(
+    name: str,
+    plan: Plan,
+    model_context: int,
+    config: Config,
+    available: int,
+    scratch_bytes: Callable[[Plan, Capacity], int],
+) -> MemoryPlan:
+    """By default KV may grow into half of the RAM that the weights leave."""
+    dense = sum(tensor.nbytes for tensor in plan.dense_tensors)
+
+    def at(context: int) -> tuple[Capacity, dict[str, int]]:
+        rows = min(CPU_ROWS, max(context, config.parallel))
+        capacity = Capacity(rows, min(rows, max(CPU_OUTPUTS, config.parallel)), pages_for(context))
+        ram = {"dense": dense, "experts": plan.expert_bytes, "scratch": scratch_bytes(plan, capacity)}
+        return capacity, ram | {"kv": capacity.pages * plan.page_bytes}
+
+    least = min(config.ctx or model_context, LEAST_CONTEXT)
+    needed = sum(at(least)[1].values()) + RESERVE
+    if needed > available:
+        raise too_big(name, needed, available)
+    roomy = least + (available - needed) // 2 // plan.page_bytes * PAGE_TOKENS
+    context = config.ctx or min(model_context, roomy)
+    capacity, ram = at(context)
+    if (needed := sum(ram.values()) + RESERVE) > available:
+        raise HotsetError(
+            f"{name}: with --ctx {context} it needs {format_size(needed)} of RAM, {format_size(ram['kv'])} of that for "
+            f"KV, and {format_size(available)} is free. Lower --ctx, or leave it out."
+        )
+    limits = Limits(context, capacity, min(capacity.rows, CPU_SHARED_ROWS), config.parallel, config.max_queue, 0)
+    return with_store(name, plan, config, MemoryPlan(limits, available, ram))
+
+
+def plan_for_card(name: str, plan: Plan, layout: "CardLayout", config: Config, available: int) -> MemoryPlan:
+    if (needed := layout.host_bytes + RESERVE) > available:
+        raise too_big(name, needed, available)
+    capacity = layout.capacity
+    parallel = min(config.parallel, NARROW_ROWS, capacity.outputs)
+    limits = Limits(layout.context, capacity, capacity.rows, parallel, config.max_queue + config.parallel - parallel, 0)
+    return with_store(name, plan, config, MemoryPlan(limits, available, {"weights": layout.host_bytes}, layout))
+
+
+def with_store(name: str, plan: Plan, config: Config, memory: MemoryPlan) -> MemoryPlan:
+    """Adds the store of evicted pages. By default it takes up to a third of the RAM left, or three pools' worth."""
+    left = memory.available - RESERVE - sum(memory.ram.values())
+    size = config.prefix_cache
+    if size is None:
+        size = min(left // 3, MOST_SAVED, 3 * memory.limits.capacity.pages * plan.page_bytes)
+    elif size > left:
+        raise HotsetError(
+            f"--prefix-cache {format_size(size)} is more than the {format_size(left)} of RAM that {name} leaves free. "
+            "Lower it, or leave it out."
+        )
+    pages = size // plan.page_bytes
+    ram = memory.ram | {"prefix_cache": pages * plan.page_bytes}
+    return replace(memory, limits=replace(memory.limits, saved_pages=pages), ram=ram)
+
+
+def too_big(name: str, needed: int, available: int) -> HotsetError:
+    return HotsetError(
+        f"{name}: the model is too big for this machine's memory. It needs {format_size(needed)} of RAM, and "
+        f"{format_size(available)} is free. Use a smaller quantisation or model, or close other programs."
+    )

@@ -1,0 +1,129 @@
+"""How a setting is declared and checked. One declaration gives a keyword and a flag, so parsers take text or values."""
+
+import difflib
+import numbers
+import re
+import reprlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from hotset.host.errors import HotsetError
+
+# Returns the checked value, or raises ValueError with what it expected. It accepts its own result.
+Parser = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Option:
+    parse: Parser
+    metavar: str
+    help: str
+    default: Any
+    repeats: bool  # the flag may be given several times
+
+
+def option(default: Any, parse: Parser, metavar: str, text: str, repeats: bool = False) -> Any:
+    """A field of a `Settings` class."""
+    return field(default=default, metadata={"option": Option(parse, metavar, text, default, repeats)})
+
+
+def flag_name(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def checked(name: str, value: Any, parse: Parser) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise HotsetError(f"{name} cannot be {reprlib.repr(value)}: give {error}.") from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    @classmethod
+    def options(cls) -> dict[str, Option]:
+        return {entry.name: entry.metadata["option"] for entry in fields(cls)}
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these values, checked. None leaves a setting as it is."""
+        options = self.options()
+        refuse_unknown(values, options)
+        given = {name: checked(name, value, options[name].parse) for name, value in values.items() if value is not None}
+        return type(self)(**vars(self) | given)
+
+
+def refuse_unknown(values: Mapping[str, Any], known: Mapping[str, Option]) -> None:
+    for name in values:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            remedy = f"Did you mean {near[0]}?" if near else f"The options are {', '.join(known)}."
+            raise HotsetError(f"There is no option {name} here. {remedy}")
+
+
+def whole(low: int, high: int) -> Parser:
+    def parse(value: Any) -> int:
+        if isinstance(value, str | numbers.Integral) and not isinstance(value, bool):
+            with suppress(ValueError):
+                if low <= int(value) <= high:
+                    return int(value)
+        raise ValueError(f"a whole number from {low} to {high}")
+
+    return parse
+
+
+def number(low: float, high: float) -> Parser:
+    def parse(value: Any) -> float:
+        if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+            with suppress(ValueError, OverflowError):
+                if low <= float(value) <= high:  # false for NaN
+                    return float(value)
+        raise ValueError(f"a number from {low:g} to {high:g}")
+
+    return parse
+
+
+def one_of(*names: str) -> Parser:
+    def parse(value: Any) -> str:
+        if isinstance(value, str) and value.lower() in names:
+            return value.lower()
+        raise ValueError(f"{', '.join(names[:-1])} or {names[-1]}")
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("True or False")
+    return value
+
+
+def existing_file(value: Any) -> Path:
+    with suppress(TypeError, OSError, RuntimeError):
+        if (path := Path(value).expanduser()).is_file():
+            return path
+    raise ValueError("the path of a file that exists")
+
+
+def size(value: Any) -> int:
+    """Bytes. Every unit is a power of 1024."""
+    if isinstance(value, str):
+        if match := re.fullmatch(
+            r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) ?(?:([kmgt])(?:i?b?)|b?)", value.strip().lower()
+        ):
+            power = "kmgt".index(match[2]) + 1 if match[2] else 0
+            return int(float(match[1]) * (1 << 10 * power))
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            if (count := int(float(value))) == float(value) and count >= 0:
+                return count
+    raise ValueError("a size such as 12G, 3888MiB or 1.5g, or a count of bytes")
+
+
+def format_size(count: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count >= 1024**power:
+            return f"{count / 1024**power:.1f} {unit}"
+    return f"{count:.0f} B"

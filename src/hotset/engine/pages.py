@@ -1,0 +1,192 @@
+"""The KV pool and the prefix cache over it.
+
+Cached pages form a tree. Each is keyed by its tokens under the page before it, which chains the keys as a chained hash
+would, with no collisions. A page in the tree never changes. It is in use, idle in the pool, or saved in RAM.
+
+Whoever uses a page uses its ancestors, and lets go of them later. So a page always goes idle, is evicted and is
+forgotten before its parent, and only leaves ever leave the tree.
+"""
+
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.backends.base import Backend
+from hotset.plan.ops import PAGE_TOKENS
+
+Key = tuple[int, ...]
+NOWHERE = -1
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def page_key(tokens: list[int], index: int, stop: int) -> Key:
+    """The tokens of one page that lie before position `stop`."""
+    return tuple(tokens[index * PAGE_TOKENS : min((index + 1) * PAGE_TOKENS, stop)])
+
+
+def common_length(first: Key, second: Key) -> int:
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return index
+    return min(len(first), len(second))
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    key: Key  # short for the page that a sequence ended in, which is copied and never shared
+    siblings: dict[Key, "Node"]  # its parent's children
+    page: int = NOWHERE
+    users: int = 0
+    children: dict[Key, "Node"] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Lease:
+    """One sequence's pages. The first len(nodes) belong to the tree, and the rest to it alone."""
+
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    nodes: list[Node] = field(default_factory=list)
+    length: int = 0  # positions whose KV is stored
+
+
+class PagePool:
+    """Only the engine's thread may change it. Callers take no more pages than are `available`."""
+
+    def __init__(self, backend: Backend, saved_limit: int) -> None:
+        self._backend = backend
+        self._saved_limit = saved_limit  # pages
+        self._roots: dict[Key, Node] = {}
+        # Taken from the end, low pages first, so that RAM is committed only as far as it is needed.
+        self.free = list(reversed(range(backend.capacity.pages)))
+        self.idle: OrderedDict[Node, None] = OrderedDict()  # oldest first
+        self.saved: OrderedDict[Node, NDArray[np.uint8]] = OrderedDict()
+        self.saves = self.restores = 0
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.idle)
+
+    def cost(self, tokens: list[int]) -> int:
+        """How many of the available pages a new sequence would take. Those that others are using cost nothing."""
+        shared, children = 0, self._roots
+        while (node := children.get(page_key(tokens, shared, len(tokens) - 1))) and node.users:
+            shared, children = shared + 1, node.children
+        return pages_for(len(tokens)) - shared
+
+    def skip_ahead(self, lease: Lease, tokens: list[int]) -> int | None:
+        """Take all that is cached of `tokens` but the last, whose logits are needed.
+
+        Returns the position at which they part from the nearest cached sequence, or None if they only extend it.
+        """
+        while True:
+            index, children = len(lease.nodes), self._children(lease)
+            key = page_key(tokens, index, len(tokens) - 1)
+            if len(key) < PAGE_TOKENS or key not in children:
+                break
+            self._drop_own_pages(lease)
+            self._use(lease, children[key])
+            lease.length = len(lease.pages) * PAGE_TOKENS
+        if not children:
+            return None
+        nearest = max(children.values(), key=lambda node: common_length(node.key, key))
+        common = common_length(nearest.key, key)
+        reach = index * PAGE_TOKENS + common
+        if reach > lease.length:
+            # Read first: making room may evict this very page.
+            data = self.saved[nearest] if nearest.page == NOWHERE else self._backend.read_page(nearest.page)
+            self.grow(lease, reach)
+            self._backend.write_page(lease.pages[index], data)
+            lease.length = reach
+        return reach if common < len(nearest.key) and nearest.key[common] != tokens[reach] else None
+
+    def grow(self, lease: Lease, length: int) -> None:
+        while len(lease.pages) * PAGE_TOKENS < length:
+            lease.pages.append(self._take())
+
+    def publish(self, lease: Lease, tokens: list[int]) -> None:
+        """Share the pages that have filled."""
+        while (len(lease.nodes) + 1) * PAGE_TOKENS <= lease.length:
+            self._insert(lease, page_key(tokens, len(lease.nodes), lease.length))
+
+    def release(self, lease: Lease, tokens: list[int] | None) -> None:
+        """Empty a lease. What it stored stays cached if its `tokens` are given."""
+        if tokens is not None:
+            self.publish(lease, tokens)
+            key = page_key(tokens, len(lease.nodes), lease.length)
+            if key and not any(other[: len(key)] == key and other != key for other in self._children(lease)):
+                self._insert(lease, key)
+        self._drop_own_pages(lease)
+        for node in reversed(lease.nodes):
+            node.users -= 1
+            if not node.users:
+                self.idle[node] = None
+        del lease.nodes[:], lease.pages[:]
+        lease.length = 0
+
+    def close(self) -> None:
+        """Give back the store's RAM."""
+        self.saved.clear()
+
+    def _children(self, lease: Lease) -> dict[Key, Node]:
+        return lease.nodes[-1].children if lease.nodes else self._roots
+
+    def _drop_own_pages(self, lease: Lease) -> None:
+        while len(lease.pages) > len(lease.nodes):
+            self.free.append(lease.pages.pop())
+
+    def _use(self, lease: Lease, node: Node) -> None:
+        if node.page == NOWHERE:
+            data = self.saved.pop(node)  # first, so that the page it displaces finds room
+            node.page = self._take()
+            self._backend.write_page(node.page, data)
+            self.restores += 1
+        self.idle.pop(node, None)
+        node.users += 1
+        lease.nodes.append(node)
+        lease.pages.append(node.page)
+
+    def _insert(self, lease: Lease, key: Key) -> None:
+        """Hand the lease's first own page to the tree, or swap it for an equal one that is there."""
+        index, siblings = len(lease.nodes), self._children(lease)
+        node = siblings.get(key)
+        if node is None:
+            for length in range(1, len(key) if siblings else 0):
+                if outgrown := siblings.get(key[:length]):
+                    self._forget(outgrown)
+            node = siblings[key] = Node(key, siblings)
+        if node.page == NOWHERE:
+            self.saved.pop(node, None)
+            node.page = lease.pages[index]
+        else:
+            self.idle.pop(node, None)
+            self.free.append(lease.pages[index])
+            lease.pages[index] = node.page
+        node.users += 1
+        lease.nodes.append(node)
+
+    def _take(self) -> int:
+        if self.free:
+            return self.free.pop()
+        node, _ = self.idle.popitem(last=False)
+        page, node.page = node.page, NOWHERE
+        if not self._saved_limit:
+            self._forget(node)
+            return page
+        if len(self.saved) == self._saved_limit:
+            self._forget(next(iter(self.saved)))
+        self.saved[node] = self._backend.read_page(page)
+        self.saves += 1
+        return page
+
+    def _forget(self, node: Node) -> None:
+        del node.siblings[node.key]
+        self.saved.pop(node, None)
+        if node.page != NOWHERE:
+            del self.idle[node]
+            self.free.append(node.page)

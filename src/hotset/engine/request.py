@@ -1,0 +1,182 @@
+"""One request: its tokens, how they are drawn, and the reply as it grows."""
+
+import secrets
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.engine.config import Sampling
+from hotset.engine.edits import Edits
+from hotset.engine.events import Event, Grammar, Logprobs, Progress, Result, Sink
+from hotset.engine.pages import Lease
+from hotset.engine.stats import Tally, ratio
+from hotset.host.errors import HotsetError
+from hotset.text.stream import TextStream
+from hotset.text.tokenizer import Tokenizer
+
+COLDEST = 1e-5  # lower temperatures are greedy, since dividing by them can overflow float32
+
+
+def find_logprobs(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
+    shifted = logits - logits.max()
+    total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    count = min(count, len(logits))
+    best = np.argpartition(shifted, -count)[-count:].tolist() if count else []
+    top = sorted(((index, float(shifted[index]) - total) for index in best), key=lambda pair: (-pair[1], pair[0]))
+    return Logprobs(float(shifted[token]) - total, top)
+
+
+class Request:
+    """Once it is submitted, `cancel` is for any thread and all the rest belongs to the engine's."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        context: int,
+        tokenizer: Tokenizer,
+        sink: Sink,
+        *,
+        chat: bool = False,
+        grammar: Grammar | None = None,
+        logprobs: int | None = None,
+        scores: NDArray[np.float32] | None = None,
+    ) -> None:
+        self.tokens = list(prompt)  # and then the reply
+        self.prompt_length = len(prompt)
+        self.sink = sink
+        self.scores = scores  # [prompt, vocabulary] to fill with every row's logits; such a request shares no page
+        self.needs_logits = scores is not None or logprobs is not None
+        self.edits = Edits(sampling, prompt)
+        self.lease = Lease()
+        self.tally = Tally()  # the rounds in which it was decoding
+        self.cancelled = False
+        self.finish_reason: str | None = None
+        self.error: HotsetError | None = None
+        self.due = 0  # its turn among the prompts being read
+        self.cached = self.pauses = 0
+        self.diverged_at: int | None = None
+        self.began: float | None = None  # when it first left the queue
+
+        self._end = context if sampling.max_tokens is None else min(context, len(prompt) + sampling.max_tokens)
+        self._end_tokens = tokenizer.end_tokens
+        self._grammar = grammar
+        self._logprobs = logprobs
+        self._stream = TextStream(tokenizer, sampling.stop, starts_text=chat)
+        self._texts: list[str] = []
+        self._computed = 0  # rows of the prompt
+        self._submitted = perf_counter()
+        self._first_token: float | None = None
+        self._last_token = 0.0
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+        temperature = sampling.temperature if sampling.temperature >= COLDEST else 0.0
+        self.draw = (seed, temperature, sampling.top_p, sampling.min_p, max(sampling.top_k, 0))  # DRAW's first fields
+
+    def cancel(self) -> None:
+        """Stop within a round. The sink still gets a last event, and what was computed stays cached."""
+        self.cancelled = True
+
+    @property
+    def pending(self) -> int:
+        """Rows to compute before the next token can be drawn."""
+        return len(self.tokens) - self.lease.length
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def over(self) -> bool:
+        return self.cancelled or self.finish_reason is not None or self.error is not None
+
+    def outputs(self, rows: int) -> int:
+        """How many of its next `rows` need logits. They are the last ones."""
+        return rows if self.scores is not None else int(rows == self.pending)
+
+    def mask(self, words: int) -> NDArray[np.uint32] | None:
+        try:
+            mask = self._grammar.mask() if self._grammar is not None else None
+            return None if mask is None else mask.view(np.uint32).reshape(words)
+        except Exception as error:
+            self._blame_grammar(error)
+            return None
+
+    def progress(self) -> Event:
+        self.cached = max(0, self.lease.length - self._computed)
+        return Event(progress=Progress(self.lease.length, self.prompt_length, self.cached))
+
+    def advance(self, rows: int, drawn: list[int], logits: NDArray[np.float32] | None) -> Event | None:
+        """Take in a window's results: a token, and the logits if it needs them, for each of its outputs."""
+        start = self.lease.length
+        self.lease.length += rows
+        if self.scores is not None:
+            self.scores[start : start + rows] = logits
+        if self.generated:
+            return None if self.pending else self._accept(drawn[-1], logits)
+        self._computed += rows
+        event = self.progress()
+        if self.pending:
+            return event
+        self._first_token = perf_counter()
+        if len(self.tokens) < self._end:
+            return self._accept(drawn[-1], logits)
+        self.finish_reason = "length"
+        return event
+
+    def conclude(self, event: Event, labels: Mapping[str, str]) -> Event:
+        """Make `event` the last."""
+        if self.error is not None:
+            return Event(error=self.error)
+        self._texts.append(self._stream.finish())
+        event.text += self._texts[-1]
+        reason = "stop" if self._stream.stopped else self.finish_reason or "cancelled"
+        text, tokens = "".join(self._texts), self.tokens[self.prompt_length :]
+        event.result = Result(text, tokens, reason, self._stats(labels), self._stream.stop_string)
+        return event
+
+    def _accept(self, token: int, logits: NDArray[np.float32] | None) -> Event:
+        self.tokens.append(token)
+        self._last_token = perf_counter()
+        self.edits.add(token)
+        event = Event(tokens=[token])
+        if logits is not None and self._logprobs is not None:
+            event.logprobs = [find_logprobs(logits[-1], token, self._logprobs)]
+        if self._grammar is not None and self.error is None:
+            try:
+                self._grammar.accept(token)
+            except Exception as error:
+                self._blame_grammar(error)
+        if token in self._end_tokens:
+            self.finish_reason = "stop"
+            return event
+        event.text = self._stream.push(token)
+        self._texts.append(event.text)
+        if self._stream.stopped:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self._end:
+            self.finish_reason = "length"
+        return event
+
+    def _blame_grammar(self, error: Exception) -> None:
+        self.error = error if isinstance(error, HotsetError) else HotsetError(f"The grammar failed: {error!r}")
+
+    def _stats(self, labels: Mapping[str, str]) -> dict[str, Any]:
+        began, first = self.began, self._first_token
+        return {
+            **labels,
+            "prompt_tokens": self.prompt_length,
+            "cached_tokens": self.cached,
+            "generated_tokens": self.generated,
+            "diverged_at": self.diverged_at,
+            "pauses": self.pauses,
+            "queue_ms": 1e3 * ((began or perf_counter()) - self._submitted),
+            "first_token_ms": 1e3 * (first - self._submitted) if first else None,
+            "prefill_tok_s": ratio(self._computed, first - began) if first and began else None,
+            "decode_tok_s": ratio(self.generated - 1, self._last_token - first)
+            if first and self.generated > 1
+            else None,
+            **self.tally.summary(),
+        }

@@ -1,0 +1,92 @@
+"""Where the time went. Every term is timed by itself, and the wall time apart from them all."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+TERMS = ("gpu_wait", "expert_pool", "cpu_dense", "drafter", "commit", "sampling", "python")
+
+
+def ratio(top: float | None, bottom: float | None, scale: float = 1.0) -> float | None:
+    return None if top is None or not bottom else scale * top / bottom
+
+
+def add_into(totals: dict[str, float], amounts: Mapping[str, float]) -> None:
+    for name, amount in amounts.items():
+        totals[name] = totals.get(name, 0) + amount
+
+
+class Stopwatch:
+    """Times one round."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self.began = self._mark = perf_counter()
+
+    def lap(self, term: str) -> None:
+        """Put the time since the last lap down to `term`."""
+        now = perf_counter()
+        self.seconds[term] = self.seconds.get(term, 0.0) + now - self._mark
+        self._mark = now
+
+    def take(self, seconds: Mapping[str, float]) -> None:
+        """Account for the time since the last lap with the backend's own terms, whatever they add up to."""
+        self._mark = perf_counter()
+        add_into(self.seconds, seconds)
+
+
+@dataclass
+class Tally:
+    """Sums over rounds. A term or counter that no round reported is absent; `Outcome` lists them."""
+
+    rounds: int = 0
+    tokens: int = 0
+    wall: float = 0.0
+    seconds: dict[str, float] = field(default_factory=dict)
+    counters: dict[str, float] = field(default_factory=dict)
+
+    def add(self, tokens: int, wall: float, seconds: Mapping[str, float], counters: Mapping[str, float]) -> None:
+        self.rounds += 1
+        self.tokens += tokens
+        self.wall += wall
+        add_into(self.seconds, seconds)
+        add_into(self.counters, counters)
+
+    def copy(self) -> "Tally":
+        return Tally(self.rounds, self.tokens, self.wall, self.seconds.copy(), self.counters.copy())
+
+    def summary(self) -> dict[str, Any]:
+        seconds, counters = self.seconds, self.counters
+        terms = {term: 1e3 * seconds[term] / self.rounds for term in TERMS if term in seconds}
+        return {
+            "rounds": self.rounds,
+            "tokens_per_round": ratio(self.tokens, self.rounds),
+            "round_ms": ratio(self.wall, self.rounds, 1e3),
+            "terms_ms": terms or None,
+            "hit_rate": ratio(counters.get("expert_hits"), counters.get("expert_uses")),
+            "pool_gb_s": ratio(counters.get("pool_bytes"), seconds.get("expert_pool"), 1e-9),
+            "link_gb_s": ratio(counters.get("link_bytes"), counters.get("link_seconds"), 1e-9),
+        }
+
+
+@dataclass(frozen=True)
+class Counters:
+    """The engine's totals since it started, and its state just now."""
+
+    decode: Tally  # windows of decoding rows alone
+    prefill: Tally  # all the others; `tokens` counts their rows
+    finished: dict[str, int]  # requests, by finish reason or "error"
+    refused: int  # because the queue was full
+    pauses: int
+    prompt_tokens: int  # these three are of finished requests
+    cached_tokens: int
+    generated_tokens: int
+    running: int
+    waiting: int
+    pages: int  # the whole pool, of which the rest are free
+    pages_in_use: int
+    pages_idle: int
+    pages_saved: int  # in the store in RAM
+    page_saves: int
+    page_restores: int

@@ -1,0 +1,146 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from hotset import LLM
+from hotset.cli import invoke
+from hotset.engine.config import Config, Sampling
+from hotset.engine.options import flag_name
+from hotset.weights.gguf import ModelFile
+from hotset.weights.tensor import Tensor
+from support.tiny import QWEN3_30B, write_hollow, write_tiny
+
+LETTER_A = ["--logit-bias", "97=100"]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("cli") / "tiny.gguf", context=1 << 16)
+
+
+@pytest.fixture
+def hotset(capsys, monkeypatch):
+    """Runs a command in this process, and returns its status, output and errors."""
+
+    def call(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return invoke([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return call
+
+
+def start(*arguments):
+    command = [sys.executable, "-m", "hotset", *map(str, arguments)]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def test_run_gives_what_the_library_does(hotset, tiny):
+    with LLM(tiny, device="cpu", max_tokens=12, seed=3) as llm:
+        raw, chat = llm.generate("Hé"), llm.chat([{"role": "user", "content": "Hé"}])
+    flags = ["-m", tiny, "--device", "cpu", "--spec", "off", "--max-tokens", 12, "--seed", 3]
+    assert hotset("run", "Hé", *flags) == (0, chat.text + "\n", "")
+    status, out, _ = hotset("run", "-", "--raw", "--json", *flags, stdin="Hé".encode())
+    printed = json.loads(out)
+    assert printed.pop("stats").keys() == raw.stats.keys()
+    assert (status, printed) == (0, {"text": raw.text, "tokens": raw.tokens, "finish_reason": raw.finish_reason})
+
+
+def test_stats_go_to_standard_error(hotset, tiny):
+    status, out, err = hotset("run", "x", "-m", tiny, "--device", "cpu", "--max-tokens", 4, "--stats", *LETTER_A)
+    assert (status, out) == (0, "aaaa\n")
+    assert {"prefill", "decode", "round", "python"} <= {line.split()[0] for line in err.splitlines()}
+    assert "hit rate" not in err
+
+
+def test_chat_keeps_its_history_until_cleared(hotset, tiny):
+    flags = ["-m", tiny, "--device", "cpu", "--max-tokens", 2, "--stats", *LETTER_A]
+    status, out, err = hotset("chat", *flags, stdin=b"x\n\nx\n/clear\nx\n/exit\nx\n")
+    first, second, third = (int(line.split()[3]) for line in err.splitlines() if line.startswith("prefill"))
+    assert (status, out) == (0, "aa\n" * 3)
+    assert first == third < second
+
+
+def test_inspect_reads_no_weights(hotset, tiny, monkeypatch):
+    monkeypatch.delattr(Tensor, "read_into")
+    report = json.loads(hotset("inspect", "-m", tiny, "--device", "cpu", "--ctx", 100, "--json")[1])
+    assert (report["family"], report["experts"], report["context"], report["card"]) == ("qwen3moe", 8, 100, None)
+    assert report["ram"]["bytes"]["experts"] == 2 * 8 * 3 * 256 * 256 * 4
+    status, out, _ = hotset("inspect", "-m", tiny, "--device", "cpu")
+    assert (status, "12.0 MiB" in out, "8 experts each, 2 used" in out) == (0, True, True)
+
+
+def test_convert_writes_a_model_that_runs(hotset, smollm_folder, tmp_path):
+    out = tmp_path / "small.gguf"
+    assert hotset("convert", smollm_folder, out, "--type", "Q8_0")[:2] == (0, "")
+    assert ModelFile.open(out).tensors["blk.0.attn_q.weight"].format.name == "Q8_0"
+    flags = ["--raw", "--device", "cpu", "--temperature", 0, "--max-tokens", 3]
+    assert "Paris" in hotset("run", "-m", out, "The capital of France is", *flags)[1]
+
+
+@pytest.mark.parametrize("command", ["run", "chat", "serve", "inspect"])
+def test_engine_flags_are_the_same_on_every_command(hotset, command):
+    status, out, _ = hotset(command, "--help")
+    names = Config.options() | ({} if command == "inspect" else Sampling.options())
+    assert status == 0
+    assert {flag_name(name) for name in names} <= set(out.split())
+
+
+def test_version(hotset):
+    status, out, _ = hotset("--version")
+    assert (status, out.split()[0]) == (0, "hotset")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run"], ["PROMPT"]),
+        (["walk"], ["walk"]),
+        (["run", "x", "--temprature", "1"], ["--temprature", "--temperature"]),
+        (["run", "x", "--expert-cache", "lots"], ["--expert-cache", "'lots'", "12G"]),
+        (["run", "x", "--spec", "mtp"], ["--spec", "auto or off"]),
+        (["run", "x", "--temperature", "nan"], ["--temperature"]),
+        (["run", "x", "--device", "cuda:99"], ["--device cuda:99"]),
+        (["run", ""], ["empty"]),
+        (["run", "x" * 50, "--raw", "--ctx", "20"], ["tiny.gguf", "50 tokens", "20", "--ctx"]),
+        (["serve", "--port", "70000"], ["--port"]),
+    ],
+)
+def test_a_mistake_is_one_message(hotset, tiny, arguments, words):
+    status, out, err = hotset(*arguments, "-m", tiny)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert [word for word in words if word not in err] == []
+
+
+@pytest.mark.parametrize("fault", ["missing", "cut", "foreign", "huge"])
+def test_a_file_that_cannot_run_is_one_message_from_a_real_process(tiny, tmp_path, fault):
+    path = tmp_path / f"{fault}.gguf"
+    if fault == "huge":
+        write_hollow(path, formats="F32", **QWEN3_30B | {"experts": 256, "width": 8192})
+    elif fault != "missing":
+        path.write_bytes(tiny.read_bytes()[:-4096] if fault == "cut" else b"<html>" * 100)
+    process = start("run", "x", "-m", path)
+    out, err = process.communicate()
+    assert (process.returncode, out, err.count(b"\n")) == (2, b"", 1)
+    assert path.name.encode() in err
+    assert (b"too big" in err) == (fault == "huge")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGPIPE])
+def test_ctrl_c_and_a_closed_pipe_are_quiet(tiny, number):
+    with start("run", "x", "-m", tiny, "--device", "cpu", *LETTER_A) as process:
+        assert process.stdout.read(3) == b"aaa"
+        if number == signal.SIGPIPE:
+            process.stdout.close()
+        else:
+            process.send_signal(number)
+        assert (process.wait(60), process.stderr.read()) == (-number, b"")
+
+
+def test_auto_says_which_device_it_took(tiny):
+    out, err = start("run", "x", "-m", tiny, "--max-tokens", 1, "--json").communicate()
+    device = json.loads(out)["stats"]["device"]
+    assert err.decode().startswith("Using the CPU. " if device == "cpu" else f"Using {device}")

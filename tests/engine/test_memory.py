@@ -1,0 +1,56 @@
+import pytest
+
+from hotset import HotsetError
+from hotset.engine.config import Config
+from hotset.engine.memory import RESERVE, plan_for_cpu
+from hotset.models import load_model
+from hotset.weights.gguf import ModelFile
+from support.tiny import QWEN3_30B, write_hollow
+
+GIB = 1 << 30
+KV_A_TOKEN = 48 * 2 * 4 * 128 * 2
+
+
+@pytest.fixture(scope="module")
+def plan_30b(tmp_path_factory):
+    model = load_model(ModelFile.open(write_hollow(tmp_path_factory.mktemp("memory") / "30b.gguf", **QWEN3_30B)))
+
+    def plan(free, **options):
+        config = Config().updated(options)
+        return plan_for_cpu("30b.gguf", model.plan, model.context, config, free, lambda _, size: size.rows << 16)
+
+    return plan
+
+
+def test_with_room_the_context_is_the_models_own(plan_30b):
+    memory = plan_30b(64 * GIB)
+    assert (memory.limits.context, memory.limits.capacity.pages) == (40_960, 1280)
+    assert memory.ram["experts"] == 15_552 << 20
+    assert memory.ram["kv"] == 40_960 * KV_A_TOKEN
+    assert memory.limits.saved_pages == 3 * 1280
+
+
+@pytest.mark.parametrize("free", [17, 18, 20, 22])
+def test_the_context_is_cut_to_fit(plan_30b, free):
+    memory = plan_30b(free * GIB)
+    assert 1024 <= memory.limits.context < 40_960
+    assert memory.limits.capacity.pages * 32 == memory.limits.context
+    assert sum(memory.ram.values()) + RESERVE <= free * GIB
+
+
+def test_what_is_asked_for_is_kept(plan_30b):
+    limits = plan_30b(20 * GIB, ctx=1000, parallel=40, prefix_cache="30M").limits
+    assert (limits.context, limits.capacity.pages, limits.capacity.outputs, limits.saved_pages) == (1000, 32, 40, 10)
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "message"),
+    [
+        (8, {}, r"30b.gguf: the model is too big .* needs 16\.\d GiB of RAM, and 8.0 GiB is free. Use a smaller"),
+        (18, {"ctx": 40_960}, r"30b.gguf: with --ctx 40960 .* 3.8 GiB of that for KV, .* Lower --ctx"),
+        (18, {"prefix_cache": "5G"}, r"--prefix-cache 5.0 GiB is more than .* Lower it"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_figures(plan_30b, free, options, message):
+    with pytest.raises(HotsetError, match=message):
+        plan_30b(free * GIB, **options)
