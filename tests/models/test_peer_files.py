@@ -1,0 +1,69 @@
+"""Files from llama.cpp's converter run here, and files from ours run there."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hotset.weights.convert import convert
+from support.checkpoints import MODEL_TYPES, make_checkpoint
+from support.logits import file_logits, row_errors
+
+pytestmark = pytest.mark.peer
+
+LICENCE = Path(__file__).parents[2] / "LICENSE"
+
+
+@pytest.fixture(scope="module", params=MODEL_TYPES)
+def checkpoint(request, peer, granite_folder, tmp_path_factory):
+    """With Granite's tokenizer, since llama.cpp's converter takes only those that it knows."""
+    made = make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, vocab_size=49_155)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(granite_folder / name, made.folder)
+    return made
+
+
+def peer_convert(peer, checkpoint, out, *flags):
+    script = peer / "src" / "convert_hf_to_gguf.py"
+    subprocess.run(
+        [sys.executable, script, checkpoint.folder, "--outtype", "f32", "--outfile", out, *flags], check=True
+    )
+    return out
+
+
+@pytest.fixture(scope="module")
+def theirs(peer, checkpoint):
+    return peer_convert(peer, checkpoint, checkpoint.folder / "theirs.gguf")
+
+
+def check(path, checkpoint):
+    for chunk in (None, 1):
+        assert row_errors(file_logits(path, checkpoint.tokens, chunk=chunk), checkpoint.logits).max() < 2e-3
+
+
+def test_their_file_matches_transformers(theirs, checkpoint):
+    check(theirs, checkpoint)
+
+
+def test_their_fused_file_matches_transformers(peer, checkpoint, tmp_path):
+    check(peer_convert(peer, checkpoint, tmp_path / "fused.gguf", "--fuse-qkv", "--fuse-gate-up-exps"), checkpoint)
+
+
+def test_their_shards_match_transformers(peer, theirs, checkpoint, tmp_path):
+    tool = peer / "cpu" / "bin" / "llama-gguf-split"
+    subprocess.run([tool, "--split-max-tensors", "9", "--no-tensor-first-split", theirs, tmp_path / "m"], check=True)
+    check(max(tmp_path.glob("m-*.gguf")), checkpoint)
+
+
+def test_they_read_our_file_as_their_own(peer, theirs, checkpoint, tmp_path):
+    def perplexity(path):
+        command = [peer / "cpu" / "bin" / "llama-perplexity", "-m", path, "-f", LICENCE, "-c", "64", "-t", "1"]
+        done = subprocess.run(command, check=True, capture_output=True, text=True)
+        return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+    ours = convert(checkpoint.folder, tmp_path / "ours.gguf", "f32")
+    assert perplexity(ours) == pytest.approx(perplexity(theirs), rel=1e-6)
+    assert perplexity(convert(checkpoint.folder, ours, "q8_0")) == pytest.approx(perplexity(theirs), rel=0.05)
