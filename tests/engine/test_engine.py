@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -89,6 +90,23 @@ def test_leaving_a_stream_stops_it_within_a_round(scripted, how):
     del stream
     backend.resume()
     llm.generate([2], max_tokens=1)
+    assert len(backend.windows) == 3
+
+
+def test_ctrl_c_cancels_the_call_and_leaves_the_model_usable(scripted):
+    llm, backend = scripted()
+    backend.hold()
+
+    def interrupt():
+        backend.wait()
+        time.sleep(0.2)  # until the caller waits too
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([1])
+    backend.resume()
+    assert llm.generate([2], max_tokens=2).tokens == continuation([2], 2)
     assert len(backend.windows) == 3
 
 

@@ -36,7 +36,8 @@ def chat(model: ModelFlag = None, stats: StatsFlag = False, **options: Any) -> N
                 except (KeyboardInterrupt, PromptTooLongError) as error:
                     if not interactive:
                         raise
-                    print(f"\n{error} That turn is left out; /clear starts afresh.", file=sys.stderr)
+                    why = str(error) or "\nStopped."
+                    print(f"{why} That turn is left out; /clear starts afresh.", file=sys.stderr)
                     continue
                 history = [*asked, {"role": "assistant", "content": result.text}]
                 if stats:
