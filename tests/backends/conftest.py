@@ -1,0 +1,47 @@
+"""The backends under test. A test that takes `make_backend` runs on each of them."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from hotset.backends.cpu import CpuBackend, available_isas
+from hotset.backends.cpu.isa import ISAS
+from hotset.host.placement import Placement
+from support.fragments import Tensors
+
+
+def _cpu(isa, plan, capacity, workers=1):
+    if isa not in available_isas():
+        pytest.skip(f"this CPU lacks {isa}")
+    return CpuBackend(plan, capacity, Placement(None, (None,) * workers), isa)
+
+
+def _maker(build, name):
+    with ExitStack() as stack:
+
+        def make(plan, capacity, **options):
+            backend = build(name, plan, capacity, **options)
+            stack.callback(backend.close)
+            return backend
+
+        yield make
+
+
+BUILDERS = dict.fromkeys(ISAS, _cpu)
+
+
+@pytest.fixture(params=BUILDERS)
+def make_backend(request):
+    """A function from a plan and a capacity to a backend, which is closed after the test."""
+    yield from _maker(BUILDERS[request.param], request.param)
+
+
+@pytest.fixture(params=ISAS)
+def make_cpu(request):
+    """The same for what only the CPU promises. It also takes `workers`."""
+    yield from _maker(_cpu, request.param)
+
+
+@pytest.fixture
+def tensors(tmp_path):
+    return Tensors(tmp_path / "tensors")

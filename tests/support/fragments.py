@@ -1,0 +1,160 @@
+"""Plans of an op or two, over tensors in a temporary file, and the windows and values to run them on."""
+
+import numpy as np
+
+from hotset.backends.base import Capacity
+from hotset.backends.reference import ReferenceBackend
+from hotset.plan import ops
+from hotset.plan.ops import PAGE_TOKENS, Buffer, Plan
+from hotset.plan.window import Window, greedy_draws
+from hotset.weights.formats import FORMATS
+from hotset.weights.tensor import Tensor
+from support.quantise import quantise
+
+ROUNDING = 2.0**-24  # of one float32 operation
+
+# Where a block's f16 factors lie. Any bytes at all are valid in the rest of it.
+FACTORS = {"Q8_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+
+
+class Tensors:
+    """Appends tensors to one file."""
+
+    def __init__(self, path, seed=0):
+        self.path, self.random = path, np.random.default_rng(seed)
+        path.write_bytes(b"")
+
+    def stored(self, data, format_name):
+        """From uint8 [..., row bytes]."""
+        kind, offset = FORMATS[format_name], self.path.stat().st_size
+        with self.path.open("ab") as file:
+            file.write(data.tobytes())
+        shape = (*data.shape[:-1], data.shape[-1] // kind.block_bytes * kind.block)
+        return Tensor(f"tensor at {offset}", shape, kind, self.path, offset)
+
+    def of(self, floats, format_name="F32"):
+        return self.stored(quantise(floats, format_name), format_name)
+
+    def matrix(self, rows, columns, format_name="F32"):
+        """Keeps the size of what it multiplies."""
+        return self.of(self.random.standard_normal((rows, columns)) / np.sqrt(columns), format_name)
+
+    def extreme(self, rows, columns, format_name):
+        """Random bytes, and rows of one byte throughout, under factors of every size, sign and kind."""
+        factors = np.array([0, 6e-8, -3e-6, 1e-3, -0.5, 1, 65504, -65504], np.float16)
+        if format_name not in FACTORS:
+            values = self.random.choice(factors, (rows, 1)) * self.random.uniform(-1, 1, (rows, columns))
+            return self.of(values, format_name)
+        kind = FORMATS[format_name]
+        blocks = self.random.integers(0, 256, (rows, columns // kind.block, kind.block_bytes), np.uint8)
+        blocks[::2] = np.resize([0xFF, 0x80, 0x7F, 0x00], len(blocks[::2]))[:, None, None]
+        for offset in FACTORS[format_name]:
+            chosen = self.random.choice(factors, (*blocks.shape[:2], 1))
+            chosen[::2] = 1
+            blocks[..., offset : offset + 2] = chosen.view(np.uint8)
+        return self.stored(blocks.reshape(rows, -1), format_name)
+
+    def norm(self, width):
+        return ops.Norm(self.of(self.random.uniform(0.5, 1.5, width)), 1e-5)
+
+    def experts(self, count, hidden, width, formats, top_k, scale=1.0):
+        """An Experts op. `formats` are those of gate, up and down."""
+        shapes = (width, hidden), (width, hidden), (hidden, width)
+        experts = tuple(
+            ops.Expert(*(self.matrix(*shape, name) for shape, name in zip(shapes, formats, strict=True)))
+            for _ in range(count)
+        )
+        ids, weights = Buffer("ids", top_k, integer=True), Buffer("weights", top_k)
+        return ops.Experts(Buffer("x", hidden), ids, weights, Buffer("y", hidden), 0, experts, scale)
+
+
+def project(*weights, before=None, **options):
+    columns = weights[0].shape[1] * (2 if isinstance(before, ops.SwiGlu) else 1)
+    rows = sum(weight.shape[0] for weight in weights)
+    return ops.Project(Buffer("x", columns), Buffer("y", rows), weights, before, **options)
+
+
+def window_of(*sequences, outputs=None, **sampling):
+    """Each sequence is (tokens, first position, pages). Every row is an output, drawn greedily, unless told."""
+    tokens, positions, first_page, pages = [], [], [], []
+    for new, start, own_pages in sequences:
+        tokens += list(new)
+        positions += range(start, start + len(new))
+        first_page += [len(pages)] * len(new)
+        pages += list(own_pages)
+    outputs = range(len(tokens)) if outputs is None else outputs
+    arrays = (np.array(values, np.int32) for values in (tokens, positions, first_page, pages, outputs))
+    return Window(*arrays, **{"draws": greedy_draws(len(outputs))} | sampling)
+
+
+def plain_window(rows, start=0, **options):
+    """One sequence of token 0, in pages 0, 1, 2 and so on."""
+    return window_of(([0] * rows, start, range((start + rows) // PAGE_TOKENS + 1)), **options)
+
+
+def run_on(backend, inputs, window=None):
+    """Writes `inputs` (buffer to values) and runs a window of as many rows."""
+    for buffer, values in inputs.items():
+        backend.write(buffer, values)
+    return backend.run(window or plain_window(len(values)))
+
+
+def with_reference(make_backend, plan_ops, rows, pages=1):
+    """The backend under test and the reference, for the same plan."""
+    plan, capacity = Plan(tuple(plan_ops)), Capacity(rows, rows, pages)
+    return make_backend(plan, capacity), ReferenceBackend(plan, capacity)
+
+
+def results(backends, inputs, output, window=None):
+    """What each backend leaves in `output`."""
+    rows = len(window) if window else len(next(iter(inputs.values())))
+    for backend in backends:
+        run_on(backend, inputs, window)
+    return [backend.read(output, rows) for backend in backends]
+
+
+def hard_activations(random, rows, columns):
+    """Plain rows, rows with 1,000x outlier channels, rows of zeros, and rows that are very large or small."""
+    x = random.standard_normal((rows, columns)).astype(np.float32)
+    x[::2, random.choice(columns, 2)] *= 1000
+    x[3::8] = 0
+    x[5::8] *= 1e12
+    x[7::8] *= 1e-12
+    return x
+
+
+def exact_activations(random, rows, columns):
+    """Rows that int8 holds exactly, in blocks of 32 or more. The first ones are at full range throughout."""
+    x = random.integers(-127, 128, (rows, columns))
+    x[:, ::32] = 127
+    x[0], x[1:2] = 127, -127
+    return x.astype(np.float32) / 4
+
+
+def float_error(x, weight):
+    """A bound on what float32 does to x @ weight.T. A quantised weight may be a difference of two larger numbers."""
+    sizes = np.abs(weight.floats()).astype(np.float64)
+    if (block := weight.format.block) > 1:
+        sizes = sizes.reshape(len(sizes), -1, block).max(2).repeat(block, 1)
+    return (8 + np.sqrt(x.shape[1])) * ROUNDING * (np.abs(x) @ sizes.T)
+
+
+def product_error(x, weight, x_error=0):
+    """A bound on the error of x @ weight.T, where x is itself off by at most `x_error`.
+
+    Rounding to int8 moves an activation by at most half a step, a step being 1/127 of the largest in its block. By
+    Hoeffding's inequality, a sum of such errors passes seven times the root of their squared bounds once in 2e10.
+    """
+    squares = np.broadcast_to(np.square(x_error), x.shape)
+    if (block := weight.format.block) > 1:
+        largest = np.abs(x).reshape(len(x), -1, block).max(2).repeat(block, 1).astype(np.float64)
+        squares = squares + (largest / 254) ** 2
+    spread = np.sqrt(squares @ np.square(weight.floats(), dtype=np.float64).T)
+    return float_error(x, weight) + 7 * spread
+
+
+def assert_within(got, expected, bound):
+    """`expected` is the reference's, which was itself rounded to float32."""
+    error, bound = np.abs(got.astype(np.float64) - expected), bound + 2 * ROUNDING * np.abs(expected)
+    worst = np.unravel_index(np.argmax(np.nan_to_num(error - bound, nan=np.inf)), error.shape)
+    assert error[worst] <= bound[worst], f"at {worst}: {got[worst]}, not {expected[worst]} within {bound[worst]}"
