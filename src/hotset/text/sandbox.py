@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from hotset.text.history import Arguments
 from hotset.text.shield import MARKS
 
 _NOT_ASCII = re.compile(f"[^\\x00-\\x7e{''.join(MARKS)}]+")
@@ -34,6 +35,8 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own, it leaves HTML characters and the order of keys alone."""
+    if isinstance(value, Arguments) and indent is None:
+        return value._written
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
     return _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text) if ensure_ascii else text
 

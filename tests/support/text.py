@@ -1,0 +1,200 @@
+"""Small vocabularies and templates in each style of tool call, and scripted replies for them."""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+from hypothesis import settings
+
+from hotset.text.chat import Chat, ChatRequest
+from hotset.text.reply import Call, Reasoning, Text
+from hotset.text.template import ChatTemplate
+from hotset.text.tokenizer import Tokenizer
+from hotset.weights.convert.vocabulary import write_vocabulary
+from hotset.weights.gguf import ModelFile
+from support.tiny import byte_tokens
+
+QUICK = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+
+_CHATML = """
+{%- for message in messages %}
+{%- if loop.first and tools %}<|im_start|>tools
+{% for tool in tools %}{{ tool | tojson }}
+{% endfor %}<|im_end|>
+{% endif %}
+{{- '<|im_start|>' + message.role + '\\n' }}
+{%- if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content | trim + '\\n</think>\\n\\n' }}{% endif %}
+{{- message.content.split('</think>')[-1] | trim }}
+{%- for call in message.tool_calls or [] %}
+{{- '\\n' if message.content or not loop.first }}{{ '<tool_call>\\n' }}CALL{{ '\\n</tool_call>' }}
+{%- endfor %}
+{{- '<|im_end|>\\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\\n' + ('<think>\\n\\n</think>\\n\\n' if enable_thinking is false else OPENING) }}"""
+_JSON_CALL = '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
+_XML_CALL = """<function={{ call.function.name }}>
+{% for key, value in call.function.arguments.items() %}<parameter={{ key }}>
+{{ value if value is string else value | tojson }}
+</parameter>
+{% endfor %}</function>"""
+_GRANITE = """
+{%- if tools %}<|start_of_role|>tools<|end_of_role|>Use <|tool_call|>: {{ tools | tojson(indent=4) }}<|end_of_text|>
+{% endif %}
+{%- for message in messages %}
+{{- '<|start_of_role|>' + message.role + '<|end_of_role|>' + message.content + '<|end_of_text|>\\n' }}
+{%- endfor %}<|start_of_role|>assistant<|end_of_role|>"""
+_HARMONY = """<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}
+{%- for tool in tools or [] %}{{ ' ' + tool.function.name + ': ' + tool.function.description }}{% endfor %}<|end|>
+{%- for message in messages %}
+{%- if message.tool_calls %}
+{%- set call = message.tool_calls[0].function %}
+{%- if message.thinking and message.content %}{{ raise_exception('one or the other') }}{% endif %}
+{%- if message.thinking or message.content -%}
+<|start|>assistant<|channel|>analysis<|message|>{{ message.thinking or message.content }}<|end|>
+{%- endif -%}
+<|start|>assistant to=functions.{{ call.name }}<|channel|>commentary json<|message|>{{ call.arguments | tojson }}
+{{- '<|call|>' }}
+{%- elif message.role == 'tool' -%}
+<|start|>functions.{{ loop.previtem.tool_calls[0].function.name }}<|message|>{{ message.content | tojson }}<|end|>
+{%- elif message.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ message.content }}<|end|>
+{%- elif message.role == 'user' or loop.first %}<|start|>{{ message.role }}<|message|>{{ message.content }}<|end|>
+{%- endif %}
+{%- endfor %}<|start|>assistant"""
+_ALTERNATING = """{{ bos_token }}
+{%- for message in messages %}
+{%- if message.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Roles must alternate') }}{% endif %}
+{{- '[INST] ' + message.content + ' [/INST]' if message.role == 'user' else message.content + eos_token }}
+{%- endfor %}"""
+
+_IM = ("<|im_end|>", "<|im_start|>")
+_QWEN = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_JSON = _CHATML.replace("CALL", _JSON_CALL).replace("OPENING", "''")
+_XML = _CHATML.replace("CALL", _XML_CALL).replace("OPENING", "'<think>\\n'")
+# name: the template, the control tokens (the first ends a turn), the other added tokens
+MODELS = {
+    "json": (_JSON, _IM, _QWEN),
+    "xml": (_XML, _IM, _QWEN),
+    "spelled": (_XML, _IM, ()),
+    "granite": (_GRANITE, ("<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"), ()),
+    "harmony": (
+        _HARMONY,
+        ("<|return|>", "<|call|>", "<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>"),
+        (),
+    ),
+    "alternating": (_ALTERNATING, ("</s>",), ()),
+}
+MERGES = ("? Ċ", "> Ċ", "> [", "Ġ E", "v e", "ĠE ve", "Ċ Ċ", '" }', '{ "', "Ġ Ġ")
+
+
+def tool(name, required=(), **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "description": f"Does {name}.", "parameters": parameters}}
+
+
+TOOLS = [
+    tool("run", ["command"], command={"type": "string"}, timeout={"type": "integer"}, quiet={"type": "boolean"}),
+    tool("weather", ["city", "unit"], city={"type": "string", "maxLength": 8}, unit={"enum": ["c", "f"]}),
+]
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+def model_file(metadata):
+    return ModelFile(Path("made-up.gguf"), metadata, {}, 0)
+
+
+def byte_metadata(control=_IM, added=_QWEN, template=None):
+    tokens = [*byte_tokens(), *(merge.replace(" ", "") for merge in MERGES)]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen2",
+        "tokenizer.ggml.tokens": [*tokens, *control, *added, "[PAD]"],
+        "tokenizer.ggml.token_type": np.array([1] * len(tokens) + [3] * len(control) + [4] * len(added) + [5]),
+        "tokenizer.ggml.merges": list(MERGES),
+        "tokenizer.ggml.eos_token_id": len(tokens),
+        "tokenizer.chat_template": template,
+    }
+
+
+def converted(folder, size, path):
+    """A folder's tokenizer, through a real GGUF file."""
+    writer = gguf.GGUFWriter(path, "llama")
+    write_vocabulary(writer, folder, size)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return ModelFile.open(path)
+
+
+class Scripted:
+    """A model's text side, with replies given as text in place of a sampler."""
+
+    def __init__(self, file):
+        self.tokenizer = Tokenizer(file)
+        self.template = ChatTemplate(file, self.tokenizer)
+        self.chat = Chat(self.template)
+
+    @classmethod
+    def named(cls, name, template=None):
+        source, control, added = MODELS[name]
+        return cls(model_file(byte_metadata(control, added, template or source)))
+
+    def prepare(self, messages=HELLO, **request):
+        return self.chat.prepare(ChatRequest(messages=messages, **request))
+
+    def prompt(self, messages=HELLO, **request):
+        return self.tokenizer.decode(self.chat.prompt(ChatRequest(messages=messages, **request)), special=True)
+
+    def ids(self, reply, end=True):
+        ids = self.tokenizer.encode(reply, special=True) if isinstance(reply, str) else reply
+        return [*ids, self.tokenizer.eos] if end else ids
+
+    def parse(self, reply, end=True, **request):
+        """The reasoning, the text, and each call's name and arguments."""
+        parser = self.prepare(**request).parser
+        events = [event for token in self.ids(reply, end) for event in parser.push(token)] + parser.finish()
+        reasoning, text = ("".join(one.text for one in events if isinstance(one, kind)) for kind in (Reasoning, Text))
+        return reasoning, text, [(one.name, one.arguments) for one in events if isinstance(one, Call)]
+
+    def allowed(self, mask):
+        if mask is None:
+            return np.arange(self.tokenizer.size)
+        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+
+    def obeys(self, reply, **request):
+        """Whether the masks let the reply through, to its end token."""
+        grammar = self.prepare(**request).grammar
+        for token in self.ids(reply):
+            if token not in self.allowed(grammar.mask()):
+                return False
+            grammar.accept(token)
+        return grammar.error is None
+
+
+def echo(reasoning, text, calls):
+    """A parsed reply as a client sends it back, and a result for each call."""
+    listed = [
+        {"id": f"call_{at}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for at, (name, arguments) in enumerate(calls)
+    ]
+    reply = {"role": "assistant", "content": text or None, "reasoning_content": reasoning, "tool_calls": listed}
+    return [reply, *({"role": "tool", "tool_call_id": call["id"], "content": "done"} for call in listed)]
+
+
+def walk(model, grammar, seed):
+    """Random tokens that the masks allow, with a liking for the ones that end things."""
+    rng, tokenizer, ids = np.random.default_rng(seed), model.tokenizer, []
+    endings = [tokenizer.encode(text, special=True) for text in ("</parameter>\n", "</think>", "<|end|>", '"', "}")]
+    plan = []
+    while not ids or ids[-1] not in tokenizer.end_tokens:
+        assert len(ids) < 5000
+        allowed = model.allowed(grammar.mask())
+        if not plan and rng.random() < 0.3:
+            plan = [*endings[rng.integers(len(endings))]]
+        token = plan.pop(0) if plan else -1
+        if token not in allowed:
+            token, plan = int(rng.choice(allowed)), []
+        grammar.accept(token)
+        ids.append(token)
+    assert grammar.error is None
+    return ids

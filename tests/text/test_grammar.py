@@ -1,0 +1,194 @@
+import json
+
+import numpy as np
+import pytest
+
+from hotset.host.errors import HotsetError
+from support.text import HELLO, MODELS, TOOLS, Scripted, echo, tool, walk
+
+ALL = {name: Scripted.named(name) for name in MODELS}
+JSON, XML, GRANITE, HARMONY = (ALL[name] for name in ("json", "xml", "granite", "harmony"))
+PERSON = {
+    "type": "object",
+    "properties": {"age": {"type": "integer", "minimum": 0, "maximum": 99}, "tags": {"enum": [["a"], []]}},
+    "required": ["age", "tags"],
+    "additionalProperties": False,
+}
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+def call(name, function="run", **values):
+    """A call in a model's own form, after its reasoning."""
+    if name in ("xml", "spelled"):
+        body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+        return f"Hm.\n</think>\n\n<tool_call>\n<function={function}>\n{body}</function>\n</tool_call>"
+    if name == "harmony":
+        header = f"<|channel|>commentary to=functions.{function} <|constrain|>json<|message|>"
+        return ANALYSIS + header + json.dumps(values, separators=(",", ":"))
+    if name == "granite":
+        return "<tool_call>" + json.dumps([{"arguments": values, "name": function}])
+    think = "<think>\nHm.\n</think>\n\n" if name == "json" else ""
+    return f"{think}<tool_call>\n{json.dumps({'name': function, 'arguments': values})}\n</tool_call>"
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_random_replies_under_required_are_valid_calls(name):
+    model, seen = ALL[name], set()
+    for seed in range(12):
+        ids = walk(model, model.prepare(tools=TOOLS, tool_choice="required").grammar, seed)
+        _, text, calls = model.parse(ids, end=False, tools=TOOLS)
+        assert calls
+        assert not text.strip()
+        for function, written in calls:
+            seen.add(function)
+            values = json.loads(written)
+            if function == "run":
+                types = {"command": str, "timeout": int, "quiet": bool}
+                assert "command" in values
+                assert all(type(value) is types[key] for key, value in values.items())
+            else:
+                assert values.keys() == {"city", "unit"}
+                assert values["unit"] in ("c", "f")
+    assert seen == {"run", "weather"}
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_random_replies_under_a_schema_fit_it(name):
+    model = ALL[name]
+    for seed in range(5):
+        _, text, _ = model.parse(walk(model, model.prepare(schema=PERSON).grammar, seed), end=False)
+        value = json.loads(text)
+        assert value.keys() == {"age", "tags"}
+        assert value["age"] in range(100)
+        assert value["tags"] in (["a"], [])
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_is_held_to_its_schema_in_any_order(name, choice):
+    def obeys(function="run", **values):
+        return ALL[name].obeys(call(name, function, **values), tools=TOOLS, tool_choice=choice)
+
+    assert obeys(command='a && "<b>"')
+    assert obeys(quiet=True, timeout=3, command="ls")
+    assert obeys("weather", unit="c", city="Oslo")
+    assert not obeys(timeout=3)
+    assert not obeys(command="ls", timeout="soon")
+    assert not obeys(command="ls", colour="red")
+    assert not obeys("weather", unit="k", city="Oslo")
+    assert not obeys("walk", command="ls")
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_an_echoed_call_is_a_prefix_of_the_next_prompt(name):
+    model, reply = ALL[name], call(name, timeout=3, command="echo <|im_ <é>")
+    before = model.prepare(tools=TOOLS).prompt + model.ids(reply, end=False)
+    after = model.prepare([*HELLO, *echo(*model.parse(reply, tools=TOOLS))], tools=TOOLS).prompt
+    assert after[: len(before)] == before
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_named_tool_is_called_once_and_the_prompt_stays(name):
+    model = ALL[name]
+    assert model.prompt(tools=TOOLS, tool_name="weather") == model.prompt(tools=TOOLS, tool_choice="none")
+    for seed in range(3):
+        ids = walk(model, model.prepare(tools=TOOLS, tool_name="weather").grammar, seed)
+        assert [function for function, _ in model.parse(ids, tools=TOOLS)[2]] == ["weather"]
+
+
+def test_parallel_calls_can_be_ruled_out():
+    two = call("json", command="a") + "\n" + call("alternating", command="b")
+    assert JSON.obeys(two, tools=TOOLS)
+    assert not JSON.obeys(two, tools=TOOLS, parallel_calls=False)
+
+
+def test_auto_forbids_nothing_until_a_call_opens():
+    grammar = JSON.prepare(tools=TOOLS).grammar
+    for token in JSON.ids("<think>Use <tool_call> now</think>Sure.<tool_call>", end=False):
+        assert grammar.mask() is None
+        grammar.accept(token)
+    mask = grammar.mask()
+    assert (mask.dtype, len(mask)) == (np.uint32, -(-JSON.tokenizer.size // 32))
+    assert list(JSON.allowed(mask)) == JSON.tokenizer.encode("\n")
+    assert JSON.prepare().grammar is None
+    assert HARMONY.obeys(ANALYSIS + "<|channel|>final<|message|>Any text", tools=TOOLS)
+
+
+def test_none_forbids_calls():
+    for name in ("json", "harmony"):
+        assert not ALL[name].obeys(call(name, command="ls"), tools=TOOLS, tool_choice="none")
+    assert JSON.obeys("Any text", tools=TOOLS, tool_choice="none")
+
+
+def test_reasoning_is_free_but_cannot_end_the_turn():
+    request = {"schema": {"type": "object"}}
+    assert XML.obeys('Any { text\n</think>\n\n{"a": [1, "b"]}', **request)
+    assert not XML.obeys("Any text", **request)
+    assert not XML.obeys("</think>[1]", **request)
+    assert JSON.obeys("{}", **request)
+    assert not JSON.obeys("<think></think>{}", reasoning=False, **request)
+
+
+def test_with_a_schema_and_tools_either_may_come():
+    assert JSON.obeys(call("json", command="ls"), tools=TOOLS, schema=PERSON)
+    assert JSON.obeys('{"age": 3, "tags": []}', tools=TOOLS, schema=PERSON)
+    assert not JSON.obeys("Hello", tools=TOOLS, schema=PERSON)
+
+
+def test_a_supplied_beginning_counts_towards_the_schema():
+    begun = {"messages": [*HELLO, {"role": "assistant", "content": '{"age":'}], "prefill": True}
+    assert JSON.obeys(' 3, "tags": []}', schema=PERSON, **begun)
+    assert HARMONY.obeys('3,"tags":[]}', schema=PERSON, **begun)
+    with pytest.raises(HotsetError, match="does not begin as"):
+        JSON.prepare(schema={"type": "array"}, **begun)
+
+
+UNUSABLE = [{"type": "wrong"}, {"$ref": "#/$defs/missing"}, {"type": "string", "pattern": "("}, {"enum": []}]
+
+
+@pytest.mark.parametrize("schema", [*UNUSABLE, "object", {"type": "array", "uniqueItems": True}])
+def test_an_unusable_response_schema_is_refused(schema):
+    with pytest.raises(HotsetError, match="response format"):
+        JSON.prepare(schema=schema, tools=TOOLS)
+
+
+@pytest.mark.parametrize("schema", UNUSABLE)
+def test_an_unusable_tool_schema_allows_any_object_for_that_tool_alone(schema):
+    tools = [tool("odd", ["key"], key=schema), *TOOLS]
+    assert JSON.obeys(call("json", "odd", anything=[1]), tools=tools)
+    assert not JSON.obeys(call("json", "run", anything=[1]), tools=tools)
+
+
+@pytest.mark.parametrize("name", ["json", "xml", "granite"])
+def test_tool_schemas_as_clients_write_them(name):
+    nested = tool("nested", ["item"], item={"$ref": "#/$defs/item"}, at={"type": "string", "format": "moment"})
+    nested["function"]["parameters"]["$defs"] = {"item": {"type": "array", "items": {"type": "integer"}}}
+    tools = [nested, {"name": "bare"}, tool("empty"), tool('q"\\ é', key={"type": "string"})]
+    assert ALL[name].obeys(call(name, "nested", at="now", item=[1, 2]), tools=tools)
+    assert not ALL[name].obeys(call(name, "nested", item=[0.5]), tools=tools)
+    assert ALL[name].obeys(call(name, "bare"), tools=tools)
+    assert ALL[name].obeys(call(name, "empty"), tools=tools)
+
+
+def test_a_token_against_the_mask_turns_the_grammar_off():
+    grammar = GRANITE.prepare(schema=PERSON).grammar
+    grammar.accept(*GRANITE.tokenizer.encode("x"))
+    assert grammar.mask() is None
+    assert grammar.error
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"tools": TOOLS, "tool_name": "walk"}, "'walk', which is not in tools"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tool_choice": "any"}, "tool_choice is 'any'"),
+        ({"tools": [{"type": "function"}]}, r"tools\[0\] has no name"),
+        ({"tools": {"name": "run"}}, "must be a list"),
+        ({"reasoning": "much"}, "effort is 'much'"),
+        ({"variables": [1]}, "chat_template_kwargs"),
+    ],
+)
+def test_bad_requests(request_, message):
+    with pytest.raises(HotsetError, match=message):
+        JSON.prepare(**request_)
