@@ -23,7 +23,7 @@ _CHATML = """
 {% endfor %}<|im_end|>
 {% endif %}
 {{- '<|im_start|>' + message.role + '\\n' }}
-{%- if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content | trim + '\\n</think>\\n\\n' }}{% endif %}
+{%- if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}
 {{- message.content.split('</think>')[-1] | trim }}
 {%- for call in message.tool_calls or [] %}
 {{- '\\n' if message.content or not loop.first }}{{ '<tool_call>\\n' }}CALL{{ '\\n</tool_call>' }}

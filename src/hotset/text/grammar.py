@@ -12,7 +12,20 @@ from numpy.typing import NDArray
 from hotset.host.errors import HotsetError
 from hotset.text.reply import Opening
 from hotset.text.rules import ANY_OBJECT, Rules
-from hotset.text.style import CALL, CHANNEL, END, END_THINK, FUNCTION, MESSAGE, START, THINK, Scanner, Style, Tag
+from hotset.text.style import (
+    CALL,
+    CHANNEL,
+    END,
+    END_THINK,
+    FUNCTION,
+    HARMONY,
+    MESSAGE,
+    START,
+    THINK,
+    Scanner,
+    Style,
+    Tag,
+)
 from hotset.text.tokenizer import Tokenizer, without_surrogates
 from hotset.text.tools import Schema, Tool
 
@@ -212,8 +225,10 @@ class Grammar:
     def _unfinished(self) -> Mask:
         """Reasoning may not end the turn, or hold the call, while an answer is owed."""
         tags = self._tokenizer.tags
-        openers = [tags[tag] for tag in self._style.openers if tag in tags]
-        return _all_but([*self._tokenizer.end_tokens, *openers], self._tokenizer.size)
+        names = set(HARMONY) - {END} if self._harmony else self._style.openers
+        return _all_but(
+            [*self._tokenizer.end_tokens, *(tags[name] for name in names if name in tags)], self._tokenizer.size
+        )
 
 
 class NoCalls:

@@ -268,6 +268,7 @@ class HarmonyParser(ReplyParser):
         tag = part if isinstance(part, Tag) else None
         if tag in (END, START):
             self._end_message(whole=True)
+            self._header += [part] if tag == START else []
         elif self._channel is None and tag == MESSAGE:
             header = "".join(self._header)
             recipient = _RECIPIENT.search(header)
@@ -299,7 +300,7 @@ class HarmonyParser(ReplyParser):
             else:
                 self._call([ToolCall(self._recipient, arguments)])
         elif self._channel is None and not any(isinstance(part, Tag) for part in self._header):
-            self._say("".join(self._header).removeprefix("assistant"))  # a reply with no header at all
+            self._say("".join(self._header))  # a reply with no header at all
         self._header, self._channel, self._recipient, self._body = [], None, "", []
 
     def _close(self) -> None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hotset.weights.gguf import ModelFile
 
 # gpt-oss's template writes the header of a past call in another order than the model does.
-_HARMONY_CALL = re.compile(r"<\|start\|>assistant to=(functions\.[^\s<]+)<\|channel\|>commentary json<\|message\|>")
+_HARMONY_CALL = re.compile(r"<\|start\|>assistant to=(functions\..+?)<\|channel\|>commentary json<\|message\|>")
 _HARMONY_CALL_AS_WRITTEN = r"<|start|>assistant<|channel|>commentary to=\1 <|constrain|>json<|message|>"
 
 
@@ -87,8 +87,11 @@ class ChatTemplate:
         try:
             text = template.render(context, messages=turns, tools=tools)
         except Exception as error:  # a template is a program, and can fail in any way
+            if tools is None and isinstance(error, TypeError):  # some loop over the tools without looking
+                return self._run(turns, [], variables)
+            cause = unshield(str(error))[:300].rstrip(".")
             raise HotsetError(
-                f"The chat template of {self._origin} refused the conversation: {unshield(str(error))[:300].rstrip('.')}. "
+                f"The chat template of {self._origin} refused the conversation: {cause}. "
                 "Change the messages, or pass another template with --chat-template."
             ) from error
         return _HARMONY_CALL.sub(_HARMONY_CALL_AS_WRITTEN, text) if self.style.kind == "harmony" else text

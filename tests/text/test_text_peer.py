@@ -1,0 +1,83 @@
+"""Real vocabularies and templates, from llama.cpp's source tree."""
+
+import json
+import unicodedata
+
+import pytest
+
+from hotset.text.tokenizer import Tokenizer
+from hotset.weights.gguf import ModelFile
+from support.text import HELLO, MODELS, TOOLS, Scripted, byte_metadata, echo, model_file
+
+pytestmark = pytest.mark.peer
+
+
+@pytest.mark.parametrize(
+    "name", ["command-r", "gpt-2", "llama-bpe", "llama-spm", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
+)
+def test_vocabularies(peer, name):
+    path = peer / "src" / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(ModelFile.open(path))
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) == len(lines) > 40
+    for text, line in zip(texts, lines, strict=True):
+        if name == "qwen35" and not unicodedata.is_normalized("NFC", text):  # llama.cpp leaves out Qwen's NFC
+            assert tokenizer.decode(tokenizer.encode(text)) == unicodedata.normalize("NFC", text)
+            continue
+        assert tokenizer.decode(map(int, line.split())) == text
+        if not (name == "refact" and "½" in text):  # Granite's tokenizer.json does not cut at digits; llama.cpp does
+            assert tokenizer.encode(text) == list(map(int, line.split()))
+
+
+def real(peer, template, like):
+    source = (peer / "src" / "models" / "templates" / f"{template}.jinja").read_text()
+    return Scripted(model_file(byte_metadata(*MODELS[like][1:], source)))
+
+
+JSON_CALL = '<tool_call>\n{"name": "run", "arguments": {"timeout": 3, "command": "a < b"}}\n</tool_call>'
+XML_CALL = (
+    "<tool_call>\n<function=run>\n<parameter=timeout>\n3\n</parameter>\n"
+    "<parameter=command>\na < b\n</parameter>\n</function>\n</tool_call>"
+)
+HARMONY_CALL = (
+    "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    '<|channel|>commentary to=functions.run <|constrain|>json<|message|>{"timeout":3,"command":"a < b"}'
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "kind", "reply"),
+    [
+        ("Qwen-Qwen2.5-7B-Instruct", "json", f"Sure.\n{JSON_CALL}\n{JSON_CALL}"),
+        ("Qwen-Qwen3-0.6B", "json", f"<think>\nHm.\n</think>\n\nSure.\n{JSON_CALL}"),
+        ("ibm-granite-granite-4.0", "json", JSON_CALL),
+        ("Qwen3-Coder", "xml", f"Sure.\n\n{XML_CALL}\n{XML_CALL}"),
+        ("Qwen3.5-4B", "xml", f"Hm.\n</think>\n\nSure.\n\n{XML_CALL}"),
+        ("openai-gpt-oss-120b", "harmony", HARMONY_CALL),
+        (
+            "ibm-granite-granite-3.3-2B-Instruct",
+            "granite",
+            '<|tool_call|>[{"name": "run", "arguments": {"timeout": 3, "command": "a < b"}}]',
+        ),
+    ],
+)
+def test_a_tool_round_trip_keeps_its_prefix(peer, template, kind, reply):
+    model = real(peer, template, kind)
+    assert (model.template.style.kind, model.template.style.native) == (kind, True)
+    assert model.obeys(reply, tools=TOOLS)
+    parsed = model.parse(reply, tools=TOOLS)
+    assert json.loads(parsed[2][0][1]) == {"timeout": 3, "command": "a < b"}
+    assert model.prompt([*HELLO, *echo(*parsed)], tools=TOOLS).startswith(model.prompt(tools=TOOLS) + reply)
+
+
+def test_an_untidy_history_fits_every_chat_template(peer):
+    messages = [{"role": role, "content": f"text{at}"} for at, role in enumerate(("developer", "user", "user", "tool"))]
+    messages += [*echo("Hm.", "", [("run", '{"command": "text4'), ("run", {"command": "text5"})])]
+    messages += [{"role": "system", "content": "text6"}, {"role": "user", "content": "text7"}]
+    for path in sorted((peer / "src" / "models" / "templates").glob("*.jinja")):
+        if not any(word in path.stem for word in ("-tts", "ASR", "translate")):
+            prompt = real(peer, path.stem, "harmony" if "gpt-oss" in path.stem else "json").prompt(
+                messages, tools=TOOLS
+            )
+            assert [word for word in ("weather", *(f"text{at}" for at in range(8))) if word not in prompt] == [], path
