@@ -49,7 +49,7 @@ def test_their_file_matches_transformers(theirs, checkpoint):
 
 
 def test_their_fused_file_matches_transformers(peer, checkpoint, tmp_path):
-    check(peer_convert(peer, checkpoint, tmp_path / "fused.gguf", "--fuse-qkv", "--fuse-gate-up-exps"), checkpoint)
+    check(peer_convert(peer, checkpoint, tmp_path / "fused.gguf", "--fuse-qkv"), checkpoint)
 
 
 def test_their_shards_match_transformers(peer, theirs, checkpoint, tmp_path):

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
+from hotset.backends.reference import ReferenceBackend
 from hotset.weights.convert import convert
 from hotset.weights.gguf import ModelFile
 from support.checkpoints import MODEL_TYPES, edit_config, make_checkpoint
-from support.logits import file_logits, row_errors
+from support.logits import cpu_backend, file_logits, row_errors
 
 TOLERANCE = 2e-3
 
@@ -40,10 +41,12 @@ def case(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("chunk", [None, 1], ids=["prefill", "decode"])
+@pytest.mark.parametrize("backend", [ReferenceBackend, cpu_backend], ids=["reference", "cpu"])
 @pytest.mark.parametrize("case", CASES, indirect=True)
-def test_logits_match(case, chunk):
+def test_logits_match(case, backend, chunk):
     checkpoint, path = case
-    assert row_errors(file_logits(path, checkpoint.tokens, chunk=chunk), checkpoint.logits).max() < TOLERANCE
+    logits = file_logits(path, checkpoint.tokens, chunk=chunk, backend=backend)
+    assert row_errors(logits, checkpoint.logits).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("case", MODEL_TYPES, indirect=True)

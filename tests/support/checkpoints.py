@@ -49,6 +49,7 @@ def make_checkpoint(folder, model_type, *, save=None, **settings):
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # on a busy machine its threads spin for far longer than the work takes
     transformers.logging.disable_progress_bar()
     # A copy, because a config changes the dicts that it is given.
     settings = json.loads(json.dumps(_SHAPE | MODEL_TYPES[model_type] | settings))

@@ -5,11 +5,17 @@ from contextlib import closing
 import numpy as np
 
 from hotset.backends.base import Capacity
+from hotset.backends.cpu import CpuBackend
 from hotset.backends.reference import ReferenceBackend
+from hotset.host.placement import place_threads
 from hotset.models import load_model
 from hotset.plan.ops import PAGE_TOKENS
 from hotset.plan.window import Window, greedy_draws
 from hotset.weights.gguf import ModelFile
+
+
+def cpu_backend(plan, capacity):
+    return CpuBackend(plan, capacity, place_threads(0, "none"))
 
 
 def file_logits(path, tokens, *, chunk=None, backend=ReferenceBackend):

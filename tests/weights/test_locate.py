@@ -207,6 +207,10 @@ def test_a_gguf_is_checked_before_it_is_fetched(hub):
             locate(name)
     assert hub.downloads == []
 
+    path.rename(path.with_name("m-Q4_K_M.gguf"))
+    write_tiny(path.with_name("m-Q8_0.gguf"), **SMALL)
+    assert [locate("org/format").name] == hub.downloads == ["m-Q8_0.gguf"]
+
 
 @pytest.mark.parametrize("name", ["org/plain", "org/quants"])
 @pytest.mark.parametrize("lacking", ["memory", "disk"])

@@ -1,5 +1,6 @@
 """The model families. Each is one file that wires shared layers into a plan."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -42,5 +43,6 @@ def load_model(file: ModelFile) -> Model:
     decoder = Decoder(builder)
     FAMILIES[family](decoder)
     name = file.metadata.get("general.name")
-    name = name if isinstance(name, str) and name else file.path.stem
+    if not isinstance(name, str) or re.fullmatch("[0-9a-f]{40}|", name):  # some converters write the hub's revision
+        name = file.path.stem
     return Model(family, name, builder.finish(), decoder.context, decoder.vocabulary)

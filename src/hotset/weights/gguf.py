@@ -18,6 +18,10 @@ SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>(?!00000)\
 _FORMAT_IDS = {entry.id: entry for entry in FORMATS.values()}
 
 
+class FormatError(HotsetError):
+    """A tensor is in a weight format that hotset does not read."""
+
+
 @dataclass(frozen=True, eq=False)
 class ModelFile:
     path: Path  # of a split model, the first shard
@@ -63,7 +67,7 @@ def entry_format(source: object, entry: Entry) -> Format:
 
     name = {kind.value: kind.name for kind in GGMLQuantizationType}.get(entry.type)
     cause = f"format {name} ({entry.type}), which is not supported" if name else f"unknown format {entry.type}"
-    raise HotsetError(
+    raise FormatError(
         f"{source}: the tensor {entry.name!r} is in {cause}. hotset reads {', '.join(FORMATS)}: "
         "get the model in one of those, such as Q8_0, or pass its Hugging Face name."
     )

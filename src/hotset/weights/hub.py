@@ -4,12 +4,14 @@ import fnmatch
 import os
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from hotset.host.errors import HotsetError, HubError
 from hotset.host.memory import available_memory
@@ -17,8 +19,9 @@ from hotset.weights.convert.checkpoint import INDEX, SINGLE, weight_files
 from hotset.weights.convert.config import Config
 from hotset.weights.families import check_family
 from hotset.weights.formats import Format
-from hotset.weights.gguf import entry_format
+from hotset.weights.gguf import FormatError, entry_format
 from hotset.weights.header import parse_header, peek_family
+from hotset.weights.names import choose_gguf
 from hotset.weights.storage import check_room, describe_size
 
 TIMEOUT_SECONDS = 20
@@ -68,12 +71,21 @@ class Repo:
     def has_checkpoint(self) -> bool:
         return "config.json" in self.files and (INDEX in self.files or SINGLE in self.files)
 
-    def fetch_gguf(self, shards: list[str]) -> list[Path]:
-        size, absent = self._measure(shards)
-        if absent:
-            self._check_header(shards[0])
-            self._check_memory(size)
-        return self._download(shards, absent, {})
+    def fetch_gguf(self, quant: str | None) -> list[Path]:
+        """With no quant named, passes over those that turn out to hold a format that hotset does not read."""
+        files = set(self.files)
+        while True:
+            shards = choose_gguf(files, quant)
+            size, absent = self._measure(shards)
+            try:
+                if absent:
+                    self._check_header(shards[0])
+                    self._check_memory(size)
+                return self._download(shards, absent, {})
+            except FormatError:
+                files -= set(shards)
+                if quant or not choose_gguf(files, None):
+                    raise
 
     def fetch_checkpoint(self, converted: tuple[Path, Format] | None = None) -> Path:
         """`converted` is where a conversion will go and its format, if hotset is about to run the model."""
@@ -145,8 +157,9 @@ class Repo:
         return [self._fetch(file, self._progress) for file in files]
 
     def _fetch(self, file: str, progress: bool) -> Path:
-        with self._explained(), nullcontext() if progress else disable_progress_bars():
-            return Path(hub.hf_hub_download(self._name, file, revision=self.revision))
+        bar: Any = None if progress else partial(tqdm, disable=True)
+        with self._explained():
+            return Path(hub.hf_hub_download(self._name, file, revision=self.revision, tqdm_class=bar))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -64,8 +64,8 @@ def _from_hub(name: HubName, families: Collection[str], progress: bool) -> Path:
     from hotset.weights.hub import Repo  # slow to import
 
     repo = Repo(name.repo, families, progress)
-    shards, type_name = choose_gguf(repo.files, name.quant), (name.quant or DEFAULT_TYPE).lower()
-    if not shards and not (repo.has_checkpoint and type_name in TYPES):
+    has_gguf, type_name = bool(choose_gguf(repo.files, name.quant)), (name.quant or DEFAULT_TYPE).lower()
+    if not has_gguf and not (repo.has_checkpoint and type_name in TYPES):
         offered = quants_on_offer(repo.files) or (
             [type_name.upper() for type_name in TYPES] if repo.has_checkpoint else []
         )
@@ -78,8 +78,8 @@ def _from_hub(name: HubName, families: Collection[str], progress: bool) -> Path:
     with record.lock():
         if found := record.lookup():
             return found
-        if shards:
-            paths = repo.fetch_gguf(shards)
+        if has_gguf:
+            paths = repo.fetch_gguf(name.quant)
         else:
             folder = repo.fetch_checkpoint(converted=(cache_folder(), TYPES[type_name]))
             paths = [convert(folder, record.converted_path(repo.revision, type_name), type_name, progress)]
