@@ -12,7 +12,7 @@ find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp native/bindings/*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_include_directories(_native PRIVATE native)
+target_include_directories(_native PRIVATE native src/hotset/backends/cuda/kernels) # the latter for mailbox.h
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Results must not depend on where the compiler chooses to fuse a multiply and an add. There is no -march either: one

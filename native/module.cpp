@@ -5,6 +5,7 @@ namespace hotset {
 void bind_pool(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
 void bind_runner(nanobind::module_& module);
+void bind_doorbell(nanobind::module_& module);
 }  // namespace hotset
 
 NB_MODULE(_native, module) {
@@ -12,4 +13,5 @@ NB_MODULE(_native, module) {
   hotset::bind_pool(module);
   hotset::bind_experts(module);
   hotset::bind_runner(module);
+  hotset::bind_doorbell(module);
 }

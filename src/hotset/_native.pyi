@@ -98,3 +98,11 @@ class Runner:
         masks: NDArray[np.uint32],
         /,
     ) -> tuple[float, float, float, int]: ...
+
+class Doorbell:
+    MAIL_BYTES: int
+    def __init__(
+        self, pool: Pool, experts: Experts, mailbox: Sequence[int], top_k: int, strides: Sequence[int]
+    ) -> None: ...
+    def serve(self, round: int, rows: int, first: int, stop: int, patience_ns: int) -> tuple[bool, float, float, float]:
+        """Whether the round stands, and the seconds spent waiting, computing and staging."""

@@ -62,7 +62,6 @@ def _choose_card(name: str, model: Model, config: Config, isa: str, available: i
         ctx=config.ctx,
         vram=config.vram,
         expert_cache=config.expert_cache,
-        deterministic=config.deterministic,
     )
     device = Device(isa, plan_for_card(name, model.plan, layout, config, available), card)
     log.info("Using %s, %s.", device.name, card.name)

@@ -1,47 +1,54 @@
 """All of a plan's experts in host memory, and the native op that computes them."""
 
-from dataclasses import dataclass
+import mmap
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hotset import _native
 from hotset.backends.cpu.loading import LINE, fill, lay_out
 from hotset.host.arena import Arena
-from hotset.plan.ops import Plan
+from hotset.plan.ops import Experts, Plan
 from hotset.weights.tensor import Tensor
 
 
-@dataclass(frozen=True)
-class ExpertLayer:
-    """Expert e is the blob gate | up | down at `address + e * stride`, in the file's layout."""
+class Blob(NamedTuple):
+    """An expert is gate | up | down, in the file's layout, in RAM and on a card alike. Bytes, in multiples of 64."""
 
-    address: int
-    stride: int  # a multiple of 64, as are the offsets
-    offsets: tuple[int, int, int]
-    count: int
+    gate: int
+    up: int
+    down: int
+    stride: int
+
+
+def blob_layout(op: Experts) -> Blob:
+    return Blob(*lay_out(part.nbytes for part in op.experts[0]))
 
 
 class HostExperts:
-    """One arena, layer after layer, with 64 readable bytes after the last blob.
+    """One arena, with 64 readable bytes after the last blob. Each layer has whole pages, so a card can pin it alone.
 
     `native` reads the arena by address, so it must not be run once this is closed or gone.
     """
 
     def __init__(self, plan: Plan, pool: _native.Pool, isa: str) -> None:
         ops = plan.expert_layers
-        blobs = [lay_out(part.nbytes for part in op.experts[0]) for op in ops]
-        *starts, size = lay_out(len(op.experts) * blob[-1] for op, blob in zip(ops, blobs, strict=True))
-        self.arena = Arena(size + LINE)
+        starts = lay_out((len(op.experts) * blob_layout(op).stride for op in ops), mmap.PAGESIZE)
+        self.arena = Arena(starts[-1] + LINE)
         self.native = _native.Experts(pool, isa)
-        self.layers: list[ExpertLayer] = []  # as Plan.expert_layers
+        self.layers: list[NDArray[np.uint8]] = np.split(self.arena.array, starts[1:])[:-1] if ops else []
         places: list[tuple[Tensor, int]] = []
-        for op, start, (gate, up, down, stride) in zip(ops, starts, blobs, strict=True):
-            layer = ExpertLayer(self.arena.address + start, stride, (gate, up, down), len(op.experts))
-            self.layers.append(layer)
+        for op, start in zip(ops, starts, strict=False):
+            gate, up, down, stride = blob_layout(op)
             width, hidden = op.experts[0].gate.shape
-            addresses = range(layer.address, layer.address + layer.count * stride, stride)
-            self.native.add_layer([part.format.name for part in op.experts[0]], hidden, width, layer.offsets, addresses)
-            for index, expert in enumerate(op.experts):
-                places += zip(expert, (start + index * stride + offset for offset in layer.offsets), strict=True)
+            blobs = range(start, start + len(op.experts) * stride, stride)
+            formats = [part.format.name for part in op.experts[0]]
+            self.native.add_layer(formats, hidden, width, (gate, up, down), [self.arena.address + at for at in blobs])
+            for expert, at in zip(op.experts, blobs, strict=True):
+                places += zip(expert, (at + gate, at + up, at + down), strict=True)
         fill(self.arena, places, pool.threads)
 
     def close(self) -> None:
+        self.layers.clear()
         self.arena.close()

@@ -12,9 +12,9 @@ _PIECE = 8 << 20  # bytes that a thread reads at a time
 _MOST_READERS = 8
 
 
-def lay_out(sizes: Iterable[int]) -> list[int]:
+def lay_out(sizes: Iterable[int], alignment: int = LINE) -> list[int]:
     """The offsets of parts that lie end to end, and last their total size."""
-    return list(accumulate((-(-size // LINE) * LINE for size in sizes), initial=0))
+    return list(accumulate((-(-size // alignment) * alignment for size in sizes), initial=0))
 
 
 def fill(arena: Arena, places: Iterable[tuple[Tensor, int]], threads: int) -> None:

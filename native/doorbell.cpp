@@ -1,0 +1,76 @@
+#include "doorbell.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+namespace hotset {
+namespace {
+
+uint32_t read_flag(uint32_t& flag) { return std::atomic_ref(flag).load(std::memory_order_acquire); }
+
+// Sequentially consistent, which also drains any non-temporal stores that a large memcpy made on this thread.
+void raise_flag(uint32_t& flag, uint32_t round) { std::atomic_ref(flag).store(round); }
+
+}  // namespace
+
+Doorbell::Report Doorbell::serve(uint32_t round, int rows, int first, int stop, Clock::duration patience) {
+  Report report;
+  auto since = Clock::now();
+  auto lap = [&since](Clock::duration& term) {
+    auto now = Clock::now();
+    term += now - since;
+    since = now;
+  };
+  for (int layer = first; layer < stop; ++layer) {
+    Mail& mail = box_.mail[layer];
+    report.served = report.served && await_request(mail, round, patience);
+    lap(report.waiting);
+    if (!report.served) {
+      raise_flag(mail.staged, round);
+      raise_flag(mail.answered, round);
+      continue;
+    }
+    uint32_t wants = read_flag(mail.asked);
+    if (wants & WANTS_STAGING) {
+      stage(layer);
+      raise_flag(mail.staged, round);
+      lap(report.staging);
+    }
+    if (wants & WANTS_POOL) {
+      std::fill_n(box_.answer, rows * experts_.directory().layers[layer].hidden(), 0.0f);
+      experts_.run(layer, box_.inputs, mail.pool_ids, mail.weights, rows, top_k_, 1.0f, box_.answer);
+      raise_flag(mail.answered, round);
+      lap(report.computing);
+    }
+  }
+  return report;
+}
+
+bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patience) const {
+  // Time passes in small steps only, so that being stopped or suspended does not count against the card.
+  constexpr Clock::duration kLongestStep = std::chrono::milliseconds(10);
+  for (auto before = Clock::now(); patience.count() > 0 && read_flag(*box_.voided) != round;) {
+    for (int spin = 0; spin < 256; ++spin) {
+      if (read_flag(mail.asked) >> WANT_BITS == round) return true;
+      os::relax();
+    }
+    auto now = Clock::now();
+    patience -= std::min(now - before, kLongestStep);
+    before = now;
+  }
+  return false;
+}
+
+void Doorbell::stage(int layer) {
+  constexpr size_t kPiece = 128 << 10;
+  const Mail& mail = box_.mail[layer];
+  const size_t size = strides_[layer], pieces = (size + kPiece - 1) / kPiece;
+  pool_.run(mail.pulls * static_cast<int>(pieces), [&](int task, int) {
+    size_t place = task / pieces, start = task % pieces * kPiece;
+    const uint8_t* blob = experts_.directory().layers[layer].blobs[mail.pulled[place]];
+    std::memcpy(box_.ring + place * size + start, blob + start, std::min(kPiece, size - start));
+  });
+}
+
+}  // namespace hotset

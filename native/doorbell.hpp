@@ -1,0 +1,52 @@
+// The host's side of the doorbell: answers a running graph's requests, layer by layer, with no GIL and no CUDA call.
+// The records and flags are described in mailbox.h. The plain transport uses the same code, a layer at a time.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <vector>
+
+#include "experts.hpp"
+#include "mailbox.h"
+#include "pool.hpp"
+
+namespace hotset {
+
+class Doorbell {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // Host memory that the card has mapped. The caller owns it.
+  struct Mailbox {
+    Mail* mail;           // [layer]
+    uint32_t* voided;     // the last round that the card gave up on
+    const float* inputs;  // [row][hidden]
+    float* answer;        // [row][hidden]
+    uint8_t* ring;        // for pulls from memory that is not pinned
+  };
+
+  struct Report {
+    bool served = true;  // false: the round is void
+    Clock::duration waiting{}, computing{}, staging{};
+  };
+
+  // `strides` has each layer's bytes from one expert to the next, in the ring as in the slots.
+  Doorbell(Pool& pool, Experts& experts, Mailbox mailbox, int top_k, std::vector<size_t> strides)
+      : pool_(pool), experts_(experts), box_(mailbox), top_k_(top_k), strides_(std::move(strides)) {}
+
+  // Serves layers [first, stop) of a round. It gives up if the card has, or is silent for `patience`; either way the
+  // card is left with nothing to wait for.
+  Report serve(uint32_t round, int rows, int first, int stop, Clock::duration patience);
+
+ private:
+  bool await_request(Mail& mail, uint32_t round, Clock::duration patience) const;
+  void stage(int layer);
+
+  Pool& pool_;
+  Experts& experts_;
+  const Mailbox box_;
+  const int top_k_;
+  const std::vector<size_t> strides_;
+};
+
+}  // namespace hotset

@@ -1,0 +1,99 @@
+"""Compiles kernels with NVRTC, to machine code: a driver older than the compiler would refuse its PTX."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from cuda.bindings import nvrtc
+from platformdirs import user_cache_path
+
+from hotset.backends.cuda.launch import SOURCES, Kernel
+from hotset.host.errors import HotsetError
+
+log = logging.getLogger(__name__)
+
+_DIGEST_BYTES = 32
+
+
+def compile_kernel(kernel: Kernel, capability: int, *more_options: str) -> tuple[bytes, str]:
+    """The cubin, and the compiler's log."""
+    sources = _sources()
+    file, names = f"{kernel.name}.cu".encode(), list(sources)
+    _, program = nvrtc.nvrtcCreateProgram(sources[file], file, len(names), list(sources.values()), names)
+    try:
+        options = [option.encode() for option in (*_options(kernel, capability), *more_options)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        text = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, text)
+        report = text.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise HotsetError(
+                f"NVRTC could not compile {kernel.name} for sm_{capability}: {report[:2000]}\n"
+                "Upgrade hotset[cuda], or use --device cpu."
+            )
+        image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, image)
+        return bytes(image), report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cubins(kernels: Iterable[Kernel], capability: int) -> dict[Kernel, bytes]:
+    """From the cache on disk, after compiling what it lacks on all cores."""
+    paths = {kernel: _cache_path(kernel, capability) for kernel in kernels}
+    images = {kernel: image for kernel, path in paths.items() if (image := _load(path))}
+    if missing := [kernel for kernel in paths if kernel not in images]:
+        log.info("Compiling %d kernels for this card and model; later runs reuse them.", len(missing))
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            compiled = threads.map(lambda kernel: compile_kernel(kernel, capability)[0], missing)
+            for kernel, image in zip(missing, compiled, strict=True):
+                images[kernel] = image
+                _store(paths[kernel], image)
+    return images
+
+
+def _options(kernel: Kernel, capability: int) -> list[str]:
+    return [f"--gpu-architecture=sm_{capability}", "--std=c++17", "--fmad=false", "-default-device", *kernel.flags]
+
+
+@cache
+def _sources() -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.is_file()}
+
+
+@cache
+def _toolchain_digest() -> str:
+    try:
+        version = nvrtc.nvrtcVersion()[1:]
+    except RuntimeError as error:  # the library did not load
+        raise HotsetError("The `cuda` extra lacks NVRTC. Install it with: pip install 'hotset[cuda]'") from error
+    return hashlib.sha256(repr((version, _sources())).encode()).hexdigest()
+
+
+def _cache_path(kernel: Kernel, capability: int) -> Path:
+    key = hashlib.sha256(repr((_toolchain_digest(), _options(kernel, capability))).encode()).hexdigest()
+    return user_cache_path("hotset") / "kernels" / f"{kernel.name}-{key[:24]}.v1"
+
+
+def _load(path: Path) -> bytes | None:
+    """A cached file is a digest and then the cubin. The driver would run a damaged one."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    image = data[_DIGEST_BYTES:]
+    return image if hashlib.sha256(image).digest() == data[:_DIGEST_BYTES] else None
+
+
+def _store(path: Path, image: bytes) -> None:
+    with contextlib.suppress(OSError):  # with no cache, each start compiles
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(image).digest() + image)
+        Path(file.name).replace(path)

@@ -1,0 +1,164 @@
+"""A card through NVIDIA's driver API. Every call that hotset makes to the driver is here."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from hotset.backends.cuda.cards import Card
+from hotset.backends.cuda.compiler import cubins
+from hotset.backends.cuda.device import CudaError, Mapped, OutOfMemoryError, Stream
+from hotset.backends.cuda.launch import Kernel, Launch
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError(
+            f"The card ran out of memory ({function.__name__}). Close other programs, or lower --vram or --ctx."
+        )
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise CudaError(f"The card failed ({function.__name__}: {status.name}). Check nvidia-smi, or use --device cpu.")
+    return results[0] if len(results) == 1 else results
+
+
+def count_cards() -> int:
+    if cu.cuInit(0)[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        return 0
+    _call(cu.cuInit, 0)
+    return int(_call(cu.cuDeviceGetCount))
+
+
+def describe_card(index: int) -> Card:
+    device = _call(cu.cuDeviceGet, index)
+    major, minor, processors = (
+        _call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    )
+    name = _call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode()
+    _call(cu.cuCtxPushCurrent, _call(cu.cuDevicePrimaryCtxRetain, device))
+    try:
+        free, total = _call(cu.cuMemGetInfo)
+    finally:
+        cu.cuCtxPopCurrent()
+        cu.cuDevicePrimaryCtxRelease(device)
+    return Card(index, name, 10 * major + minor, free, total, processors)
+
+
+class Driver:
+    """The real `Device`."""
+
+    def __init__(self, card: Card) -> None:
+        self._capability = card.capability
+        self._functions: dict[Kernel, Any] = {}
+        self._allocations: set[int] = set()
+        device = _call(cu.cuDeviceGet, card.index)
+        context = _call(cu.cuDevicePrimaryCtxRetain, device)
+        self._releases: list[tuple[Callable[..., Any], object]] = [(cu.cuDevicePrimaryCtxRelease, device)]
+        _call(cu.cuCtxSetCurrent, context)
+        flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._streams = [self._own(_call(cu.cuStreamCreate, flags), cu.cuStreamDestroy) for _ in Stream]
+        self._compute = self._streams[Stream.COMPUTE]
+
+    def allocate(self, size: int) -> int:
+        address = int(_call(cu.cuMemAlloc, size))
+        self._allocations.add(address)
+        _call(cu.cuMemsetD8Async, address, 0, size, self._compute)
+        _call(cu.cuStreamSynchronize, self._compute)
+        return address
+
+    def free(self, address: int) -> None:
+        self._allocations.remove(address)
+        _call(cu.cuMemFree, address)
+
+    def allocate_mapped(self, size: int) -> Mapped:
+        address = self._own(int(_call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP)), cu.cuMemFreeHost)
+        array = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        array[:] = 0
+        return self._mapped(array)
+
+    def pin(self, array: NDArray[np.uint8]) -> Mapped:
+        _call(cu.cuMemHostRegister, array.ctypes.data, array.nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        self._own(array.ctypes.data, cu.cuMemHostUnregister)
+        return self._mapped(array)
+
+    def upload(self, target: int, source: NDArray[Any], stream: Stream = Stream.COMPUTE) -> None:
+        _call(cu.cuMemcpyHtoDAsync, target, source.ctypes.data, source.nbytes, self._streams[stream])
+
+    def download(self, target: NDArray[Any], source: int) -> None:
+        _call(cu.cuMemcpyDtoHAsync, target.ctypes.data, source, target.nbytes, self._compute)
+        _call(cu.cuStreamSynchronize, self._compute)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        _call(cu.cuMemcpyDtoDAsync, target, source, size, self._compute)
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        for kernel, image in cubins({k for k in kernels if k not in self._functions}, self._capability).items():
+            module = self._own(_call(cu.cuModuleLoadData, image), cu.cuModuleUnload)
+            self._functions[kernel] = _call(cu.cuModuleGetFunction, module, kernel.name.encode())
+            _call(cu.cuFuncLoad, self._functions[kernel])
+
+    prepare = load
+
+    def launch(self, launch: Launch) -> None:
+        cells = ctypes.create_string_buffer(launch.cells())
+        start, count = ctypes.addressof(cells), len(launch.arguments)
+        pointers = (ctypes.c_uint64 * count)(*range(start, start + 8 * count, 8))
+        shape = (*launch.grid3, launch.threads, 1, 1)
+        _call(
+            cu.cuLaunchKernel, self._functions[launch.kernel], *shape, 0, self._compute, ctypes.addressof(pointers), 0
+        )
+
+    def capture(self, launches: Sequence[Launch]) -> object:
+        _call(cu.cuStreamBeginCapture, self._compute, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            for launch in launches:
+                self.launch(launch)
+        finally:
+            graph = _call(cu.cuStreamEndCapture, self._compute)
+        try:
+            return self._own(_call(cu.cuGraphInstantiate, graph, 0), cu.cuGraphExecDestroy)
+        finally:
+            cu.cuGraphDestroy(graph)
+
+    def replay(self, graph: object) -> None:
+        _call(cu.cuGraphLaunch, graph, self._compute)
+
+    def event(self) -> object:
+        return self._own(_call(cu.cuEventCreate, 0), cu.cuEventDestroy)
+
+    def record(self, event: object, stream: Stream = Stream.COMPUTE) -> None:
+        _call(cu.cuEventRecord, event, self._streams[stream])
+
+    def order_after(self, event: object, stream: Stream = Stream.COMPUTE) -> None:
+        _call(cu.cuStreamWaitEvent, self._streams[stream], event, 0)
+
+    def await_event(self, event: object) -> None:
+        _call(cu.cuEventSynchronize, event)
+
+    def seconds_between(self, first: object, second: object) -> float:
+        return float(_call(cu.cuEventElapsedTime, first, second)) / 1000
+
+    def finish(self) -> None:
+        for stream in self._streams:
+            _call(cu.cuStreamSynchronize, stream)
+
+    def close(self) -> None:
+        """Errors are passed over: after a failed kernel every call gives one, and the rest must still be released."""
+        while self._streams:
+            cu.cuStreamSynchronize(self._streams.pop())
+        while self._allocations:
+            cu.cuMemFree(self._allocations.pop())
+        while self._releases:
+            release, handle = self._releases.pop()
+            release(handle)
+
+    def _own(self, handle: Any, release: Callable[..., Any]) -> Any:
+        self._releases.append((release, handle))
+        return handle
+
+    def _mapped(self, array: NDArray[np.uint8]) -> Mapped:
+        return Mapped(array, int(_call(cu.cuMemHostGetDevicePointer, array.ctypes.data, 0)))

@@ -1,0 +1,79 @@
+// Small pieces that several kernels share. Compiled without contraction: every fused multiply-add is written out.
+#pragma once
+#include <intrinsics.cuh>
+
+constexpr int PAGE = 32;  // tokens in a KV page
+constexpr float HALF_MAX = 65504.0f;
+
+// What is done to a matrix's input on its way in.
+enum Before { AS_IS, NORM, SWIGLU };
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int warp_id() { return threadIdx.x / 32; }
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+DEVICE float clamp_to_half(float x) { return fminf(fmaxf(x, -HALF_MAX), HALF_MAX); }  // and no NaN
+DEVICE float4 load4(const float* address) { return *reinterpret_cast<const float4*>(address); }
+DEVICE void store4(float* address, float4 v) { *reinterpret_cast<float4*>(address) = v; }
+DEVICE float4 scaled(float4 v, float by) { return {v.x * by, v.y * by, v.z * by, v.w * by}; }
+DEVICE float largest(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+DEVICE float4 add_scaled(float4 sum, float4 v, float by) {
+  return {fmaf(v.x, by, sum.x), fmaf(v.y, by, sum.y), fmaf(v.z, by, sum.z), fmaf(v.w, by, sum.w)};
+}
+
+DEVICE float add_dot(float sum, float4 a, float4 b) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+struct Sum {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class T>
+  DEVICE T operator()(T a, T b) const {
+    return a > b ? a : b;
+  }
+};
+
+// Over each run of LANES neighbouring lanes. The whole warp calls it, and every lane gets its run's result.
+template <int LANES = 32, class T, class Op>
+DEVICE T across_lanes(T value, Op op) {
+#pragma unroll
+  for (int step = LANES / 2; step > 0; step /= 2) value = op(value, __shfl_xor_sync(~0u, value, step));
+  return value;
+}
+
+// Over the block, in a fixed order. Every thread calls it and gets the result.
+template <int THREADS, class T, class Op>
+DEVICE T across_block(T value, Op op) {
+  __shared__ T partial[THREADS / 32];
+  value = across_lanes(value, op);
+  __syncthreads();  // the last call's readers are done
+  if (lane_id() == 0) partial[warp_id()] = value;
+  __syncthreads();
+  return across_lanes<THREADS / 32>(partial[lane_id() % (THREADS / 32)], op);
+}
+
+DEVICE float swiglu(float gate, float up) { return gate / (1.0f + expf(-gate)) * up; }
+
+// Values k to k + 3 of a matrix's input of `width`. Under NORM they still lack the division by the root mean square,
+// for which their squares are added to `squares`: the matrix is linear, so that can wait until after it.
+template <Before kBefore>
+DEVICE float4 load_input(const float* row, int k, int width, const float* norm, float& squares) {
+  float4 v = load4(row + k);
+  if constexpr (kBefore == NORM) {
+    squares = add_dot(squares, v, v);
+    float4 w = load4(norm + k);
+    v = {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w};
+  } else if constexpr (kBefore == SWIGLU) {
+    float4 up = load4(row + width + k);
+    v = {swiglu(v.x, up.x), swiglu(v.y, up.y), swiglu(v.z, up.z), swiglu(v.w, up.w)};
+  }
+  return v;
+}
+
+DEVICE float inverse_rms(float squares, int width, float eps) { return 1.0f / sqrtf(squares / width + eps); }

@@ -1,0 +1,30 @@
+// Adds up a row's experts in routing order, then the pool's answer if it was asked for one.
+// Grid: (width / 512, rows).
+#include "experts.cuh"
+
+KERNEL(128)
+experts_sum(const float* results, const int* ids, const float* weights, int top_k, int width, float scale,
+            float* target, Jobs* jobs, const u32* round_number, const Mail* mail, const float* answer, u32* voided,
+            u64 patience_ns) {
+  u64 row = blockIdx.y;
+  int k = min(4 * int(blockIdx.x * 128 + threadIdx.x), width);
+  bool mine = k < width, pooled = mail && jobs->pooled;
+  float4 sum = {}, old = {};
+  if (mine) {
+    old = load4(target + row * width + k);
+#pragma unroll 8
+    for (u64 pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
+      // Loaded whether or not it counts, so that no load waits for another.
+      float4 with = add_scaled(sum, load4(results + pair * width + k), weights[pair]);
+      if (ids[pair] >= 0) sum = with;
+    }
+  }
+  if (pooled) await_host(&mail->answered, *round_number, jobs, voided, patience_ns);
+  if (!mine) return;
+  if (pooled) {
+    uint4 v = load_fresh(reinterpret_cast<const uint4*>(answer + row * width + k));
+    sum =
+        add_scaled(sum, {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)}, 1.0f);
+  }
+  store4(target + row * width + k, add_scaled(old, sum, scale));
+}

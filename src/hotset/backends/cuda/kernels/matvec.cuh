@@ -1,0 +1,147 @@
+// A matrix times up to kBatch input rows, for decoding. Each weight is unpacked once for all of them.
+//
+// A block stages the inputs in shared memory, as int8 in groups of 32 if kInt8, and each warp takes kSpan of the
+// matrix's rows. Lane l sums groups l, l + 32, ... in that order whatever kBatch and kSpan are, so the bits do not
+// depend on them.
+#pragma once
+#include "formats.cuh"
+
+constexpr int MATVEC_THREADS = 256, MATVEC_WARPS = MATVEC_THREADS / 32;
+
+template <class F, int kWidth, int kBatch, int kSpan, Before kBefore, bool kInt8 = F::quantised>
+struct MatVec {
+  static constexpr int GROUPS = kWidth / 32, BLOCK_ROWS = MATVEC_WARPS * kSpan;
+  static constexpr int ROOM = 40960 / (kBatch * (kInt8 ? 40 : 144)) / 32 * 32, ALL = (GROUPS + 31) / 32 * 32;
+  static constexpr int TILE = ALL < ROOM ? ALL : ROOM;  // groups staged at a time
+
+  struct Int8Row {
+    uint4 codes[2][TILE];  // a group's halves lie apart, so that lanes read neighbouring words
+    float2 scale_and_sum[TILE];
+  };
+  struct FloatRow {
+    float4 values[TILE][9];  // the ninth keeps lanes on different banks
+  };
+  static constexpr int ROW_BYTES = kInt8 ? sizeof(Int8Row) : sizeof(FloatRow);
+  static constexpr int SHARED_BYTES = kBatch * (ROW_BYTES + 4 * MATVEC_WARPS);
+
+  // Eight neighbouring lanes hold one group, four values each.
+  static DEVICE void stage(u8* staged, int g, float4 v) {
+    int part = threadIdx.x % 8;
+    if constexpr (kInt8) {
+      Int8Row& row = *reinterpret_cast<Int8Row*>(staged);
+      float top = across_lanes<8>(largest(v), Max());
+      v = scaled(v, top > 1e-30f ? 127.0f / top : 0.0f);
+      u32 codes = (__float2int_rn(v.x) & 255) | (__float2int_rn(v.y) & 255) << 8 | (__float2int_rn(v.z) & 255) << 16 |
+                  u32(__float2int_rn(v.w)) << 24;
+      reinterpret_cast<u32*>(&row.codes[part / 4][g])[part % 4] = codes;
+      int sum = F::has_offset ? across_lanes<8>(dot4(codes, 0x01010101u, 0), Sum()) : 0;
+      if (part == 0) row.scale_and_sum[g] = {top * (1.0f / 127), float(sum)};
+    } else {
+      reinterpret_cast<FloatRow*>(staged)->values[g][part] = v;
+    }
+  }
+
+  static DEVICE float add_group(float sum, const Group& w, const u8* staged, int g) {
+    const Int8Row& row = *reinterpret_cast<const Int8Row*>(staged);
+    uint4 a = row.codes[0][g], b = row.codes[1][g];
+    float2 x = row.scale_and_sum[g];
+    int low = dot4(w.codes[0], a.x, dot4(w.codes[1], a.y, dot4(w.codes[2], a.z, dot4(w.codes[3], a.w, 0))));
+    int high = dot4(w.codes[4], b.x, dot4(w.codes[5], b.y, dot4(w.codes[6], b.z, dot4(w.codes[7], b.w, 0))));
+    float dot = F::two_scales ? fmaf(w.scale[0], low, w.scale[1] * high) : w.scale[0] * (low + high);
+    if constexpr (F::has_offset) dot = fmaf(-w.offset, x.y, dot);
+    return fmaf(dot, x.x, sum);
+  }
+
+  static DEVICE float add_group(float sum, const float (&w)[32], const u8* staged, int g) {
+    const float4* x = reinterpret_cast<const FloatRow*>(staged)->values[g];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum = add_dot(sum, {w[4 * i], w[4 * i + 1], w[4 * i + 2], w[4 * i + 3]}, x[i]);
+    return sum;
+  }
+
+  template <class Weights>
+  static DEVICE void add_groups(float (&sums)[kBatch][kSpan], const Weights (&w)[kSpan], const u8* shared, int g,
+                                int count) {
+#pragma unroll
+    for (int r = 0; r < kBatch; ++r)
+      if (r == 0 || r < count)
+#pragma unroll
+        for (int s = 0; s < kSpan; ++s) sums[r][s] = add_group(sums[r][s], w[s], shared + r * ROW_BYTES, g);
+  }
+
+  // Rows `block` * BLOCK_ROWS onwards of a matrix of `height` rows, for inputs input(0) to input(count - 1).
+  // Hands each result to output(input index, matrix row, value).
+  template <class Input, class Output>
+  static DEVICE void run(u8* shared, const u8* matrix, int height, int block, int count, const float* norm, float eps,
+                         Input input, Output output) {
+    int first = block * BLOCK_ROWS + warp_id() * kSpan;
+    // Start the weights on their way from memory while the inputs are staged.
+    const u8* end = row_of<F>(matrix, min(first + kSpan, height), kWidth);
+    for (const u8* line = row_of<F>(matrix, first, kWidth) + 64 * lane_id(); line < end; line += 64 * 32)
+      prefetch(line);
+
+    float sums[kBatch][kSpan] = {}, squares[kBatch] = {};
+    float* warp_squares = reinterpret_cast<float*>(shared + kBatch * ROW_BYTES);  // [kBatch][MATVEC_WARPS]
+    for (int base = 0; base < GROUPS; base += TILE) {
+      if (base) __syncthreads();
+#pragma unroll
+      for (int r = 0; r < kBatch; ++r) {
+        if (r > 0 && r >= count) continue;
+        const float* row = input(r);
+#pragma unroll 4
+        for (int step = 0; step < TILE; step += 32) {
+          int g = step + threadIdx.x / 8, k = 32 * (base + step) + 4 * threadIdx.x;
+          stage(shared + r * ROW_BYTES, g,
+                k < kWidth ? load_input<kBefore>(row, k, kWidth, norm, squares[r]) : float4{});
+        }
+        if (kBefore == NORM && base + TILE >= GROUPS) {
+          float total = across_lanes(squares[r], Sum());
+          if (lane_id() == 0) warp_squares[r * MATVEC_WARPS + warp_id()] = total;
+        }
+      }
+      __syncthreads();
+#pragma unroll(kInt8&& kBatch == 1 ? 4 / kSpan : 1)
+      for (int step = 0; step < TILE; step += 32) {
+        int g = step + lane_id();
+        if (GROUPS % TILE != 0 && base + g >= GROUPS) break;
+        if constexpr (kInt8) {
+          Group w[kSpan];
+#pragma unroll
+          for (int s = 0; s < kSpan; ++s)
+            F::unpack(row_of<F>(matrix, min(first + s, height - 1), kWidth), base + g, w[s]);
+          add_groups(sums, w, shared, g, count);
+        } else {
+          float w[kSpan][32];
+#pragma unroll
+          for (int s = 0; s < kSpan; ++s)
+            unpack_floats<F>(row_of<F>(matrix, min(first + s, height - 1), kWidth), base + g, w[s]);
+          add_groups(sums, w, shared, g, count);
+        }
+      }
+    }
+
+#pragma unroll
+    for (int r = 0; r < kBatch; ++r) {
+      if (r > 0 && r >= count) continue;
+      float factor = 1.0f, mine = 0.0f;
+      if constexpr (kBefore == NORM) {
+        float total = across_lanes<MATVEC_WARPS>(warp_squares[r * MATVEC_WARPS + lane_id() % MATVEC_WARPS], Sum());
+        factor = inverse_rms(total, kWidth, eps);
+      }
+#pragma unroll
+      for (int s = 0; s < kSpan; ++s) {
+        float total = across_lanes(sums[r][s], Sum());
+        if (lane_id() == s) mine = total;
+      }
+      if (lane_id() < kSpan && first + lane_id() < height) output(r, first + lane_id(), mine * factor);
+    }
+  }
+};
+
+template <int A, int B>
+constexpr int larger = A > B ? A : B;
+
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;

@@ -1,0 +1,43 @@
+// The Project op for narrow windows: up to three matrices that share an input. Grid: (matrix blocks, row batches).
+// Defines: FORMAT0, FORMAT1, FORMAT2, WIDTH, BATCH, SPAN, BEFORE, FLOAT_ONLY (a router takes no int8).
+#include "matvec.cuh"
+
+template <class F>
+using Part = MatVec<F, WIDTH, BATCH, SPAN, BEFORE, F::quantised && !FLOAT_ONLY>;
+
+KERNEL(MATVEC_THREADS)
+project(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, int height1, int height2,
+        const float* source, float* target, int rows, const float* norm, float eps, float scale, int accumulate) {
+  constexpr int BYTES =
+      larger<Part<FORMAT0>::SHARED_BYTES, larger<Part<FORMAT1>::SHARED_BYTES, Part<FORMAT2>::SHARED_BYTES>>;
+  __shared__ uint4 shared[BYTES / 16];
+  constexpr int STEP = MATVEC_WARPS * SPAN;
+  int blocks0 = (height0 + STEP - 1) / STEP, blocks1 = (height1 + STEP - 1) / STEP, block = blockIdx.x;
+  int part = (block >= blocks0) + (block >= blocks0 + blocks1);
+  block -= part == 0 ? 0 : part == 1 ? blocks0 : blocks0 + blocks1;
+  target += part == 0 ? 0 : part == 1 ? height0 : height0 + height1;
+
+  int first = blockIdx.y * BATCH, stride = height0 + height1 + height2;
+  auto input = [&](int r) { return source + u64(first + r) * (BEFORE == SWIGLU ? 2 * WIDTH : WIDTH); };
+  auto output = [&](int r, int column, float value) {
+    float& cell = target[u64(first + r) * stride + column];
+    cell = accumulate ? fmaf(value, scale, cell) : value * scale;
+  };
+  auto run = [&](auto product) {
+    product.run(reinterpret_cast<u8*>(shared),
+                part == 0   ? matrix0
+                : part == 1 ? matrix1
+                            : matrix2,
+                part == 0   ? height0
+                : part == 1 ? height1
+                            : height2,
+                block, min(BATCH, rows - first), norm, eps, input, output);
+  };
+  if (!same<FORMAT1, FORMAT0> && part == 1) {
+    run(Part<FORMAT1>());
+  } else if (!same<FORMAT2, FORMAT0> && part == 2) {
+    run(Part<FORMAT2>());
+  } else {
+    run(Part<FORMAT0>());
+  }
+}

@@ -1,0 +1,25 @@
+// Makes a wide window's inputs ready for tensor cores: each row as f16, scaled into range, and the factor that undoes
+// that. Grid: rows. Defines: BEFORE.
+#include "experts.cuh"
+
+KERNEL(256)
+to_halves(const float* source, u32* halves, float* factors, int width, const float* norm, float eps, const int* ids,
+          const Placement* placements, int batch) {
+  // With `ids`, rows are (row, choice) pairs, and only those of this batch's experts are ready.
+  if (ids && (ids[blockIdx.x] < 0 || placements[ids[blockIdx.x]].batch != batch)) return;
+  const float* row = source + u64(blockIdx.x) * (BEFORE == SWIGLU ? 2 * width : width);
+  float top = 0.0f, squares = 0.0f, unused = 0.0f;
+  for (int k = 4 * threadIdx.x; k < width; k += 4 * 256)
+    top = fmaxf(top, largest(load_input<BEFORE>(row, k, width, norm, squares)));
+  top = across_block<256>(top, Max());
+  // A power of two, so that scaling rounds nothing: the largest value lands in [2^14, 2^15).
+  float unit = __uint_as_float(__float_as_uint(fmaxf(top, 1e-30f)) & 0x7f800000u) * (1.0f / 16384),
+        inverse = 1.0f / unit;
+  for (int k = 4 * threadIdx.x; k < width; k += 4 * 256) {
+    float4 v = scaled(load_input<BEFORE>(row, k, width, norm, unused), inverse);
+    *reinterpret_cast<uint2*>(halves + (u64(blockIdx.x) * width + k) / 2) = {pack_halves(v.x, v.y),
+                                                                             pack_halves(v.z, v.w)};
+  }
+  if (BEFORE == NORM) unit *= inverse_rms(across_block<256>(squares, Sum()), width, eps);
+  if (threadIdx.x == 0) factors[blockIdx.x] = unit;
+}

@@ -1,0 +1,150 @@
+"""The card's part of the memory plan: context, scratch and hot set, chosen from what is free. Touches no card."""
+
+import logging
+from dataclasses import dataclass
+
+from hotset.backends.base import Capacity
+from hotset.backends.cpu.experts import blob_layout
+from hotset.backends.cuda import sizes
+from hotset.backends.cuda.cards import Card
+from hotset.backends.cuda.launch import blocks
+from hotset.backends.cuda.mailbox import MAX_CHOICES, MAX_EXPERTS
+from hotset.experts.hot_set import SizeClass, share_slots
+from hotset.host.errors import HotsetError
+from hotset.plan import ops
+from hotset.plan.ops import PAGE_TOKENS, Plan
+from hotset.weights.tensor import Tensor
+
+log = logging.getLogger(__name__)
+
+MIB = 1 << 20
+DESKTOP_MARGIN = 768 * MIB  # a full card makes the desktop stutter, and Windows page out hotset's memory
+CODE_BYTES = 64 * MIB  # kernels, graphs and small tables
+CHUNK_ROWS = (2048, 1024, 512, 256)
+OUTPUTS = 32
+KV_SHARE = 1 / 3  # of the room, at most, while that leaves experts off the card
+LEAST_CONTEXT = 2048  # that is chosen unasked
+RING_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class CardLayout:
+    context: int
+    capacity: Capacity
+    margin: int  # bytes left free on purpose
+    dense_bytes: int
+    kv_bytes: int
+    scratch_bytes: int
+    cache_bytes: int
+    cached_experts: int
+    host_bytes: int  # RAM for what is not on the card
+    host_tables: tuple[Tensor, ...]  # embeddings, which the card reads from RAM a row at a time
+
+
+def size_classes(plan: Plan, budget: int) -> list[SizeClass]:
+    """The slots that `budget` bytes give. Each class has room for one row's experts however small the budget is."""
+    if not (layers := plan.expert_layers):
+        return []
+    strides = [blob_layout(op).stride for op in layers]
+    return share_slots(strides, len(layers[0].experts), budget, least=layers[0].ids.width)
+
+
+def slots_bytes(classes: list[SizeClass]) -> int:
+    return sum(len(size_class.slots) * size_class.slot_bytes for size_class in classes)
+
+
+def ring_bytes(plan: Plan) -> int:
+    """Pinned RAM through which everything else reaches the card: one row's experts at least, and one in each half."""
+    least = max((max(op.ids.width, 2) * blob_layout(op).stride for op in plan.expert_layers), default=0)
+    return max(least, min(RING_BYTES, sizes.padded(2 * plan.expert_bytes + MIB)))
+
+
+def plan_card(
+    plan: Plan,
+    card: Card,
+    *,
+    model_context: int,
+    ctx: int | None = None,
+    vram: int | None = None,
+    expert_cache: int | None = None,
+) -> CardLayout:
+    _check_shapes(plan)
+    margin = DESKTOP_MARGIN if vram is None else 0
+    budget = card.free - margin if vram is None else min(card.free, vram - card.driver_bytes)
+    least_cache, full_cache = (slots_bytes(size_classes(plan, size)) for size in (0, 1 << 60))
+    wanted_cache = full_cache if expert_cache is None else slots_bytes(size_classes(plan, expert_cache))
+    dense = sizes.offsets(map(sizes.tensor_bytes, plan.dense_tensors))[-1]
+
+    def capacity(rows: int, context: int) -> Capacity:
+        return Capacity(min(rows, context), OUTPUTS, blocks(context, PAGE_TOKENS))
+
+    def scratch(rows: int, context: int) -> int:
+        return sizes.offsets(sizes.scratch_pieces(plan, capacity(rows, context)))[-1] + CODE_BYTES
+
+    def kv(context: int) -> int:
+        return blocks(context, PAGE_TOKENS) * plan.page_bytes
+
+    longest = ctx or model_context
+    rows = next((rows for rows in CHUNK_ROWS if scratch(rows, longest) <= (budget - dense) / 4), CHUNK_ROWS[-1])
+    room = budget - dense - scratch(rows, longest)
+    tables: tuple[Tensor, ...] = ()
+    if room - kv(longest) < wanted_cache or wanted_cache < full_cache:
+        tables = _untied_embeddings(plan)
+        moved = sum(sizes.padded(table.nbytes) for table in tables)
+        dense, room = dense - moved, room + moved
+
+    def most_context(spend: float) -> int:
+        return max(int(spend), 0) // max(plan.page_bytes, 1) * PAGE_TOKENS
+
+    spend = max(room - wanted_cache, room * KV_SHARE if expert_cache is None else 0)
+    context = ctx or min(model_context, max(most_context(spend), LEAST_CONTEXT))
+    if (short := kv(context) + least_cache - room) > 0:
+        limit = f"--vram allows {vram / MIB:,.0f} MiB" if vram is not None and budget < card.free else None
+        fits = most_context(room - least_cache)
+        raise HotsetError(
+            f"The model does not fit on {card.name}: {limit or f'{card.free / MIB:,.0f} MiB are free'}, and its dense "
+            f"weights ({dense / MIB:,.0f} MiB), scratch and KV for {context:,} tokens ({kv(context) / MIB:,.0f} MiB) "
+            f"need {blocks(short, MIB):,} MiB more. "
+            + (f"Use --ctx {fits} or less" if fits else "Use a smaller model")
+            + ", give it more of the card, or use --device cpu."
+        )
+
+    classes = size_classes(plan, min(wanted_cache, room - kv(context)))
+    cache = slots_bytes(classes)
+    if expert_cache is not None and cache < wanted_cache:
+        log.warning("--expert-cache is cut to %d MiB, which is what the card has room for.", cache // MIB)
+    return CardLayout(
+        context=context,
+        capacity=capacity(rows, context),
+        margin=margin,
+        dense_bytes=dense,
+        kv_bytes=kv(context),
+        scratch_bytes=scratch(rows, context),
+        cache_bytes=cache,
+        cached_experts=sum(len(size_class.slots) for size_class in classes),
+        host_bytes=(full_cache if cache < full_cache else 0) + sum(table.nbytes for table in tables) + ring_bytes(plan),
+        host_tables=tables,
+    )
+
+
+def _untied_embeddings(plan: Plan) -> tuple[Tensor, ...]:
+    multiplied = {weight for op in plan.ops if isinstance(op, ops.Project) for weight in op.weights}
+    return tuple(op.table for op in plan.ops if isinstance(op, ops.Embed) and op.table not in multiplied)
+
+
+def _check_shapes(plan: Plan) -> None:
+    matrices = [tensor for tensor in plan.dense_tensors if len(tensor.shape) > 1]
+    matrices += [matrix for op in plan.expert_layers for matrix in op.experts[0]]
+    faults = [f"{m.name} has rows of {m.shape[1]}, not a multiple of 32" for m in matrices if m.shape[1] % 32]
+    faults += [
+        f"heads are {h.width} wide, not a multiple of 32 up to 256"
+        for h in plan.stores
+        if h.width % 32 or h.width > 256
+    ]
+    for op in plan.expert_layers:
+        if len(op.experts) > MAX_EXPERTS or op.ids.width > MAX_CHOICES:
+            faults.append(
+                f"it chooses {op.ids.width} of {len(op.experts)} experts; the limits are {MAX_CHOICES} and {MAX_EXPERTS}"
+            )
+    if faults:
+        raise HotsetError(f"The card's kernels cannot run this model: {faults[0]}. Use --device cpu.")

@@ -1,0 +1,75 @@
+"""The host's side of experts that are not on the card: their home in RAM, the pool, and the doorbell."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset import _native
+from hotset.backends.cpu.experts import HostExperts, blob_layout
+from hotset.backends.cpu.isa import choose_isa
+from hotset.backends.cuda.device import Device, Mapped, OutOfMemoryError
+from hotset.backends.cuda.mailbox import MAIL, MAX_NARROW
+from hotset.backends.cuda.ring import Ring
+from hotset.host.placement import Placement
+from hotset.plan.ops import Plan
+
+log = logging.getLogger(__name__)
+
+# How long the card waits for the host before it voids the round. Windows resets a card that is stuck for two seconds.
+PATIENCE_SECONDS = 1.0
+
+
+class Offload:
+    def __init__(self, device: Device, plan: Plan, ring: Ring, placement: Placement, isa: str | None) -> None:
+        layers = plan.expert_layers
+        self._device, self._ring = device, ring
+        self.pool = _native.Pool(placement.host, list(placement.workers), list(placement.spare))
+        self.experts = HostExperts(plan, self.pool, choose_isa(isa))
+        self.pinned: list[Mapped] = []  # the first layers' experts; the others' go through the ring
+        self.patience_ns = int(PATIENCE_SECONDS * 1e9)
+
+        # Mail by layer, a line for the void flag, the pool's inputs, its answer, and what wide windows chose.
+        row_bytes = 4 * MAX_NARROW * layers[0].source.width
+        ends = np.cumsum(
+            [len(layers) * MAIL.itemsize, 128, row_bytes, row_bytes, 8 * len(layers) * len(layers[0].experts)]
+        )
+        self.mailbox = device.allocate_mapped(int(ends[-1]))
+        mail, self.voided, self.inputs, self.answer, uses = np.split(self.mailbox.array, ends[:-1])
+        self.mail = mail.view(MAIL)
+        self.uses = uses.view(np.int32).reshape(len(layers), -1, 2)  # [layer, expert, all rows and the last few]
+        regions = (mail, self.voided, self.inputs, self.answer, ring.memory.array)
+        addresses, strides = [region.ctypes.data for region in regions], [blob_layout(op).stride for op in layers]
+        self.doorbell = _native.Doorbell(self.pool, self.experts.native, addresses, layers[0].ids.width, strides)
+
+    def pin(self) -> None:
+        """Pin as many layers as the system allows. Do it last: once it has refused, other allocations may fail too."""
+        try:
+            for blobs in self.experts.layers:
+                self.pinned.append(self._device.pin(blobs))
+        except OutOfMemoryError:
+            log.warning(
+                "Only %d of %d layers' experts could be pinned in RAM. The others reach the card through a staging "
+                "ring, which is slower.",
+                len(self.pinned),
+                len(self.experts.layers),
+            )
+
+    def staged(self, layer: int) -> bool:
+        return layer >= len(self.pinned)
+
+    def source(self, layer: int) -> int:
+        """Where the card reads this layer's pulls."""
+        return (self._ring.memory if self.staged(layer) else self.pinned[layer]).address
+
+    def most_pulls(self, layer: int, stride: int) -> int:
+        return len(self._ring.memory.array) // stride if self.staged(layer) else self.uses.shape[1]
+
+    def address(self, view: NDArray[Any]) -> int:
+        return self.mailbox.address_of(view)
+
+    def close(self) -> None:
+        """After the device, which has this memory pinned."""
+        self.pool.close()
+        self.experts.close()

@@ -1,0 +1,137 @@
+"""The card's expert slots, and the tables through which the hot-set policy steers the dispatch kernel."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from hotset.backends.cpu.experts import blob_layout
+from hotset.backends.cuda import sizes
+from hotset.backends.cuda.device import Device, OutOfMemoryError
+from hotset.backends.cuda.layout import CODE_BYTES, MIB, size_classes, slots_bytes
+from hotset.backends.cuda.mailbox import JOBS_BYTES, MAX_PAIRS
+from hotset.backends.cuda.ring import Bytes, Ring
+from hotset.experts.hot_set import EMPTY, HotSet, SizeClass
+from hotset.plan.ops import Expert, Experts, Plan
+
+log = logging.getLogger(__name__)
+
+_READERS = 8
+
+
+class Slots:
+    """Between rounds `hot_set.owner` and the card's own tables agree: the dispatch kernel writes both."""
+
+    def __init__(self, device: Device, plan: Plan, budget: int) -> None:
+        self._device, self._layers = device, plan.expert_layers
+        self.experts, self.top_k = len(self._layers[0].experts), self._layers[0].ids.width
+        classes, base = _allocate(device, plan, budget)
+        keys, slots = len(self._layers) * self.experts, classes[-1].slots.stop
+        self.complete = slots == keys
+        self._class_of = {layer: index for index, each in enumerate(classes) for layer in each.layers}
+        self._origins = []  # by class, where slot 0 would be
+        for each in classes:
+            self._origins.append(base - each.slots.start * each.slot_bytes)
+            base += len(each.slots) * each.slot_bytes
+
+        mirror = device.allocate_mapped(4 * slots)
+        self.hot_set = HotSet(classes, self.experts, mirror.array.view(np.int32))
+        self.jobs, self.placements = device.allocate(JOBS_BYTES), device.allocate(8 * keys)
+        self.slot_of, self.owner, self.owner_mirror = (
+            device.allocate(4 * keys),
+            device.allocate(4 * slots),
+            mirror.address,
+        )
+
+        # What the policy publishes each round, in one block: scores, pull counts, and by class a cursor and victims.
+        starts = np.cumsum([0, keys, MAX_PAIRS + 1, len(classes), slots]).tolist()
+        self._tables = device.allocate_mapped(4 * starts[-1]).array.view(np.int32)
+        scores, pulls, _, self._victims = np.split(self._tables, starts[1:-1])
+        self._scores, self.pull_counts = scores.view(np.float32), pulls.view(np.float32)
+        self._tables_address = device.allocate(4 * starts[-1])
+        self._table_addresses = [self._tables_address + 4 * start for start in starts]
+
+        self.hot_set.spread()
+        self.send_owners()
+
+    def size_class(self, layer: int) -> SizeClass:
+        return self.hot_set.classes[self._class_of[layer]]
+
+    def address(self, layer: int, slot: int = 0) -> int:
+        return self._origins[self._class_of[layer]] + slot * self.size_class(layer).slot_bytes
+
+    def policy_arguments(self, layer: int, rows: int) -> tuple[int, ...]:
+        """For dispatch: scores, pull counts, victims, their count, and the cursor into them."""
+        scores, pulls, cursors, victims, _ = self._table_addresses
+        each = self.size_class(layer)
+        return (
+            scores,
+            pulls,
+            victims + 4 * each.slots.start,
+            self._victim_count(each, rows),
+            cursors + 4 * self._class_of[layer],
+        )
+
+    def publish(self, rows: int) -> None:
+        self._scores[:] = self.hot_set.scores
+        for each in self.hot_set.classes:
+            count = self._victim_count(each, rows)
+            self._victims[each.slots.start : each.slots.start + count] = self.hot_set.victims(each, count)
+        self._device.upload(self._tables_address, self._tables)
+
+    def send_owners(self) -> None:
+        """After Python has changed `hot_set.owner`."""
+        self._device.upload(self.slot_of, self.hot_set.slot_table())
+        self._device.upload(self.owner, self.hot_set.owner.copy())
+
+    def clear(self) -> None:
+        self.hot_set.owner[:] = EMPTY
+        self.send_owners()
+
+    def fill(self, ring: Ring, blobs: list[Bytes] | None) -> None:
+        """Bring in the experts that `spread` chose, from each layer's blobs in RAM or else from the file."""
+        with ThreadPoolExecutor(_READERS) as threads:
+            for op, slots in zip(self._layers, self.hot_set.slot_table(), strict=True):
+                stride, count = self.size_class(op.layer).slot_bytes, int((slots != EMPTY).sum())
+                target = self.address(op.layer, int(slots[0]))
+                if blobs is None:
+                    ring.send(target, count * stride, partial(_read_blobs, threads, op, stride), unit=stride)
+                else:
+                    ring.send_array(target, blobs[op.layer][: count * stride])
+
+    def _victim_count(self, size_class: SizeClass, rows: int) -> int:
+        """Enough for a round in which nothing hits, or all slots. The kernel goes round the list again if need be."""
+        return min(len(size_class.slots), len(size_class.layers) * min(self.experts, rows * self.top_k))
+
+
+def _read_blobs(threads: ThreadPoolExecutor, op: Experts, stride: int, piece: Bytes, start: int) -> None:
+    starts = blob_layout(op)
+
+    def read(expert: Expert, blob: Bytes) -> None:
+        for matrix, offset in zip(expert, starts, strict=False):
+            matrix.read_into(blob[offset : offset + matrix.nbytes])
+
+    list(threads.map(read, op.experts[start // stride :], piece.reshape(-1, stride)))
+
+
+def _allocate(device: Device, plan: Plan, budget: int) -> tuple[list[SizeClass], int]:
+    """As much of the budget as the card gives, less the room that kernels and graphs will need."""
+    planned, least = (slots_bytes(size_classes(plan, size)) for size in (budget, 0))
+    reserved = device.allocate(CODE_BYTES)
+    while True:
+        classes = size_classes(plan, budget)
+        size = slots_bytes(classes)
+        try:
+            base = device.allocate(sizes.padded(size))
+            break
+        except OutOfMemoryError:
+            if size == least:
+                raise
+            budget = min(budget, size) * 7 // 8
+    device.free(reserved)
+    if size < planned:
+        log.warning(
+            "The card had less room than it reported: the hot set is %d MiB, not %d.", size // MIB, planned // MIB
+        )
+    return classes, base

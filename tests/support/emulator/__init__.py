@@ -1,0 +1,156 @@
+"""A card played by CPU threads, running the real kernels' source. It lets a machine with no GPU test the CUDA backend's
+logic, the doorbell included. It says nothing about speed or about a real card's memory order.
+"""
+
+import ctypes
+import hashlib
+import mmap
+import platform
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from hotset.backends.cuda.cards import Card
+from hotset.backends.cuda.device import Mapped, Stream
+from hotset.backends.cuda.launch import SOURCES
+
+HERE = Path(__file__).parent
+CARD = Card(0, "an emulated card", 86, free=8 << 30, total=8 << 30, processors=1)
+
+
+@cache
+def _folder():
+    if platform.machine() != "x86_64" or " avx2 " not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("the emulated card needs an x86-64 processor with AVX2")
+    sources = [path for folder in (SOURCES, HERE) for path in sorted(folder.iterdir()) if path.is_file()]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    folder = HERE.parents[2] / "build" / "emulator" / digest
+    folder.mkdir(parents=True, exist_ok=True)
+    ctypes.CDLL(_build(folder / "fibres.so", "-O2", HERE / "fibres.cpp"), ctypes.RTLD_GLOBAL)
+    return folder
+
+
+def _build(library, *arguments):
+    if not library.exists():
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            flags = ["-std=c++20", "-shared", "-fPIC", "-march=x86-64-v3", "-ffp-contract=off", "-fno-strict-aliasing"]
+            subprocess.run(["c++", *flags, *arguments, "-o", f"{scratch}/out.so"], check=True)
+            Path(scratch, "out.so").replace(library)
+    return library
+
+
+@cache
+def _library(kernel):
+    # Like a card, it stops at a misaligned access.
+    flags = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", *kernel.flags]
+    flags += [f"-DNAME={kernel.name}", f'-DSOURCE="{SOURCES / kernel.name}.cu"', HERE / "entry.cpp"]
+    name = "-".join([kernel.name, *(str(value) for _, value in kernel.defines)])
+    library = ctypes.CDLL(_build(_folder() / f"{name}.so", *flags))
+    library.parameter_kinds.restype = ctypes.c_char_p
+    return library
+
+
+class EmulatedDevice:
+    def __init__(self):
+        self.allocations, self._pinned, self._loaded = {}, [], {}
+        self._streams = [ThreadPoolExecutor(1) for _ in Stream]
+        self._queued = []
+
+    def allocate(self, size):
+        array = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+        self.allocations[array.ctypes.data] = array
+        return array.ctypes.data
+
+    def free(self, address):
+        del self.allocations[address]
+
+    def allocate_mapped(self, size):
+        return self._map(np.frombuffer(mmap.mmap(-1, size), np.uint8))
+
+    def pin(self, array):
+        assert array.ctypes.data % mmap.PAGESIZE == array.nbytes % mmap.PAGESIZE == 0
+        return self._map(array)
+
+    def upload(self, target, source, stream=Stream.COMPUTE):
+        self._check(target, source.nbytes)
+        if not any(np.may_share_memory(source, pinned) for pinned in self._pinned):
+            source = source.copy()
+        self._queue(stream, lambda: ctypes.memmove(target, source.ctypes.data, source.nbytes))
+
+    def download(self, target, source):
+        self._check(source, target.nbytes)
+        self._queue(Stream.COMPUTE, ctypes.memmove, target.ctypes.data, source, target.nbytes).result()
+
+    def copy(self, target, source, size):
+        self._check(target, size)
+        self._queue(Stream.COMPUTE, ctypes.memmove, target, source, size)
+
+    def prepare(self, kernels):
+        """Compiles nothing: a test uses few of them."""
+
+    def load(self, kernels):
+        if missing := list({kernel for kernel in kernels if kernel not in self._loaded}):
+            _folder()
+            with ThreadPoolExecutor(2) as threads:
+                self._loaded.update(zip(missing, threads.map(_library, missing), strict=True))
+
+    def launch(self, launch):
+        self.replay(self.capture([launch]))
+
+    def capture(self, launches):
+        graph = []
+        for launch in launches:
+            library = self._loaded[launch.kernel]
+            kinds = "".join("f" if isinstance(argument, float) else "i" for argument in launch.arguments)
+            assert kinds == library.parameter_kinds().decode(), launch.kernel
+            assert min(launch.grid3) > 0
+            assert max(launch.grid3[1:]) < 1 << 16
+            graph.append((library.launch, (ctypes.c_uint32 * 4)(*launch.grid3, launch.threads), launch.cells()))
+        return graph
+
+    def replay(self, graph):
+        self._queue(Stream.COMPUTE, lambda: [function(shape, cells) for function, shape, cells in graph])
+
+    def event(self):
+        return SimpleNamespace(reached=None)
+
+    def record(self, event, stream=Stream.COMPUTE):
+        event.reached = self._queue(stream, time.perf_counter)
+
+    def order_after(self, event, stream=Stream.COMPUTE):
+        if event.reached:
+            self._queue(stream, event.reached.result)
+
+    def await_event(self, event):
+        if event.reached:
+            event.reached.result()
+
+    def seconds_between(self, first, second):
+        return second.reached.result() - first.reached.result()
+
+    def finish(self):
+        while self._queued:
+            self._queued.pop().result()
+
+    def close(self):
+        for stream in self._streams:
+            stream.shutdown()
+        self.allocations.clear()
+
+    def _map(self, array):
+        self._pinned.append(array)
+        return Mapped(array, array.ctypes.data)
+
+    def _queue(self, stream, function, *arguments):
+        self._queued.append(self._streams[stream].submit(function, *arguments))
+        return self._queued[-1]
+
+    def _check(self, address, size):
+        assert any(0 <= address - start <= len(array) - size for start, array in self.allocations.items())
