@@ -6,6 +6,7 @@ the llama.cpp arm that decodes fastest. With --peer and --model given, nothing i
 """
 
 import json
+import math
 import os
 import shlex
 import statistics
@@ -64,14 +65,14 @@ def watching_vram(run: Run) -> Iterator[None]:
     query = ["nvidia-smi", "--query-gpu=index,memory.used", "--format=csv,noheader,nounits"]
     before = dict(line.split(",") for line in output_of(*query).splitlines())
     with TemporaryFile("w+") as log:
-        with subprocess.Popen([*query, "--loop-ms=200"], stdout=log) as poller:
+        with subprocess.Popen(["stdbuf", "--output=L", *query, "--loop-ms=200"], stdout=log) as poller:
             try:
                 yield
             finally:
                 poller.terminate()
         log.seek(0)
         samples = [line.split(",") for line in log if line.endswith("\n")]
-    run["vram"] = max(int(used) - int(before[card]) for card, used in samples)
+    run["vram"] = max((int(used) - int(before[card]) for card, used in samples), default=math.nan)
 
 
 def time_server(command: str, args: Namespace) -> Run:
