@@ -69,6 +69,10 @@ def test_missing_closing_tags_are_recovered():
         ({"$ref": "#/properties/other"}, "12", "12"),
         ({"$ref": "#/properties/key"}, "12", 12),
         ({}, "plain words", "plain words"),
+        ({}, "1, 2", "1, 2"),
+        ({}, "[1,2]", [1, 2]),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "array"}, '["\\ud800"]', ["\ufffd"]),
     ],
 )
 def test_xml_values_are_typed_by_the_schema(schema, written, value):

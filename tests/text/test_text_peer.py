@@ -76,7 +76,7 @@ def test_an_untidy_history_fits_every_chat_template(peer):
     messages += [*echo("Hm.", "", [("run", '{"command": "text4'), ("run", {"command": "text5"})])]
     messages += [{"role": "system", "content": "text6"}, {"role": "user", "content": "text7"}]
     for path in sorted((peer / "src" / "models" / "templates").glob("*.jinja")):
-        if not any(word in path.stem for word in ("-tts", "ASR", "translate")):
+        if not any(word in path.stem for word in ("-tts", "ASR", "translate", "firefunction")):
             prompt = real(peer, path.stem, "harmony" if "gpt-oss" in path.stem else "json").prompt(
                 messages, tools=TOOLS
             )

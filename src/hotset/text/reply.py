@@ -23,7 +23,7 @@ from hotset.text.style import (
     Style,
     Tag,
 )
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.tokenizer import Tokenizer, without_surrogates
 from hotset.text.tools import Tool, missing_closers, parse_arguments, parse_json_calls, parse_xml_calls
 
 
@@ -155,7 +155,8 @@ class ReplyParser(ABC):
     def _call(self, calls: Sequence[ToolCall]) -> None:
         self._flush_answer(keep_space=self._style.kind == "granite" and not self.calls)
         for call in calls:
-            self.calls.append(Call(len(self.calls), f"call_{os.urandom(12).hex()}", call.name, call.arguments))
+            name, arguments = map(without_surrogates, (call.name, call.arguments))  # from escapes in its JSON
+            self.calls.append(Call(len(self.calls), f"call_{os.urandom(12).hex()}", name, arguments))
             self._events.append(self.calls[-1])
 
 

@@ -142,10 +142,10 @@ def _as_written(arguments: Any, text: str) -> str:
     for match in _ARGUMENTS.finditer(text):
         try:
             value, end = _STRICT.raw_decode(text, match.end())
+            if dump(value) == dump(arguments):
+                return text[match.end() : end]
         except (ValueError, RecursionError):
             break
-        if dump(value) == dump(arguments):
-            return text[match.end() : end]
     return dump(arguments)
 
 
@@ -229,10 +229,11 @@ def _typed(text: str, types: set[str]) -> Any:
     """A value that is not what its schema asks for stays a string, for the client to judge."""
     if types == {"string"}:
         return text
+    may_be_text = not types or "string" in types
     try:
         value = _recover(text, whole=False)
-    except ValueError:
-        return text
-    if isinstance(value, str) and (not types or "string" in types):
+        if may_be_text and (isinstance(value, str) or (str(value) != text and value != _STRICT.decode(text))):
+            return text
+    except (ValueError, RecursionError):
         return text
     return value if not types or types & _JSON_TYPES[type(value)] else text
