@@ -69,7 +69,7 @@ def check_experts(backends, op, random, rows, outliers=False):
 @pytest.mark.parametrize(
     ("formats", "hidden", "width"),
     [
-        *(((name,) * 3, 256, 512) for name in FORMATS),
+        *(((name,) * 3, 256, 512) for name in list(FORMATS)[:8]),
         (("Q4_K", "Q5_K", "Q8_0"), 256, 96),
         (("Q4_0", "F16", "F32"), 96, 21),
         (("F32", "BF16", "Q6_K"), 35, 256),

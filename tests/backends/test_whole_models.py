@@ -23,7 +23,7 @@ def tiny_plan(folder, family, **options):
 
 
 def every_format():
-    names = itertools.cycle(FORMATS)
+    names = itertools.cycle(list(FORMATS)[:8])
     return lambda _: next(names)
 
 

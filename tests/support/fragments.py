@@ -9,12 +9,12 @@ from hotset.plan.ops import PAGE_TOKENS, Buffer, Plan
 from hotset.plan.window import Window, greedy_draws
 from hotset.weights.formats import FORMATS
 from hotset.weights.tensor import Tensor
+from support.blocks import extreme_rows, like
 from support.quantise import quantise
 
 ROUNDING = 2.0**-24  # of one float32 operation
 
-# Where a block's f16 factors lie. Any bytes at all are valid in the rest of it.
-FACTORS = {"Q8_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+WITH_KERNELS = list(FORMATS)[:8]
 
 
 class Tensors:
@@ -37,22 +37,11 @@ class Tensors:
 
     def matrix(self, rows, columns, format_name="F32"):
         """Keeps the size of what it multiplies."""
-        return self.of(self.random.standard_normal((rows, columns)) / np.sqrt(columns), format_name)
+        floats = self.random.standard_normal((rows, columns)) / np.sqrt(columns)
+        return self.stored(like(floats, format_name), format_name)
 
     def extreme(self, rows, columns, format_name):
-        """Random bytes, and rows of one byte throughout, under factors of every size, sign and kind."""
-        factors = np.array([0, 6e-8, -3e-6, 1e-3, -0.5, 1, 65504, -65504], np.float16)
-        if format_name not in FACTORS:
-            values = self.random.choice(factors, (rows, 1)) * self.random.uniform(-1, 1, (rows, columns))
-            return self.of(values, format_name)
-        kind = FORMATS[format_name]
-        blocks = self.random.integers(0, 256, (rows, columns // kind.block, kind.block_bytes), np.uint8)
-        blocks[::2] = np.resize([0xFF, 0x80, 0x7F, 0x00], len(blocks[::2]))[:, None, None]
-        for offset in FACTORS[format_name]:
-            chosen = self.random.choice(factors, (*blocks.shape[:2], 1))
-            chosen[::2] = 1
-            blocks[..., offset : offset + 2] = chosen.view(np.uint8)
-        return self.stored(blocks.reshape(rows, -1), format_name)
+        return self.stored(extreme_rows(self.random, rows, columns, format_name), format_name)
 
     def norm(self, width):
         return ops.Norm(self.of(self.random.uniform(0.5, 1.5, width)), 1e-5)

@@ -1,4 +1,4 @@
-"""Floats to any of the weight formats. The `gguf` package cannot write K-quants, so plain ones are here."""
+"""Floats to the formats in ENCODED. The `gguf` package cannot write K-quants, so plain ones are here."""
 
 import gguf
 import numpy as np
@@ -56,3 +56,4 @@ K_QUANTS = {
     "Q5_K": lambda blocks: _with_minimum(blocks, 5),
     "Q6_K": _q6_k,
 }
+ENCODED = {"F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4", *K_QUANTS}

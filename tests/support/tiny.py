@@ -9,7 +9,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from support.quantise import quantise
+from hotset.weights.formats import FORMATS
+from support.blocks import like
 
 FAMILIES = ("granitemoe", "qwen3moe", "llama", "mixtral")
 
@@ -68,7 +69,8 @@ def write_tiny(path, family="qwen3moe", *, formats="F32", seed=0, metadata=None,
         edit(tensors)
     for name, values in tensors.items():
         kind = _format(name, values.shape, formats)
-        writer.add_tensor(name, quantise(values, kind.name), raw_dtype=kind)
+        # As int8, which the writer takes as it is. It would look uint8 up in a table that lacks Q2_0.
+        writer.add_tensor(name, like(values, kind.name).view(np.int8), values.shape, raw_dtype=kind.id)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -82,8 +84,8 @@ def write_hollow(path, family="qwen3moe", *, formats="Q4_K", **shape):
     writer, data_bytes = _writer(path, family, shape, {}, 0), 0
     for name, size in tensor_shapes(family, shape).items():
         kind = _format(name, size, formats)
-        nbytes = math.prod(gguf.quant_shape_to_byte_shape(size, kind))
-        writer.add_tensor_info(name, size, np.dtype(np.float32), nbytes, raw_dtype=kind)
+        nbytes = kind.nbytes(math.prod(size))
+        writer.add_tensor_info(name, size, np.dtype(np.float32), nbytes, raw_dtype=kind.id)
         data_bytes += writer.ggml_pad(nbytes, writer.data_alignment)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -128,8 +130,8 @@ def _draw(name, size, seed):
 
 def _format(name, size, formats):
     if len(size) == 1 or "ffn_gate_inp" in name:
-        return gguf.GGMLQuantizationType.F32
-    return gguf.GGMLQuantizationType[formats(name) if callable(formats) else formats]
+        return FORMATS["F32"]
+    return FORMATS[formats(name) if callable(formats) else formats]
 
 
 def _writer(path, family, shape, metadata, shard_tensors):

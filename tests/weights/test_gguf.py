@@ -50,12 +50,13 @@ def shards(tmp_path):
 
 
 def test_agrees_with_the_gguf_package(tmp_path):
-    names = iter(list(FORMATS) * 3)
-    path = write_tiny(tmp_path / "m.gguf", formats=lambda _: next(names), layers=1, experts=2, metadata={"x": -3})
+    known = [name for name in FORMATS if name != "Q2_0"]  # which that package cannot open
+    names = iter(known * 3)
+    path = write_tiny(tmp_path / "m.gguf", formats=lambda _: next(names), layers=3, experts=2, metadata={"x": -3})
     ours, theirs = ModelFile.open(path), gguf.GGUFReader(path)
     plain = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in ours.metadata.items()}
     assert plain == {name: field.contents() for name, field in theirs.fields.items() if not name.startswith("GGUF.")}
-    assert {tensor.format.name for tensor in ours.tensors.values()} == set(FORMATS)
+    assert {tensor.format.name for tensor in ours.tensors.values()} == set(known)
     for tensor, other in zip(ours.tensors.values(), theirs.tensors, strict=True):
         assert (tensor.name, tensor.shape, tensor.format.id) == (
             other.name,
@@ -110,7 +111,7 @@ def test_version_2_and_a_wider_alignment(tmp_path):
         (raw([], [entry(shape=(1,) * 5)]), "5 dimensions"),
         (raw([], [entry(shape=(0, 4))]), "cannot hold"),
         (raw([], [entry(shape=(128, 2), kind=12)]), "Q4_K cannot hold"),
-        (raw([], [entry(shape=(256,), kind=18)]), "'t' is in format IQ3_XXS.*Q8_0"),
+        (raw([], [entry(shape=(256,), kind=34)]), "'t' is in format TQ1_0.*Q8_0"),
         (raw([], [entry(kind=142)]), "'t' is in unknown format 142"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
