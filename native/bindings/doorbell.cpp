@@ -35,7 +35,7 @@ void bind_doorbell(nb::module_& module) {
       .def("__init__", construct, "pool"_a, "experts"_a, "mailbox"_a, "top_k"_a, "strides"_a, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
       .def_prop_ro_static("MAIL_BYTES", [](nb::handle) { return sizeof(Mail); })
-      .def("serve", serve, "round"_a, "rows"_a, "first"_a, "stop"_a, "patience_ns"_a,
+      .def("serve", serve, "number"_a, "rows"_a, "first"_a, "stop"_a, "patience_ns"_a,
            nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -104,5 +104,7 @@ class Doorbell:
     def __init__(
         self, pool: Pool, experts: Experts, mailbox: Sequence[int], top_k: int, strides: Sequence[int]
     ) -> None: ...
-    def serve(self, round: int, rows: int, first: int, stop: int, patience_ns: int) -> tuple[bool, float, float, float]:
+    def serve(
+        self, number: int, rows: int, first: int, stop: int, patience_ns: int
+    ) -> tuple[bool, float, float, float]:
         """Whether the round stands, and the seconds spent waiting, computing and staging."""

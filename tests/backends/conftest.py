@@ -1,4 +1,4 @@
-"""The backends under test. A test that takes `make_backend` runs on each of them."""
+"""The backends under test. A test that takes `make_backend` runs on each instruction set; cuda/ has the card's."""
 
 from contextlib import ExitStack
 
@@ -7,6 +7,7 @@ import pytest
 from hotset.backends.cpu import CpuBackend, available_isas
 from hotset.backends.cpu.isa import ISAS
 from hotset.host.placement import Placement
+from support.cards import open_cuda
 from support.fragments import Tensors
 
 
@@ -27,13 +28,10 @@ def _maker(build, name):
         yield make
 
 
-BUILDERS = dict.fromkeys(ISAS, _cpu)
-
-
-@pytest.fixture(params=BUILDERS)
+@pytest.fixture(params=ISAS)
 def make_backend(request):
-    """A function from a plan and a capacity to a backend, which is closed after the test."""
-    yield from _maker(BUILDERS[request.param], request.param)
+    """A function from a plan and a capacity to a backend, which is closed after the test. "real" is a card."""
+    yield from _maker(_cpu if request.param in ISAS else open_cuda, request.param)
 
 
 @pytest.fixture(params=ISAS)

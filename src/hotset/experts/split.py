@@ -36,7 +36,7 @@ def balanced_pulls(share: float, most: int) -> NDArray[np.float64]:
     misses = np.arange(most + 1)
     below = np.floor(misses * share)
     best = below + ((below + 1) * (1 - share) < (misses - below) * share)
-    return np.clip(best, LEAST_PULLED * misses, MOST_PULLED * misses)
+    return np.asarray(np.clip(best, LEAST_PULLED * misses, MOST_PULLED * misses))
 
 
 def streaming_pays(rows: int, narrow: int, used_share: float, link_share: float) -> bool:

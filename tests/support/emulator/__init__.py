@@ -19,7 +19,7 @@ import pytest
 
 from hotset.backends.cuda.cards import Card
 from hotset.backends.cuda.device import Mapped, Stream
-from hotset.backends.cuda.launch import SOURCES
+from hotset.backends.cuda.launch import SOURCES, codebooks_header
 
 HERE = Path(__file__).parent
 CARD = Card(0, "an emulated card", 86, free=8 << 30, total=8 << 30, processors=1)
@@ -33,6 +33,7 @@ def _folder():
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     folder = HERE.parents[2] / "build" / "emulator" / digest
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / "codebooks.h").write_text(codebooks_header())
     ctypes.CDLL(_build(folder / "fibres.so", "-O2", HERE / "fibres.cpp"), ctypes.RTLD_GLOBAL)
     return folder
 
@@ -49,8 +50,8 @@ def _build(library, *arguments):
 @cache
 def _library(kernel):
     # Like a card, it stops at a misaligned access.
-    flags = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", *kernel.flags]
-    flags += [f"-DNAME={kernel.name}", f'-DSOURCE="{SOURCES / kernel.name}.cu"', HERE / "entry.cpp"]
+    flags = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{_folder()}"]
+    flags += [*kernel.flags, f"-DNAME={kernel.name}", f'-DSOURCE="{SOURCES / kernel.name}.cu"', HERE / "entry.cpp"]
     name = "-".join([kernel.name, *(str(value) for _, value in kernel.defines)])
     library = ctypes.CDLL(_build(_folder() / f"{name}.so", *flags))
     library.parameter_kinds.restype = ctypes.c_char_p

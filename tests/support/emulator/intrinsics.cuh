@@ -3,6 +3,7 @@
 #pragma once
 
 #define DEVICE inline __attribute__((always_inline))
+#define TABLE alignas(16) static const
 #define KERNEL(threads) static void
 #define __shared__ static thread_local
 
@@ -54,6 +55,7 @@ DEVICE float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits);
 DEVICE u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE int __float2int_rn(float value) { return value == value ? int(rintf(value)) : 0; }
 DEVICE u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return (u64(high) << 32 | low) >> shift % 32; }
+DEVICE int __popc(u32 bits) { return __builtin_popcount(bits); }
 DEVICE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 DEVICE int atomicAdd(int* cell, int amount) { return (*cell += amount) - amount; }
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 from platformdirs import user_cache_path
 
-from hotset.backends.cuda.launch import SOURCES, Kernel
+from hotset.backends.cuda.launch import SOURCES, Kernel, codebooks_header
 from hotset.host.errors import HotsetError
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _DIGEST_BYTES = 32
 
 def compile_kernel(kernel: Kernel, capability: int, *more_options: str) -> tuple[bytes, str]:
     """The cubin, and the compiler's log."""
-    sources = _sources()
+    sources = _sources() | {b"codebooks.h": codebooks_header().encode()}
     file, names = f"{kernel.name}.cu".encode(), list(sources)
     _, program = nvrtc.nvrtcCreateProgram(sources[file], file, len(names), list(sources.values()), names)
     try:
@@ -49,6 +49,7 @@ def cubins(kernels: Iterable[Kernel], capability: int) -> dict[Kernel, bytes]:
     paths = {kernel: _cache_path(kernel, capability) for kernel in kernels}
     images = {kernel: image for kernel, path in paths.items() if (image := _load(path))}
     if missing := [kernel for kernel in paths if kernel not in images]:
+        codebooks_header()  # once, before the threads ask for it
         log.info("Compiling %d kernels for this card and model; later runs reuse them.", len(missing))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
             compiled = threads.map(lambda kernel: compile_kernel(kernel, capability)[0], missing)

@@ -37,7 +37,7 @@ class Mapped:
 
 
 class Device(Protocol):
-    """Belongs to the thread that opened it. Work is queued on a stream; memory starts as zeros and lives until `close`."""
+    """Belongs to the thread that opened it. Work is queued on a stream. Memory is zeros, and lives until `close`."""
 
     def allocate(self, size: int) -> int: ...
     def free(self, address: int) -> None: ...

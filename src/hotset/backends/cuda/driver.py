@@ -76,7 +76,7 @@ class Driver:
 
     def allocate_mapped(self, size: int) -> Mapped:
         address = self._own(int(_call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP)), cu.cuMemFreeHost)
-        array = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        array = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
         array[:] = 0
         return self._mapped(array)
 

@@ -46,8 +46,8 @@ def narrow_launches(op: Experts, at: Storage, shape: Shape, slots: Slots, offloa
 
     span = span_for(hidden * top_k, (down,))
     variant = kernel("experts_down", FORMAT=down.format.name, WIDTH=width, BATCH=batch, SPAN=span)
-    arguments = (slots.jobs, slots.address(layer) + blob.down, blob.stride, hidden, inner, results)
-    yield Launch(variant, (blocks(hidden, MATVEC_WARPS * span), jobs), MATVEC_THREADS, arguments)
+    downs = (slots.jobs, slots.address(layer) + blob.down, blob.stride, hidden, inner, results)
+    yield Launch(variant, (blocks(hidden, MATVEC_WARPS * span), jobs), MATVEC_THREADS, downs)
     yield _sum(op, at, rows, slots.jobs + CARD_IDS_OFFSET, slots.jobs, *ringing, answer, voided, patience)
 
 

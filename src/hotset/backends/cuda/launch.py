@@ -2,7 +2,10 @@
 
 import struct
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+
+from hotset.weights.codebooks import CODEBOOKS, codebook
 
 SOURCES = Path(__file__).parent / "kernels"
 
@@ -39,6 +42,13 @@ class Launch:
         return struct.pack(
             "<" + "".join("f4x" if isinstance(a, float) else "q" for a in self.arguments), *self.arguments
         )
+
+
+@cache
+def codebooks_header() -> str:
+    """The text of codebooks.h: each table as words of four values. A kernel keeps only those that it reads."""
+    tables = {name: ",".join(map(hex, codebook(name).ravel().view("<u4").tolist())) for name in CODEBOOKS.values()}
+    return "".join(f"TABLE u32 {name}_BOOK[] = {{{words}}};\n" for name, words in tables.items())
 
 
 def blocks(items: int, each: int) -> int:

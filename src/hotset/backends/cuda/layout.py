@@ -143,8 +143,7 @@ def _check_shapes(plan: Plan) -> None:
     ]
     for op in plan.expert_layers:
         if len(op.experts) > MAX_EXPERTS or op.ids.width > MAX_CHOICES:
-            faults.append(
-                f"it chooses {op.ids.width} of {len(op.experts)} experts; the limits are {MAX_CHOICES} and {MAX_EXPERTS}"
-            )
+            limits = f"{MAX_CHOICES} and {MAX_EXPERTS}"
+            faults.append(f"it chooses {op.ids.width} of {len(op.experts)} experts; the limits are {limits}")
     if faults:
         raise HotsetError(f"The card's kernels cannot run this model: {faults[0]}. Use --device cpu.")

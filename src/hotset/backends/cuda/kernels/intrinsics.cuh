@@ -2,6 +2,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#define TABLE static __device__ __align__(16) const
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 
 using u8 = unsigned char;

@@ -48,7 +48,13 @@ struct MatVec {
     int low = dot4(w.codes[0], a.x, dot4(w.codes[1], a.y, dot4(w.codes[2], a.z, dot4(w.codes[3], a.w, 0))));
     int high = dot4(w.codes[4], b.x, dot4(w.codes[5], b.y, dot4(w.codes[6], b.z, dot4(w.codes[7], b.w, 0))));
     float dot = F::two_scales ? fmaf(w.scale[0], low, w.scale[1] * high) : w.scale[0] * (low + high);
-    if constexpr (F::has_offset) dot = fmaf(-w.offset, x.y, dot);
+    if constexpr (F::has_offset && F::two_scales) {
+      constexpr u32 ONES = 0x01010101u;
+      float first = dot4(ONES, a.x, dot4(ONES, a.y, dot4(ONES, a.z, dot4(ONES, a.w, 0))));
+      dot = fmaf(-w.offset[0], first, fmaf(-w.offset[1], x.y - first, dot));
+    } else if constexpr (F::has_offset) {
+      dot = fmaf(-w.offset[0], x.y, dot);
+    }
     return fmaf(dot, x.x, sum);
   }
 

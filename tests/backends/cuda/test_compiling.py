@@ -1,0 +1,57 @@
+"""Every kernel compiles for every supported generation of card, with no toolkit, and fits its shared memory."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from hotset.backends.base import Capacity
+from hotset.backends.cuda.launch import SOURCES, kernel
+from hotset.models import load_model
+from hotset.weights.formats import FORMATS
+from hotset.weights.gguf import ModelFile
+from support.cards import open_cuda
+from support.tiny import QWEN3_30B, write_hollow
+
+compiler = pytest.importorskip("hotset.backends.cuda.compiler", reason="the `cuda` extra is not installed")
+
+# Bytes that a block may have. Each generation allows more, but only as dynamic shared memory, which no kernel uses.
+SHARED_LIMITS = dict.fromkeys([75, 86, 90, 120], 48 << 10)
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """The widest variants that a 30B model needs, and each format's unpacking."""
+    shape = QWEN3_30B | {"layers": 1, "experts": 16, "vocabulary": 320}
+    plan = load_model(ModelFile.open(write_hollow(tmp_path_factory.mktemp("kernels") / "30b.gguf", **shape))).plan
+    with closing(open_cuda("emulated", plan, Capacity(rows=16, outputs=8, pages=1), cached=0.5)) as backend:
+        widest = {each for each in backend.kernels() if dict(each.defines).get("BATCH", 8) == 8}
+    return widest | {kernel("embed", FORMAT=name) for name in FORMATS}
+
+
+def test_no_kernel_is_left_out(kernels):
+    assert {each.name for each in kernels} == {path.stem for path in SOURCES.glob("*.cu")}
+
+
+@pytest.mark.parametrize("capability", SHARED_LIMITS)
+def test_kernels_compile_and_fit(kernels, capability):
+    with ThreadPoolExecutor(2) as threads:
+        built = threads.map(lambda each: compiler.compile_kernel(each, capability, "--ptxas-options=-v"), kernels)
+        for each, (image, report) in zip(kernels, built, strict=True):
+            assert image.startswith(b"\x7fELF")
+            assert "registers" in report
+            shared = re.search(r"(\d+) bytes smem", report)
+            assert not shared or int(shared[1]) <= SHARED_LIMITS[capability], each
+
+
+def test_a_damaged_cached_kernel_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    wanted = [kernel("select_rows")]
+    first = compiler.cubins(wanted, 86)
+    [path] = tmp_path.rglob("select_rows-*")
+    with monkeypatch.context() as patch:
+        patch.delattr(compiler, "compile_kernel")
+        assert compiler.cubins(wanted, 86) == first
+    path.write_bytes(path.read_bytes()[:-9])
+    assert compiler.cubins(wanted, 86) == first

@@ -1,0 +1,100 @@
+"""Choosing a card, and what goes on it."""
+
+from dataclasses import replace
+
+import pytest
+
+from hotset import HotsetError
+from hotset.backends.cuda import cards
+from hotset.backends.cuda.layout import DESKTOP_MARGIN, MIB, plan_card
+from hotset.models import load_model
+from hotset.weights.gguf import ModelFile
+from support.tiny import QWEN3_30B, write_hollow
+
+CARD = cards.Card(0, "a 12 GB card", 86, free=11 << 30, total=12 << 30, processors=28)
+
+
+@pytest.fixture(scope="module")
+def plan_30b(tmp_path_factory):
+    model = load_model(ModelFile.open(write_hollow(tmp_path_factory.mktemp("layout") / "30b.gguf", **QWEN3_30B)))
+    return lambda card=CARD, **options: plan_card(model.plan, card, model_context=model.context, **options)
+
+
+def taken(layout):
+    return layout.dense_bytes + layout.kv_bytes + layout.scratch_bytes + layout.cache_bytes
+
+
+def test_a_30b_model_with_11_gib_free(plan_30b):
+    layout = plan_30b()
+    assert 0 <= CARD.free - DESKTOP_MARGIN - taken(layout) < 4 * MIB
+    assert layout.context >= 32_000
+    assert layout.kv_bytes == layout.context * 48 * 2 * 4 * 128 * 2
+    assert layout.cached_experts > 0.35 * 48 * 128
+    assert layout.capacity.rows == 2048
+    assert layout.host_bytes > 15_552 * MIB
+
+
+def test_a_shorter_context_leaves_room_for_experts(plan_30b):
+    long, short = plan_30b(), plan_30b(ctx=4096)
+    assert short.cache_bytes - long.cache_bytes > 0.99 * (long.kv_bytes - short.kv_bytes)
+
+
+def test_budgets_are_kept(plan_30b):
+    assert plan_30b(expert_cache=3888 * MIB).cached_experts == 48 * 32
+    assert taken(plan_30b(vram=4 << 30)) + CARD.driver_bytes <= 4 << 30
+
+
+def test_on_a_large_card_no_expert_needs_ram(plan_30b):
+    layout = plan_30b(replace(CARD, free=23 << 30))
+    assert (layout.cached_experts, layout.context) == (48 * 128, 40_960)
+    assert layout.host_bytes < 100 * MIB
+
+
+def test_an_expert_cache_that_cannot_fit_is_cut_with_a_warning(plan_30b, caplog):
+    assert taken(plan_30b(expert_cache=14 << 30)) <= CARD.free - DESKTOP_MARGIN
+    assert "--expert-cache is cut" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"vram": 1 << 30}, "--vram allows 1,024 MiB.* smaller model"), ({"ctx": 200_000}, r"Use --ctx \d+ or less")],
+)
+def test_what_cannot_fit_is_refused_with_a_remedy(plan_30b, options, message):
+    with pytest.raises(HotsetError, match=message):
+        plan_30b(**options)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    driver = pytest.importorskip("hotset.backends.cuda.driver", reason="the `cuda` extra is not installed")
+
+    def fit(*found, version=13000, extra=True):
+        monkeypatch.setattr(cards, "_driver_version", lambda: version)
+        monkeypatch.setattr(cards, "_has_extra", lambda: extra)
+        monkeypatch.setattr(driver, "count_cards", lambda: len(found))
+        monkeypatch.setattr(driver, "describe_card", lambda index: replace(CARD, index=index, **found[index]))
+
+    return fit
+
+
+@pytest.mark.parametrize(
+    ("found", "options", "reason"),
+    [
+        ([], {"version": None, "extra": False}, "driver .* is not installed"),
+        ([{}], {"version": 12040}, "too old: it has CUDA 12.4.* 580"),
+        ([{}], {"extra": False}, r"hotset\[cuda\]"),
+        ([], {}, "lists none"),
+        ([{"capability": 61}], {}, "compute capability 6.1"),
+    ],
+)
+def test_the_reason_for_having_no_card(machine, found, options, reason):
+    machine(*found, **options)
+    with pytest.raises(HotsetError, match=reason):
+        cards.choose_card()
+
+
+def test_the_usable_card_with_most_free_memory_is_chosen(machine):
+    machine({"free": 1 << 30}, {"capability": 61, "free": 20 << 30}, {"free": 5 << 30})
+    assert (cards.choose_card().index, cards.choose_card(0).index) == (2, 0)
+    with pytest.raises(HotsetError, match="numbered 0 to 2"):
+        cards.choose_card(3)

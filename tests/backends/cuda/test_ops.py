@@ -1,0 +1,197 @@
+"""Each op on a card against the reference. Up to eight rows take int8 activations, and more take f16 throughout."""
+
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+
+from hotset.backends.reference import swiglu
+from hotset.plan import ops
+from hotset.plan.ops import Buffer
+from hotset.weights.formats import FORMATS
+from support import fragments
+from support.cards import CARDS, open_cuda, row_errors
+from support.fragments import ROUNDING, assert_within, project, results, window_of, with_reference
+
+HALF = 2.0**-11  # the rounding of f16
+real_only = pytest.mark.parametrize("kind", CARDS[1:])  # the emulated card would compile too many kernels
+
+
+@pytest.fixture
+def on_card(kind):
+    """A function from ops and a count of rows to the card's backend and the reference."""
+    with ExitStack() as stack:
+
+        def make(plan_ops, rows, pages=1, **options):
+            def build(plan, capacity):
+                return stack.enter_context(closing(open_cuda(kind, plan, capacity, **options)))
+
+            return with_reference(build, plan_ops, rows, pages)
+
+        yield make
+
+
+def half_error(x, weight):
+    """A bound on x @ weight.T with both rounded to f16, where weights below 2^-14 have a fixed step."""
+    sizes = 2 * HALF * np.abs(weight.floats()).astype(np.float64) + 2.0**-25
+    return fragments.float_error(x, weight) + np.abs(x) @ sizes.T
+
+
+def columns_for(format_name):
+    """An odd number of blocks, and more than a warp takes in one step."""
+    return 5 * 256 if FORMATS[format_name].block == 256 else 19 * 64
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_extreme_codes_and_scales(on_card, kind, tensors, format_name):
+    op = project(tensors.extreme(37, columns_for(format_name), format_name))
+    backends = on_card([op], 8)
+    for rows in (1, 3, 8) if kind == "real" else (1,):
+        x = fragments.exact_activations(tensors.random, rows, op.source.width)
+        assert_within(*results(backends, {op.source: x}, op.target), fragments.float_error(x, op.weights[0]))
+
+
+@real_only
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_products_with_outliers(on_card, tensors, format_name):
+    weight = tensors.matrix(300, columns_for(format_name), format_name)
+    op = project(weight)
+    backends = on_card([op], 150)
+    for rows in (1, 2, 4, 5, 8, 9, 150):
+        x = fragments.hard_activations(tensors.random, rows, op.source.width)
+        bound = (half_error if rows > 8 else fragments.product_error)(x, weight)
+        assert_within(*results(backends, {op.source: x}, op.target), bound)
+
+
+@real_only
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_extreme_weights_in_a_wide_window(on_card, tensors, format_name):
+    """Rows with a weight that f16 cannot hold are past the stated limit."""
+    extreme = tensors.extreme(400, max(FORMATS[format_name].block, 32), format_name)
+    weight = tensors.stored(extreme.read()[np.abs(extreme.floats()).max(1) <= 65504], format_name)
+    op, x = project(weight), fragments.hard_activations(tensors.random, 20, weight.shape[1])
+    assert_within(*results(on_card([op], 20), {op.source: x}, op.target), half_error(x, weight))
+
+
+@real_only
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_embedding_reads_each_tokens_row(on_card, tensors, format_name):
+    columns = columns_for(format_name)
+    op = ops.Embed(tensors.extreme(37, columns, format_name), Buffer("x", columns), 12.0)
+    window = window_of((tensors.random.permutation(37), 0, []), outputs=[])
+    got, expected = results(on_card([op], 37), {}, op.target, window)
+    assert_within(got, expected, 2 * ROUNDING * np.abs(expected).max(1, keepdims=True))
+
+
+@real_only
+@pytest.mark.parametrize("before", [None, "norm", "swiglu"])
+@pytest.mark.parametrize(
+    ("formats", "heights", "columns"),
+    [
+        (("F32", "BF16"), (48, 21), 512),
+        (("Q4_K", "Q8_0", "F16"), (4100, 21, 16), 512),
+        (("Q4_0", "Q6_K", "Q5_K"), (8200, 3, 16), 256),
+        (("Q8_0",), (20,), 14_336),  # staged a piece at a time
+    ],
+)
+def test_a_projection_prepares_joins_scales_and_accumulates(on_card, tensors, formats, heights, columns, before):
+    weights = [tensors.matrix(rows, columns, name) for rows, name in zip(heights, formats, strict=True)]
+    step = {None: None, "norm": tensors.norm(columns), "swiglu": ops.SwiGlu()}[before]
+    op = project(*weights, before=step, scale=-0.5, accumulate=True)
+    backends = on_card([op], 70)
+    for rows in (1, 8, 70):
+        x = fragments.hard_activations(tensors.random, rows, op.source.width)
+        old = tensors.random.standard_normal((rows, op.target.width), np.float32)
+        prepared = x.astype(np.float64)
+        if before == "norm":
+            prepared *= step.weight.floats() / np.sqrt(np.square(prepared).mean(1, keepdims=True) + step.eps)
+        if before == "swiglu":
+            prepared = swiglu(*np.split(prepared, 2, axis=1))
+        errors = [
+            half_error(prepared, each) if rows > 8 else fragments.product_error(prepared, each, 8 * ROUNDING * prepared)
+            for each in weights
+        ]
+        assert_within(*results(backends, {op.source: x, op.target: old}, op.target), 0.5 * np.hstack(errors))
+
+
+@pytest.mark.parametrize("renormalise", [True, False])
+def test_routing_stays_in_float(on_card, tensors, renormalise):
+    buffers = Buffer("normed", 256), Buffer("ids", 10, integer=True), Buffer("weights", 10)
+    op = ops.Route(Buffer("x", 256), tensors.norm(256), tensors.matrix(300, 256), *buffers, renormalise)
+    backends = on_card([op], 12)
+    for rows in (1, 12):
+        x = tensors.random.standard_normal((rows, 256), np.float32)
+        x[1:2] = 0  # every expert ties
+        np.testing.assert_array_equal(*results(backends, {op.source: x}, op.ids))
+        got, normed = (backend.read(op.normed, rows) for backend in backends)
+        assert_within(got, normed, 8 * ROUNDING * np.abs(normed))
+        got, weights = (backend.read(op.weights, rows) for backend in backends)
+        assert_within(got, weights, 4 * fragments.float_error(normed, op.router).max() * weights)
+
+
+@real_only
+@pytest.mark.parametrize("options", [{}, {"cached": 0.25, "pcie_frac": 0.5}], ids=["hits", "misses"])
+@pytest.mark.parametrize("formats", [*((name,) * 3 for name in FORMATS), ("Q4_K", "F16", "Q8_0")], ids="-".join)
+def test_experts(on_card, tensors, formats, options):
+    op = tensors.experts(16, 256, 512, formats, top_k=3, scale=0.7)
+    backends, random = on_card([op], 150, **options), tensors.random
+    for rows, outlier in ((1, 1), (1, 1000), (5, 1), (8, 1000), (150, 1), (150, 1000)):
+        x = random.standard_normal((rows, 256), np.float32)
+        x[:, 5] *= outlier
+        ids = np.array([random.permutation(16)[:3] for _ in range(rows)])
+        ids[1::2, 1] = -1
+        inputs = {op.source: x, op.ids: ids, op.weights: random.uniform(0.1, 1, ids.shape), op.target: 0 * x}
+        # Three roundings of inputs, the last of values that are products: int8 moves those by about 1%.
+        int8 = rows <= 8 and FORMATS[formats[0]].quantised
+        assert row_errors(*results(backends, inputs, op.target)).max() < (0.025 if int8 else 4 * HALF)
+
+
+def attention(queries, kv, width, rope=None, *norms):
+    heads, qkv = ops.Heads(0, queries, kv, width), Buffer("qkv", (queries + 2 * kv) * width)
+    store = ops.RopeStore(qkv, heads, rope or ops.Rope(np.zeros(1, np.float32), adjacent=True), *norms)
+    return store, ops.Attend(qkv, Buffer("y", queries * width), heads, width**-0.5)
+
+
+@real_only
+@pytest.mark.parametrize(("queries", "kv", "width"), [(4, 2, 64), (8, 1, 128), (3, 3, 32), (24, 2, 256), (35, 1, 96)])
+def test_attention_over_chunks_and_scattered_pages(on_card, tensors, queries, kv, width):
+    store, attend = attention(queries, kv, width)
+    backends, pages, start = on_card([store, attend], 1200, pages=80), tensors.random.permutation(80), 0
+    for rows in (1, 1, 37, 210, 6, 1, 1, 8, 1200, 590, 7, 20, 1):  # the last are past one page for each split
+        qkv = tensors.random.standard_normal((rows, store.qkv.width)).astype(np.float16)
+        window = window_of(([0] * rows, start, pages), outputs=[])
+        got, expected = results(backends, {store.qkv: qkv}, attend.target, window)
+        assert_within(got, expected, 4 * HALF)  # the scores' softmax is f16, on values of up to 4 or so
+        start += rows
+
+
+@pytest.mark.parametrize(("adjacent", "pairs", "normed"), [(True, 32, False), (False, 32, True), (False, 8, False)])
+def test_rope_and_head_norms_far_into_a_sequence(on_card, tensors, adjacent, pairs, normed):
+    rope = ops.Rope((1e4 ** -(np.arange(pairs) / pairs)).astype(np.float32), adjacent, 1.1)
+    store, _ = attention(4, 2, 64, rope, *(tensors.norm(64) for _ in range(2 * normed)))
+    qkv = tensors.random.standard_normal((12, store.qkv.width), np.float32)
+    far = window_of(([0] * 12, 131_000, [0, 1, 2] * 1400), outputs=[])
+    got, expected = results(on_card([store], 12, pages=3), {store.qkv: qkv}, store.qkv, far)
+    assert_within(got[:, :256], expected[:, :256], 16 * ROUNDING * np.abs(expected).max())
+
+
+def test_stored_values_clamp_and_scores_far_apart_pick_one(on_card, tensors):
+    store, attend = attention(2, 1, 64)
+    qkv = tensors.random.standard_normal((70, 256)).astype(np.float16).astype(np.float32)
+    qkv[:, :128] *= 2.0**13
+    qkv[:, 200:204] = 1e9, -1e9, 65521, 3 * 2**-25
+    got, expected = results(on_card([store, attend], 70, pages=3), {store.qkv: qkv}, attend.target)
+    assert_within(got, expected, 4 * ROUNDING * np.abs(expected))
+
+
+def test_a_page_can_be_moved(on_card, tensors):
+    store, attend = attention(4, 2, 64)
+    backend, _ = on_card([store, attend], 40, pages=4)
+    qkv = tensors.random.standard_normal((41, store.qkv.width), np.float32)
+    fragments.run_on(backend, {store.qkv: qkv[:40]})
+    (before,) = results([backend], {store.qkv: qkv[40:]}, attend.target, window_of(([0], 40, [0, 1])))
+    for old, new in ((0, 3), (1, 2)):
+        backend.write_page(new, data := backend.read_page(old))
+        backend.write_page(old, np.zeros_like(data))
+    (after,) = results([backend], {store.qkv: qkv[40:]}, attend.target, window_of(([0], 40, [3, 2])))
+    np.testing.assert_array_equal(after, before)
