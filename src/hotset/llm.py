@@ -40,9 +40,16 @@ class LLM:
 
     `model` is a GGUF file, a Hugging Face folder, `org/repo` or `org/repo:QUANT`. The keywords are the command line's
     flags, such as `device="cpu"` or `expert_cache="4G"`. Sampling ones, such as `temperature`, are the calls' defaults.
+    `first_prompt` is anything that `stream` takes. If it cannot be answered, it is refused before any weight is read.
     """
 
-    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        first_prompt: str | Ids | Messages | None = None,
+        **options: Any,
+    ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise HotsetError(f"The model must be a path or a hub name, not {type(model).__name__}.")
         self.config, sampling = split_options(options)
@@ -59,6 +66,8 @@ class LLM:
         self.tokenizer = Tokenizer(self._file)
         if self.config.chat_template is not None:
             _ = self.template  # a broken one is refused before the weights are read
+        if first_prompt is not None:
+            self._any_ids(first_prompt)
         self.engine = Engine(
             partial(devices.open_backend, self.model.plan, self.device, self.config),
             sample.logits,
@@ -99,8 +108,8 @@ class LLM:
 
     def stream(self, prompt: str | Ids | Messages, **sampling: Any) -> Stream:
         """`generate`, or `chat` if given messages, as events with `text` and `tokens`. The last has the `result`."""
-        chat = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        return self._stream(self._chat_ids(prompt) if chat else self._text_ids(prompt), sampling, chat=chat)
+        ids, chat = self._any_ids(prompt)
+        return self._stream(ids, sampling, chat=chat)
 
     def submit(
         self,
@@ -140,6 +149,11 @@ class LLM:
         request = Request(prompt, sampling, self.context, self.tokenizer, sink, **extras)
         self.engine.submit(request)
         return request
+
+    def _any_ids(self, prompt: Any) -> tuple[list[int], bool]:
+        """The ids, and whether they came from messages."""
+        chat = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        return self._chat_ids(prompt) if chat else self._text_ids(prompt), chat
 
     def _chat_ids(self, messages: Any) -> list[int]:
         if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):

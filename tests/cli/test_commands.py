@@ -106,10 +106,12 @@ def test_version(hotset):
         (["run", "x", "--device", "cuda:99"], ["--device cuda:99"]),
         (["run", ""], ["empty"]),
         (["run", "x" * 50, "--raw", "--ctx", "20"], ["tiny.gguf", "50 tokens", "20", "--ctx"]),
+        (["run", "x" * 15, "--ctx", "20"], ["tiny.gguf", "holds 20", "--ctx"]),
         (["serve", "--port", "70000"], ["--port"]),
     ],
 )
-def test_a_mistake_is_one_message(hotset, tiny, arguments, words):
+def test_a_mistake_is_one_message_before_any_weight_is_read(hotset, tiny, monkeypatch, arguments, words):
+    monkeypatch.delattr(Tensor, "read_into")
     status, out, err = hotset(*arguments, "-m", tiny)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert [word for word in words if word not in err] == []

@@ -28,8 +28,9 @@ def run(
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
     if not prompt:
         raise HotsetError("The prompt is empty. Give some text, or - and pipe it in.")
-    with LLM(model_or_default(model), **options) as llm:
-        stream = llm.stream(prompt if raw else [{"role": "user", "content": prompt}])
+    asked = prompt if raw else [{"role": "user", "content": prompt}]
+    with LLM(model_or_default(model), first_prompt=asked, **options) as llm:
+        stream = llm.stream(asked)
         result = stream.result() if as_json else print_reply(stream)
     if as_json:
         print(json.dumps({key: getattr(result, key) for key in ("text", "tokens", "finish_reason", "stats")}))
