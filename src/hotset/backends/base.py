@@ -1,7 +1,9 @@
 """What the engine asks of a backend."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -62,6 +64,18 @@ class Backend(ABC):
     @abstractmethod
     def write_page(self, page: int, data: NDArray[np.uint8]) -> None:
         """Put back what `read_page` gave, in any page."""
+
+    def run_with(self, window: Window, chore: Callable[[], None]) -> Outcome:
+        """`run`, with `chore` called once, just before the backend lets go of the GIL for the length of the window.
+
+        Threads that the chore wakes then have the whole window to finish in. Its time counts as `python`.
+        """
+        began = perf_counter()
+        chore()
+        spent = perf_counter() - began
+        outcome = self.run(window)
+        outcome.seconds["python"] = outcome.seconds.get("python", 0.0) + spent
+        return outcome
 
     def claim_thread(self) -> None:  # noqa: B027
         """Pin the calling thread to the host's core. Call it last: threads started later inherit that one CPU."""

@@ -170,10 +170,9 @@ class Engine:
         masks = gather_masks(batch, self._logits.width)
         watch.lap("sampling")
         window = build_window(batch, masks)
-        # Last of all, so that consumers wake as the backend lets go of the GIL, and are done before the round is.
-        self._deliver()
         watch.lap("python")
-        outcome = backend.run(window)
+        # A consumer that woke any sooner could take the GIL between two of the calls that start the window.
+        outcome = backend.run_with(window, self._deliver)
         watch.take(outcome.seconds)
 
         logits = None

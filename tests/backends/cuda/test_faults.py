@@ -2,13 +2,16 @@
 
 import time
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from hotset import _native
 from hotset.backends.cuda import mailbox, offload
 from hotset.backends.cuda.device import OutOfMemoryError
+from hotset.plan.window import Window, greedy_draws
 from support.cards import feed, open_cuda, row_errors
 
 FLOAT_ERROR = 3e-3
@@ -90,3 +93,18 @@ def test_a_doorbell_that_keeps_failing_gives_way_to_the_plain_transport(kind, ca
     assert stalls.whole_rounds == 2
     assert "plain transport" in caplog.text
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+def test_a_chore_is_done_once_and_a_narrow_window_launches_nothing_after_it(kind, case, rows):
+    calls, ids = [], np.arange(rows, dtype=np.int32)
+    window = Window(ids, ids, 0 * ids, ids[:1], ids[-1:], greedy_draws(1))
+    with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25)) as backend:
+        device = backend._device
+        for name in ("upload", "replay", "launch"):
+            setattr(
+                device, name, partial(lambda call, *args: calls.append("driver") or call(*args), getattr(device, name))
+            )
+        backend.run_with(window, lambda: calls.append("chore"))
+    assert calls.count("chore") == 1
+    assert calls.index("chore") == (len(calls) - 1 if rows == 1 else 0)

@@ -1,5 +1,6 @@
 """The CUDA backend: chooses how a window runs, and owns the card for as long as it is open."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -68,11 +69,17 @@ class CudaBackend(Backend):
         return {launch.kernel for launch in launches + self._on.sampling(shape)}
 
     def run(self, window: Window) -> Outcome:
+        return self._run(window, None)
+
+    def run_with(self, window: Window, chore: Callable[[], None]) -> Outcome:
+        return self._run(window, chore) if len(window) <= self._narrow.width else super().run_with(window, chore)
+
+    def _run(self, window: Window, chore: Callable[[], None] | None) -> Outcome:
         meter = Meter()
         if self._goes_wide(len(window)):
             self._wide.run(window, meter)
         elif len(window) <= self._narrow.width:
-            self._narrow.run(window, meter)
+            self._narrow.run(window, meter, chore)
         else:
             self._run_in_pieces(window, meter)
         tokens = self._on.tokens[: len(window.outputs) if self._plan.sample else 0].copy()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,8 +78,9 @@ class NarrowRunner:
                 segments[-1] += dense_launches(op, on.storage, shape)
         return segments
 
-    def run(self, window: Window, meter: Meter) -> None:
-        if self._attempt(window, meter, self.plain):
+    def run(self, window: Window, meter: Meter, chore: Callable[[], None] | None = None) -> None:
+        """`chore` is called after the last launch, since every call to the driver lets other threads take the GIL."""
+        if self._attempt(window, meter, self.plain, chore):
             self._voids = 0
             return
         # A void round wrote only what running it again rewrites, but a slot may lack the bytes that were to be staged.
@@ -91,7 +93,7 @@ class NarrowRunner:
             self.plain = True
         self._attempt(window, meter, plain=True)
 
-    def _attempt(self, window: Window, meter: Meter, plain: bool) -> bool:
+    def _attempt(self, window: Window, meter: Meter, plain: bool, chore: Callable[[], None] | None = None) -> bool:
         """False if the round was void, which it never is on the plain transport."""
         on, device, rows = self._on, self._device, len(window)
         captured = self._capture(rows, len(window.outputs), plain and on.offload is not None)
@@ -113,6 +115,8 @@ class NarrowRunner:
         device.record(self._body_done)
         for launch in captured.sampling:
             device.launch(launch)
+        if chore:
+            chore()
         meter.lap("python")
         served = plain or on.offload is None or self._serve(rows, 0, len(on.offload.mail), meter)
         device.await_event(self._body_done)
