@@ -1,0 +1,83 @@
+#!/usr/bin/env python3
+"""Where a card's time goes, kernel by kernel, in a prefill chunk and in decoding. Needs PyTorch for its profiler."""
+
+import argparse
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from torch.profiler import ProfilerActivity, profile
+
+from hotset.backends.base import Outcome
+from hotset.backends.cuda.backend import CudaBackend
+from hotset.backends.cuda.cards import choose_card
+from hotset.backends.cuda.layout import plan_card
+from hotset.host.placement import place_threads
+from hotset.models import load_model
+from hotset.plan.window import Window, greedy_draws
+from hotset.weights.gguf import ModelFile
+from report import print_table
+
+PROMPT, TIMED, PROFILED = 2048, 128, 16
+
+
+def report(title: str, step: Callable[[], Outcome], timed: int, profiled: int) -> None:
+    """The profiler slows the host, so the round is timed apart from the kernels."""
+    totals, began = Counter[str](), time.perf_counter()
+    for _ in range(timed):
+        outcome = step()
+        totals.update({term: 1e3 * spent for term, spent in outcome.seconds.items()})
+        totals.update(outcome.counters)
+    each = 1e3 * (time.perf_counter() - began) / timed
+    print(f"\n{title}: {each:.2f} ms.", ", ".join(f"{key} {value / timed:.4g}" for key, value in totals.items()))
+
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(profiled):
+            step()
+    events = sorted(profiler.events(), key=lambda event: event.time_range.start)
+    spans, before = defaultdict(list), ""
+    for event in events:
+        if event.device_type.name == "CUDA" and not event.name.startswith("Mem"):
+            spans[event.name, before].append(event.time_range.elapsed_us())
+            before = event.name
+    rows = [
+        [*names, f"{len(us) / profiled:.0f}", f"{np.median(us):.1f}", f"{sum(us) / profiled / 1e3:.3f}"]
+        for names, us in spans.items()
+    ]
+    print_table(["kernel", "after", "launches", "median us", "ms a round"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="from walk_model.py")
+    parser.add_argument("--cache", type=int, metavar="MIB", help="VRAM for experts; by default all are on the card")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="widths of the decoding windows")
+    args = parser.parse_args()
+    plan, card = load_model(ModelFile.open(args.model)).plan, choose_card()
+    layout = plan_card(plan, card, model_context=8192, expert_cache=args.cache and args.cache << 20)
+    pages, position = np.arange(layout.capacity.pages, dtype=np.int32), 0
+
+    with closing(CudaBackend(plan, card, layout, place_threads(None, "auto"))) as backend:
+        backend.claim_thread()
+
+        def step(rows: int, outputs: int, restart: bool = False) -> Outcome:
+            nonlocal position
+            index = np.arange(rows, dtype=np.int32)
+            positions = index + (0 if restart else position)
+            position = int(positions[-1]) + 1
+            window = Window(1000 + positions, positions, 0 * index, pages, index[-outputs:], greedy_draws(outputs))
+            return backend.run(window)
+
+        step(PROMPT, 1)
+        report(f"{PROMPT} rows", lambda: step(PROMPT, 1, restart=True), 2, 1)
+        for rows in args.rows:
+            for _ in range(TIMED // 2):
+                step(rows, rows)
+            report(f"{rows} rows", lambda rows=rows: step(rows, rows), TIMED, PROFILED)
+
+
+if __name__ == "__main__":
+    main()
