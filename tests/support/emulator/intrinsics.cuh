@@ -82,6 +82,7 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
   return sum;
 }
 
+DEVICE void await_turn() {}
 DEVICE void prefetch(const void*) {}
 DEVICE uint4 load_fresh(const uint4* address) { return *address; }
 DEVICE u32 load_acquire(const u32* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }

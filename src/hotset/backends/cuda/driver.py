@@ -13,6 +13,8 @@ from hotset.backends.cuda.compiler import cubins
 from hotset.backends.cuda.device import CudaError, Mapped, OutOfMemoryError, Stream
 from hotset.backends.cuda.launch import Kernel, Launch
 
+EARLY = 90  # the first capability at which a kernel can start beside the one that it follows
+
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     status, *results = function(*arguments)
@@ -48,6 +50,17 @@ def describe_card(index: int) -> Card:
     return Card(index, name, 10 * major + minor, free, total, processors)
 
 
+def _launch_config(stream: object, early: bool) -> Any:
+    config = cu.CUlaunchConfig()
+    config.hStream, config.blockDimY, config.blockDimZ = stream, 1, 1
+    if early:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
 class Driver:
     """The real `Device`."""
 
@@ -62,6 +75,7 @@ class Driver:
         flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._streams = [self._own(_call(cu.cuStreamCreate, flags), cu.cuStreamDestroy) for _ in Stream]
         self._compute = self._streams[Stream.COMPUTE]
+        self._configs = [_launch_config(self._compute, early) for early in (False, True)]
 
     def allocate(self, size: int) -> int:
         address = int(_call(cu.cuMemAlloc, size))
@@ -103,20 +117,21 @@ class Driver:
 
     prepare = load
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch, early: bool = False) -> None:
+        """An `early` kernel may start before the last one has ended, and waits for it in `await_turn`."""
         cells = ctypes.create_string_buffer(launch.cells())
         start, count = ctypes.addressof(cells), len(launch.arguments)
         pointers = (ctypes.c_uint64 * count)(*range(start, start + 8 * count, 8))
-        shape = (*launch.grid3, launch.threads, 1, 1)
-        _call(
-            cu.cuLaunchKernel, self._functions[launch.kernel], *shape, 0, self._compute, ctypes.addressof(pointers), 0
-        )
+        config = self._configs[early]
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid3
+        config.blockDimX = launch.threads
+        _call(cu.cuLaunchKernelEx, config, self._functions[launch.kernel], ctypes.addressof(pointers), 0)
 
     def capture(self, launches: Sequence[Launch]) -> object:
         _call(cu.cuStreamBeginCapture, self._compute, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             for launch in launches:
-                self.launch(launch)
+                self.launch(launch, early=self._capability >= EARLY)
         finally:
             graph = _call(cu.cuStreamEndCapture, self._compute)
         try:

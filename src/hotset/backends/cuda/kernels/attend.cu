@@ -9,6 +9,7 @@
 KERNEL(128)
 attend(const float* qkv, float* target, float* partials, int queries, int kv_heads, const int* positions,
        const int* first_page, const int* pages, u8* store, u64 page_bytes, float scale, int run_rows, int splits) {
+  await_turn();
   constexpr int STEPS = HEAD / 32;
   constexpr float NOTHING = -3e38f;
   int share = queries / kv_heads, items = run_rows * share, kv_head = blockIdx.y % kv_heads,

@@ -5,6 +5,7 @@ KERNEL(256)
 choose(const float* source, const float* norm, float eps, int width, float* normed, const float* all_scores,
        int experts, int top_k, int renormalise, int* ids, float* weights) {
   __shared__ float scores[MAX_EXPERTS], chosen[MAX_CHOICES];
+  await_turn();
   u64 row = blockIdx.x;
   // A NaN would tie with nothing, and leave a rank without an expert.
   for (int e = threadIdx.x; e < experts; e += 256) scores[e] = fmaxf(all_scores[row * experts + e], -3e38f);

@@ -19,6 +19,7 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   __shared__ Pair pairs[MAX_PAIRS];
   __shared__ int job_of[MAX_PAIRS], free_slots[MAX_PAIRS];
   __shared__ bool usable[MAX_PAIRS];
+  await_turn();
   int i = threadIdx.x, count = rows * top_k;
 
   // Everything that depends on no other thread is read first, so that the latencies overlap.

@@ -2,6 +2,7 @@
 #include "formats.cuh"
 
 KERNEL(64) embed(const u8* table, const int* tokens, float* target, int width, float scale) {
+  await_turn();
   const u8* row = row_of<FORMAT>(table, tokens[blockIdx.x], width);
   for (int g = threadIdx.x; g < width / 32; g += 64) {
     float w[32];

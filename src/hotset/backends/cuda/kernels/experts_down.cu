@@ -7,6 +7,7 @@ KERNEL(MATVEC_THREADS)
 experts_down(const Jobs* jobs, const u8* first_down, u64 slot_bytes, int height, const float* inner, float* results) {
   using Down = MatVec<FORMAT, WIDTH, BATCH, SPAN, SWIGLU>;
   __shared__ uint4 shared[Down::SHARED_BYTES / 16];
+  await_turn();
   if (int(blockIdx.y) >= jobs->hits + jobs->pulls) return;
   const Job& job = jobs->jobs[blockIdx.y];
   Down::run(

@@ -6,6 +6,7 @@ KERNEL(128)
 experts_sum(const float* results, const int* ids, const float* weights, int top_k, int width, float scale,
             float* target, Jobs* jobs, const u32* round_number, const Mail* mail, const float* answer, u32* voided,
             u64 patience_ns) {
+  await_turn();
   u64 row = blockIdx.y;
   int k = min(4 * int(blockIdx.x * 128 + threadIdx.x), width);
   bool mine = k < width, pooled = mail && jobs->pooled;

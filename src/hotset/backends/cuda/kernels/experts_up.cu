@@ -35,6 +35,7 @@ experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 
   using Up = MatVec<UP, WIDTH, BATCH, SPAN, AS_IS>;
   __shared__ uint4 shared[larger<Gate::SHARED_BYTES, Up::SHARED_BYTES> / 16];
 
+  await_turn();
   if (int(blockIdx.x) < pull_blocks) {
     if (jobs->pulls == 0) return;
     if (staging && phase == 0) await_host(&mail->staged, *round_number, jobs, voided, patience_ns);

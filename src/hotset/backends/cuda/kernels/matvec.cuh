@@ -85,6 +85,7 @@ struct MatVec {
     const u8* end = row_of<F>(matrix, min(first + kSpan, height), kWidth);
     for (const u8* line = row_of<F>(matrix, first, kWidth) + 64 * lane_id(); line < end; line += 64 * 32)
       prefetch(line);
+    await_turn();
 
     float sums[kBatch][kSpan] = {}, squares[kBatch] = {};
     float* warp_squares = reinterpret_cast<float*>(shared + kBatch * ROW_BYTES);  // [kBatch][MATVEC_WARPS]

@@ -5,6 +5,7 @@ KERNEL(256) merge_splits(const float* partials, float* target, const int* positi
   constexpr int STRIDE = HEAD + 4, COLUMNS = HEAD / 4, PARTS = 256 / COLUMNS;
   __shared__ float shares[64];
   __shared__ float4 sums[PARTS][COLUMNS];
+  await_turn();
   u64 index = u64(blockIdx.y) * gridDim.x + blockIdx.x;
   partials += index * splits * STRIDE;
   int used = min(splits, positions[blockIdx.y] / PAGE + 1);

@@ -5,6 +5,7 @@ KERNEL(128)
 rope_store(float* qkv, int queries, int kv_heads, const int* positions, const int* first_page, const int* pages,
            u8* store, u64 page_bytes, const float* frequencies, int rotated, int adjacent, float magnitude,
            const float* query_norm, float query_eps, const float* key_norm, float key_eps) {
+  await_turn();
   int head = blockIdx.x * 4 + warp_id(), heads = queries + 2 * kv_heads, row = blockIdx.y;
   if (head >= heads) return;
   float* x = qkv + (u64(row) * heads + head) * HEAD;
