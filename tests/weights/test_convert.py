@@ -113,7 +113,7 @@ def indexed(shard):
     ("spoil", "words"),
     [
         (configured(model_type="gpt2"), "family is 'gpt2'"),
-        (configured(quantization_config={"quant_method": "fp8"}), "already quantised"),
+        (configured(quantization_config={"quant_method": "awq"}), "already quantised, by 'awq'"),
         (configured(hidden_act="gelu"), "hidden_act = 'gelu'"),
         (configured(attention_bias=True), "attention_bias"),
         (configured(rope_scaling={"rope_type": "dynamic", "factor": 2}), "type 'dynamic'"),

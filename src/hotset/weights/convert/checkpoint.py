@@ -10,13 +10,17 @@ from typing import Any
 
 from hotset.host.errors import HotsetError
 from hotset.weights.convert.config import read_json
-from hotset.weights.formats import FORMATS
+from hotset.weights.convert.packed import E4M3, E8M0, join_packed
+from hotset.weights.formats import FORMATS, Format
 from hotset.weights.header import damaged
 from hotset.weights.tensor import Tensor
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+
+_FLOATS = {name: FORMATS[name] for name in ("F32", "F16", "BF16")}
+_TYPES = _FLOATS | {"F8_E4M3": E4M3, "F8_E8M0": E8M0, "U8": E8M0, "I64": Format(27, "I64", 1, 8)}
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -31,13 +35,35 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_checkpoint(folder: Path) -> dict[str, Tensor]:
+    """An FP8 weight reads as F32 with its scales applied, and an MXFP4 one as GGUF's MXFP4."""
     tensors: dict[str, Tensor] = {}
     for name in weight_files(folder):
         try:
             tensors |= _read_shard(folder / name)
         except OSError as error:
             raise HotsetError(f"{folder / name}: cannot read it ({error.strerror}). Download it again.") from error
+    tensors = join_packed(tensors, _scale_block(folder))
+    for name, tensor in tensors.items():
+        is_buffer = tensor.format.name == "I64" and not name.endswith((".weight", ".bias"))  # such as hash multipliers
+        if tensor.format.name not in FORMATS and not is_buffer:
+            raise _unsupported(tensor.path, name, tensor.format.name)
     return tensors
+
+
+def _scale_block(folder: Path) -> tuple[int, int] | None:
+    config = read_json(folder / "config.json")
+    for part in (config, config.get("text_config")):
+        match part:
+            case {"quantization_config": {"weight_block_size": [int(rows), int(columns)]}} if min(rows, columns) > 0:
+                return rows, columns
+    return None
+
+
+def _unsupported(path: Path, name: str, kind: object) -> HotsetError:
+    return HotsetError(
+        f"{path}: the tensor {name!r} is in format {kind!s:.20}, and hotset converts F32, F16, BF16, FP8 (E4M3) and "
+        "MXFP4. Use the model's BF16 checkpoint, or a GGUF of it."
+    )
 
 
 def _is_plain_name(name: object) -> bool:
@@ -65,12 +91,9 @@ def _read_shard(path: Path) -> dict[str, Tensor]:
 
 
 def _tensor(path: Path, name: str, entry: Any, data_start: int) -> Tensor:
-    if entry["dtype"] not in ("F32", "F16", "BF16"):
-        raise HotsetError(
-            f"{path}: the tensor {name!r} is in format {entry['dtype']!s:.20}, and hotset converts F32, F16 and BF16. "
-            "Use the model's BF16 checkpoint, or a GGUF of it."
-        )
-    stored, shape, (start, stop) = FORMATS[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+    if entry["dtype"] not in _TYPES:
+        raise _unsupported(path, name, entry["dtype"])
+    stored, shape, (start, stop) = _TYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
     whole = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
     if not whole or stop - start != stored.nbytes(math.prod(shape)):
         raise damaged(path, f"the size of {name!r} does not fit its shape")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
+from hotset.weights.convert.packed import check_quantisation
 from hotset.weights.families import check_family
 
 # From config.json's model_type to the GGUF architecture.
@@ -74,6 +75,8 @@ class Config:
         self.width = self._count("moe_intermediate_size" if self.family == "qwen3moe" else "intermediate_size")
         self.tied = bool(self._values.get("tie_word_embeddings"))
         self.weight_bytes = 4 if self._values.get("dtype", self._values.get("torch_dtype")) == "float32" else 2
+        if "quantization_config" in self._values:
+            self.weight_bytes = 1
         self._theta = self._number("rope_theta", 1e6 if self._type == "mixtral" else 1e4)
 
     def settings(self) -> Settings:
@@ -147,11 +150,7 @@ class Config:
         return scaling
 
     def _check_implemented(self) -> None:
-        if "quantization_config" in self._values:
-            raise HotsetError(
-                f"{self._source}: the checkpoint is already quantised (quantization_config). "
-                "Use the model's BF16 checkpoint, or a GGUF of it."
-            )
+        check_quantisation(self._source, self._values.get("quantization_config"))
         neutral: dict[str, tuple[object, ...]] = {
             "hidden_act": ("silu", "swish"),
             "attention_bias": (False,),

@@ -82,6 +82,8 @@ def _add(writer: gguf.GGUFWriter, prefix: str, settings: Settings, integer: gguf
 def _format_of(target: Target, wanted: Format) -> Format:
     if len(target.shape) == 1 or target.name.endswith("ffn_gate_inp.weight"):
         return FORMATS["F32"]
+    if wanted.quantised and {part.format.name for part in target.parts} == {"MXFP4"}:
+        return FORMATS["MXFP4"]  # smaller than either choice, and exact
     if target.shape[-1] % wanted.block:
         return FORMATS["F32"] if len({part.format for part in target.parts}) > 1 else target.parts[0].format
     if wanted.quantised and target.name in ("token_embd.weight", "output.weight"):

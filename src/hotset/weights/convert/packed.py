@@ -1,0 +1,167 @@
+"""FP8 and MXFP4 checkpoints, which keep a weight as two tensors: codes and scales.
+
+Each pair is presented as one tensor that is decoded as it is read, a few rows at a time. Its `offset` counts bytes of
+the decoded tensor from 0, so it can be cut and reshaped like any other.
+"""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.host.errors import HotsetError
+from hotset.weights.formats import FORMATS, Format
+from hotset.weights.header import damaged
+from hotset.weights.tensor import Tensor
+
+# Types that safetensors has and no GGUF that hotset writes.
+E4M3, E8M0 = Format(43, "F8_E4M3", 1, 1), Format(24, "U8", 1, 1)
+
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")  # both multiply the codes, whatever the first one's name suggests
+_ACTIVATION_SCALE = re.compile(r"[._](input|activation|[qkv]|kv)_scale$")
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    """A sign, four bits of exponent with bias 7, and three of mantissa. All ones is NaN, and nothing is infinite."""
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    sizes = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
+    sizes[-1] = np.nan
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+_E4M3_VALUES = _e4m3_values()
+
+
+@dataclass(frozen=True)
+class Packed(Tensor):
+    codes: Tensor  # as a matrix, with a row for each row of weights
+    scales: Tensor  # as a matrix too
+
+    def read_into(self, buffer: NDArray[np.uint8], start: int = 0) -> None:
+        row_bytes = self._decoded_row_bytes()
+        first, skip = divmod(self.offset + start, row_bytes)
+        rows = self._decode(first, first + math.ceil((skip + buffer.nbytes) / row_bytes))
+        buffer.data.cast("B")[:] = rows.reshape(-1)[skip : skip + buffer.nbytes].data
+
+    def _decoded_row_bytes(self) -> int:
+        raise NotImplementedError
+
+    def _decode(self, first: int, stop: int) -> NDArray[np.uint8]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Fp8(Packed):
+    """Reads as F32. Blocks start afresh in each matrix of a stack, and those at its edges may be cut short."""
+
+    matrix_rows: int
+    block: tuple[int, int]
+
+    def _decoded_row_bytes(self) -> int:
+        return 4 * self.codes.shape[1]
+
+    def _decode(self, first: int, stop: int) -> NDArray[np.uint8]:
+        matrix, row = np.divmod(np.arange(first, stop), self.matrix_rows)
+        bands = matrix * math.ceil(self.matrix_rows / self.block[0]) + row // self.block[0]
+        stored = self.scales.rows(int(bands[0]), int(bands[-1]) + 1)
+        scales = np.ldexp(np.float32(1), stored.read().astype(int) - 127) if stored.format == E8M0 else stored.floats()
+        weights = _E4M3_VALUES[self.codes.rows(first, stop).read()]
+        weights *= np.repeat(scales, self.block[1], axis=1)[bands - bands[0], : weights.shape[1]]
+        return weights.view(np.uint8)
+
+
+@dataclass(frozen=True)
+class Mxfp4(Packed):
+    """Reads as GGUF's MXFP4, in which byte j of a block holds weights j and j + 16, not 2j and 2j + 1."""
+
+    def _decoded_row_bytes(self) -> int:
+        return self.format.block_bytes * self.scales.shape[1]
+
+    def _decode(self, first: int, stop: int) -> NDArray[np.uint8]:
+        pairs = self.codes.rows(first, stop).read().reshape(-1, 16)
+        low, high = pairs[:, :8], pairs[:, 8:]
+        blocks = np.empty((len(pairs), 17), np.uint8)
+        blocks[:, 0] = self.scales.rows(first, stop).read().reshape(-1)
+        blocks[:, 1::2] = low & 15 | high << 4
+        blocks[:, 2::2] = low >> 4 | high & 240
+        return blocks
+
+
+def check_quantisation(source: object, config: object) -> None:
+    """From config.json's quantization_config, so that a checkpoint is refused before it is downloaded."""
+    match config:
+        case None | {"quant_method": "fp8" | "mxfp8" | "mxfp4"} | {"format": "float-quantized"} | {"quant_algo": "FP8"}:
+            return
+    method = config.get("quant_algo") or config.get("quant_method") if isinstance(config, dict) else config
+    raise HotsetError(
+        f"{source}: the checkpoint is already quantised, by {method!r:.40}, and hotset converts only FP8 and MXFP4 "
+        "ones. Use the model's BF16 checkpoint, or a GGUF of it."
+    )
+
+
+def join_packed(stored: dict[str, Tensor], block: tuple[int, int] | None) -> dict[str, Tensor]:
+    """Each pair becomes one tensor under the weight's own name. `block` is that of FP8 scales, if the config tells it.
+
+    Scales for activations are left out, since hotset does not round activations to FP8.
+    """
+    tensors = {name: tensor for name, tensor in stored.items() if not _ACTIVATION_SCALE.search(name)}
+    for name, codes in stored.items():
+        if codes.format == E4M3:
+            # The row shards of a table may share one scale.
+            owners = (name, re.sub(r"\.shard_\d+", "", name))
+            scales = _partner(stored, codes, [owner + suffix for owner in owners for suffix in _SCALE_SUFFIXES])
+            tensors[name] = _fp8(codes, scales, block)
+        elif codes.format == E8M0 and name.endswith(("_blocks", ".blocks")):
+            scales = _partner(stored, codes, [name.removesuffix("blocks") + "scales"])
+            del tensors[name]
+            tensors[name[: -len("_blocks")]] = _mxfp4(codes, scales)
+        else:
+            continue
+        tensors.pop(scales.name, None)
+    return tensors
+
+
+def _partner(stored: dict[str, Tensor], codes: Tensor, names: list[str]) -> Tensor:
+    for name in names:
+        if name in stored:
+            return stored[name]
+    raise HotsetError(f"{codes.path}: the checkpoint has {codes.name} without its {names[0]}. Download it again.")
+
+
+def _fp8(codes: Tensor, scales: Tensor, block: tuple[int, int] | None) -> Fp8:
+    if len(codes.shape) < 2 or 0 in codes.shape or 0 in scales.shape or scales.format == E4M3:
+        raise _misfit(codes, scales)
+    *stack, rows, columns = codes.shape
+    matrices, count = math.prod(stack), math.prod(scales.shape)
+    if count == 1:
+        matrices, rows, grid = 1, matrices * rows, (1, 1)
+    elif count in (matrices, matrices * rows) and len(scales.shape) < len(codes.shape):
+        grid = (count // matrices, 1)
+    elif len(scales.shape) == len(codes.shape) and scales.shape[:-2] == codes.shape[:-2]:
+        grid = (scales.shape[-2], scales.shape[-1])
+    else:
+        raise _misfit(codes, scales)
+    if block is None or grid != (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
+        if rows % grid[0] or columns % grid[1] or (block and grid[1] > 1):
+            raise _misfit(codes, scales)
+        block = rows // grid[0], columns // grid[1]
+    flat = replace(codes, shape=(matrices * rows, columns)), replace(scales, shape=(matrices * grid[0], grid[1]))
+    return Fp8(codes.name, codes.shape, FORMATS["F32"], codes.path, 0, *flat, rows, block)
+
+
+def _mxfp4(codes: Tensor, scales: Tensor) -> Mxfp4:
+    if scales.format != E8M0 or len(scales.shape) < 2 or 0 in codes.shape or codes.shape != (*scales.shape, 16):
+        raise _misfit(codes, scales)
+    *outer, blocks = scales.shape
+    flat = replace(codes, shape=(math.prod(outer), 16 * blocks)), replace(scales, shape=(math.prod(outer), blocks))
+    return Mxfp4(codes.name, (*outer, 32 * blocks), FORMATS["MXFP4"], codes.path, 0, *flat)
+
+
+def _misfit(codes: Tensor, scales: Tensor) -> HotsetError:
+    return damaged(
+        scales.path,
+        f"{scales.name} ({scales.format.name}, shape {list(scales.shape)}) "
+        f"cannot be the scales of {codes.name} (shape {list(codes.shape)})",
+    )

@@ -1,0 +1,125 @@
+"""FP8 and MXFP4 checkpoints. The values of the codes come from `ml_dtypes`."""
+
+import json
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from hotset.host.errors import HotsetError
+from hotset.weights.convert import convert
+from hotset.weights.convert.checkpoint import read_checkpoint
+from hotset.weights.gguf import ModelFile
+from support.checkpoints import edit_config, write_plain_checkpoint
+
+DTYPES = {"float32": "F32", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "uint8": "U8"}
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+def save(folder, tensors, **quantisation):
+    header, data = {}, b""
+    for name, values in tensors.items():
+        span = [len(data), len(data) + values.nbytes]
+        header[name] = {"dtype": DTYPES[values.dtype.name], "shape": values.shape, "data_offsets": span}
+        data += values.tobytes()
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    edit_config(folder, quantization_config=quantisation)
+
+
+def fp8(shape, block, generator, dtype=np.float32):
+    """Codes, scales, and the weights that they stand for."""
+    codes = generator.choice(np.setdiff1d(np.arange(256), [127, 255]), shape).astype(np.uint8)
+    codes = codes.view(ml_dtypes.float8_e4m3fn)
+    grid = (*shape[:-2], math.ceil(shape[-2] / block[0]), math.ceil(shape[-1] / block[1]))
+    scales = generator.integers(110, 120, grid) if dtype == np.uint8 else generator.uniform(1e-4, 1e-3, grid)
+    scales = scales.astype(dtype)
+    values = (scales.view(ml_dtypes.float8_e8m0fnu) if dtype == np.uint8 else scales).astype(np.float32)
+    spread = values.repeat(block[0], -2).repeat(block[1], -1)[..., : shape[-2], : shape[-1]]
+    return codes, scales, codes.astype(np.float32) * spread
+
+
+def mxfp4(shape, generator):
+    codes = generator.integers(0, 16, (*shape[:-1], shape[-1] // 32, 32), np.uint8)
+    scales = generator.integers(118, 126, codes.shape[:-1], np.uint8)
+    weights = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * 2.0 ** (scales[..., None] - 127.0)
+    return codes[..., ::2] | codes[..., 1::2] << 4, scales, weights.reshape(shape).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("block", "dtype", "told"),
+    [
+        ((128, 128), np.float32, True),
+        ((128, 128), ml_dtypes.bfloat16, True),
+        ((1, 32), np.uint8, False),
+        ((1, 288), np.float32, False),
+        ((200, 288), np.float32, False),
+    ],
+)
+def test_any_rows_of_a_stack_of_fp8_matrices(tmp_path, block, dtype, told):
+    codes, scales, weights = fp8((3, 200, 288), block, np.random.default_rng(0), dtype)
+    tensors = {"w": codes, "w_scale_inv": scales, "w.input_scale": np.ones((), np.float32)}
+    save(tmp_path, tensors, **({"weight_block_size": block} if told else {}))
+    (tensor,) = read_checkpoint(tmp_path).values()
+    np.testing.assert_array_equal(tensor.floats(), weights)
+    np.testing.assert_array_equal(tensor.matrix(2).rows(100, 150).floats(), weights[2, 100:150])
+
+
+def test_shards_of_a_table_share_one_scale(tmp_path):
+    codes, scale, weights = fp8((8, 32), (8, 32), np.random.default_rng(0))
+    save(tmp_path, {"t.shard_0.weight": codes[:4], "t.shard_1.weight": codes[4:], "t.weight_scale": scale.reshape(())})
+    np.testing.assert_array_equal(np.vstack([part.floats() for part in read_checkpoint(tmp_path).values()]), weights)
+
+
+def test_any_rows_of_a_stack_of_mxfp4_matrices(tmp_path):
+    blocks, scales, weights = mxfp4((3, 10, 96), np.random.default_rng(0))
+    save(tmp_path, {"w_blocks": blocks, "w_scales": scales})
+    tensor = read_checkpoint(tmp_path)["w"]
+    np.testing.assert_array_equal(tensor.floats(), weights)
+    np.testing.assert_array_equal(tensor.matrix(1).rows(3, 7).floats(), weights[1, 3:7])
+
+
+@pytest.mark.parametrize("kind", ["f32", "q8_0"])
+def test_an_fp8_checkpoint_converts_as_its_weights_do(tmp_path, kind):
+    generator, packed = np.random.default_rng(0), {}
+
+    def quantise(tensors):
+        packed.update(tensors)
+        for name in [name for name in tensors if "_proj" in name]:
+            packed[name], packed[f"{name}_scale_inv"], tensors[name] = fp8(tensors[name].shape, (48, 48), generator)
+
+    write_plain_checkpoint(folder := tmp_path / "model", edit=quantise)
+    expected = convert(folder, tmp_path / "plain.gguf", kind).read_bytes()
+    save(folder, packed, quant_method="fp8", weight_block_size=[48, 48])
+    assert convert(folder, tmp_path / "packed.gguf", kind).read_bytes() == expected
+
+
+@pytest.mark.parametrize(("kind", "stored"), [("f32", "F32"), ("bf16", "BF16"), ("q8_0", "MXFP4"), ("q4_0", "MXFP4")])
+def test_mxfp4_weights_survive_every_type(tmp_path, kind, stored):
+    tensors = write_plain_checkpoint(tmp_path)
+    tensors[f"{UP}_blocks"], tensors[f"{UP}_scales"], weights = mxfp4(tensors.pop(UP).shape, np.random.default_rng(0))
+    save(tmp_path, tensors, quant_method="mxfp4")
+    tensor = ModelFile.open(convert(tmp_path, tmp_path / "out.gguf", kind)).tensors["blk.0.ffn_up.weight"]
+    assert tensor.format.name == stored
+    np.testing.assert_array_equal(tensor.floats(), weights)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, "without its .*weight_scale_inv"),
+        ({f"{UP}_scale_inv": np.ones((2, 2), np.float32)}, "cannot be the scales"),
+        ({f"{UP}_scale_inv": np.ones(7, np.float32)}, "cannot be the scales"),
+        ({f"{UP}_scale_inv": np.full((1, 1), np.inf, np.float32)}, "not finite"),
+        ({UP: np.ones((96, 128), np.uint8)}, "format U8"),
+    ],
+)
+def test_scales_that_do_not_fit_are_refused(tmp_path, changes, words):
+    write_plain_checkpoint(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors[UP] = np.ones(tensors[UP].shape, ml_dtypes.float8_e4m3fn)
+    save(tmp_path, tensors | changes, quant_method="fp8", weight_block_size=[128, 128])
+    with pytest.raises(HotsetError, match=words):
+        convert(tmp_path, tmp_path / "out.gguf")
