@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.plan.ops import Buffer
+from hotset.plan.ops import Buffer, Pool
 from hotset.plan.window import Window
 
 MAX_EDITS = 1 << 17  # the most that one window holds
@@ -17,11 +17,16 @@ MAX_EDITS = 1 << 17  # the most that one window holds
 
 @dataclass(frozen=True)
 class Capacity:
-    """The largest window that a backend is built for, and the size of its KV pool."""
+    """The largest window that a backend is built for, and the sizes of its pools."""
 
     rows: int
     outputs: int
     pages: int
+    sliding_pages: int = 0
+    states: int = 0
+
+    def pages_of(self, pool: Pool) -> int:
+        return (self.pages, self.sliding_pages, self.states)[pool.value]
 
 
 @dataclass
@@ -41,6 +46,14 @@ class Outcome:
     counters: dict[str, float] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Drafts:
+    """A chain of drafted tokens for each output, and how likely the MTP layer finds each."""
+
+    tokens: NDArray[np.int32]  # [outputs, steps]
+    chances: NDArray[np.float32]
+
+
 class Backend(ABC):
     """Runs one plan. One thread, the engine's own, builds it, runs it and closes it."""
 
@@ -58,12 +71,46 @@ class Backend(ABC):
         """Set a buffer's first rows, to feed a fragment of a plan."""
 
     @abstractmethod
-    def read_page(self, page: int) -> NDArray[np.uint8]:
-        """One KV page of every layer (`Plan.page_bytes`), in a layout that only this backend knows."""
+    def read_page(self, page: int, pool: Pool = Pool.FULL) -> NDArray[np.uint8]:
+        """A copy of one page or state slot (`Plan.bytes_of`), in a layout that only this backend knows."""
 
     @abstractmethod
-    def write_page(self, page: int, data: NDArray[np.uint8]) -> None:
-        """Put back what `read_page` gave, in any page."""
+    def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
+        """Put back what `read_page` gave, in any page of that pool."""
+
+    def copy_page(self, source: int, target: int, pool: Pool = Pool.FULL) -> None:
+        self.write_page(target, self.read_page(source, pool), pool)
+
+    def draft(self, window: Window, steps: int, least: float = 0.0) -> Drafts:
+        """Runs `Plan.draft` on the window, and then on each output's drafted token, up to `steps` times in all.
+
+        A row pairs row `sources[r]` of the window just run with the token that follows it, at that row's position.
+        Every position must pass through here once it is settled, outputs or none, to fill the MTP layer's KV. Later
+        steps take the positions after each output's, which need pages, and apply no edits or masks. The chains may end
+        early once each has a chance below `least`. The logits of the window before are lost.
+        """
+        chain = [self.draft_once(window)]
+        alive = chain[0].chances[:, 0] >= least
+        while len(chain) < steps and alive.any():
+            rows, draws = window.outputs, window.draws.copy()
+            draws["position"] += 1
+            draws["edits"], draws["mask"] = 0, -1
+            window = replace(
+                window,
+                tokens=chain[-1].tokens[:, 0],
+                positions=window.positions[rows] + 1,
+                first_page=window.first_page[rows],
+                outputs=np.arange(len(rows), dtype=np.int32),
+                draws=draws,
+                sources=rows,
+            )
+            chain.append(self.draft_once(window))
+            alive &= chain[-1].chances[:, 0] >= least
+        return Drafts(np.hstack([step.tokens for step in chain]), np.hstack([step.chances for step in chain]))
+
+    def draft_once(self, window: Window) -> Drafts:
+        """One step of `draft`. A backend that can chain the steps by itself overrides that instead."""
+        raise NotImplementedError(f"{type(self).__name__} runs no MTP layer")
 
     def run_with(self, window: Window, chore: Callable[[], None]) -> Outcome:
         """`run`, with `chore` called once, just before the backend lets go of the GIL for the length of the window.

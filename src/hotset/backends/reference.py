@@ -1,15 +1,16 @@
 """The plan interpreted in NumPy, with sums in float64: slow, plain, and the definition of every op."""
 
+from collections.abc import Iterator
 from functools import cache, singledispatchmethod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.backends.base import Backend, Capacity, Outcome
+from hotset.backends.base import Backend, Capacity, Drafts, Outcome
 from hotset.backends.reference_sampling import draw_token
 from hotset.plan import ops
-from hotset.plan.ops import PAGE_TOKENS, Buffer, Plan
+from hotset.plan.ops import PAGE_TOKENS, Buffer, Gating, Plan, Pool
 from hotset.plan.window import Window
 from hotset.weights.tensor import Tensor
 
@@ -23,8 +24,45 @@ def softmax(x: Floats) -> Floats:
     return weights
 
 
-def swiglu(gate: Floats, up: Floats) -> Floats:
-    return gate * np.exp(-np.logaddexp(0, -gate)) * up
+def sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
+
+
+def swiglu(gate: Floats, up: Floats, clamped: ops.ClampedSwiGlu | None = None) -> Floats:
+    if clamped is None:
+        return silu(gate) * up
+    gate = np.minimum(gate, clamped.limit)
+    return (up.clip(-clamped.limit, clamped.limit) + 1) * gate * sigmoid(clamped.slope * gate)
+
+
+def encode(x: Floats, quantised: bool = False) -> NDArray[np.uint8]:
+    """[..., width] as the bytes that a page holds: f16, or Q8_0 blocks."""
+    x = x.clip(-F16_MAX, F16_MAX)
+    if not quantised:
+        return np.ascontiguousarray(x, np.float16).view(np.uint8)
+    blocks = x.reshape(*x.shape[:-1], -1, 32)
+    scales = np.abs(blocks).max(-1, keepdims=True) / 127
+    codes = np.rint(blocks / np.where(scales > 0, scales, 1)).astype(np.int8)
+    return np.concatenate([encode(scales), codes.view(np.uint8)], axis=-1).reshape(*x.shape[:-1], -1)
+
+
+def decode(data: NDArray[np.uint8], quantised: bool = False) -> Floats:
+    if not quantised:
+        return np.ascontiguousarray(data).view(np.float16).astype(np.float64)
+    blocks = data.reshape(*data.shape[:-1], -1, 34)
+    return (decode(blocks[..., :2]) * blocks[..., 2:].view(np.int8)).reshape(*data.shape[:-1], -1)
+
+
+def locate(window: Window, heads: ops.Heads, first_page: Any, positions: Any) -> tuple[Any, Any]:
+    """The pages that hold some positions, and their places in those."""
+    pages = (window.sliding_pages if heads.window else window.pages)[first_page + positions // PAGE_TOKENS]
+    if (pages < 0).any():
+        raise ValueError("a position has no page")
+    return pages, positions % PAGE_TOKENS
 
 
 def rotate(x: Floats, positions: NDArray[np.int32], rope: ops.Rope) -> Floats:
@@ -51,10 +89,11 @@ class ReferenceBackend(Backend):
             )
             for buffer in plan.buffers
         }
-        # [page, token, key or value, head, width]
-        self._stores = {
-            heads: np.zeros((capacity.pages, PAGE_TOKENS, 2, heads.kv, heads.width), np.float16)
-            for heads in plan.stores
+        self._pools = {pool: np.zeros((capacity.pages_of(pool), plan.bytes_of(pool)), np.uint8) for pool in Pool}
+        self._parts = {  # [page, byte]
+            keeper: self._pools[pool][:, start : start + keeper.page_bytes]
+            for pool in Pool
+            for keeper, start in plan.places(pool).items()
         }
 
     def run(self, window: Window) -> Outcome:
@@ -69,28 +108,57 @@ class ReferenceBackend(Backend):
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
         self._buffers[buffer][: len(values)] = values
 
-    def read_page(self, page: int) -> NDArray[np.uint8]:
-        return np.concatenate([store[page].ravel() for store in self._stores.values()]).view(np.uint8)
+    def read_page(self, page: int, pool: Pool = Pool.FULL) -> NDArray[np.uint8]:
+        return np.array(self._pools[pool][page])
 
-    def write_page(self, page: int, data: NDArray[np.uint8]) -> None:
-        for heads, store in self._stores.items():
-            store[page] = data[: heads.page_bytes].view(np.float16).reshape(store.shape[1:])
-            data = data[heads.page_bytes :]
+    def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
+        self._pools[pool][page] = data
+
+    def draft_once(self, window: Window) -> Drafts:
+        sample = self._plan.draft_sample
+        if sample is None or sample.chances is None:
+            return super().draft_once(window)
+        for op in self._plan.draft:
+            self._apply(op, window)
+        return Drafts(self._view(sample.tokens, window).copy(), self._view(sample.chances, window).copy())
 
     def _view(self, buffer: Buffer, window: Window) -> NDArray[Any]:
         return self._buffers[buffer][: len(window.outputs) if buffer.outputs_only else len(window)]
 
-    def _wide(self, buffer: Buffer, window: Window) -> Floats:
-        return self._view(buffer, window).astype(np.float64)
+    def _wide(self, buffer: Buffer, window: Window, streams: int | None = None) -> Floats:
+        """[rows, width], or [rows, streams, their width]."""
+        x = self._view(buffer, window).astype(np.float64)
+        return x if streams is None else x.reshape(len(x), streams, buffer.width // streams)
+
+    def _put(self, buffer: Buffer, window: Window, values: Floats, accumulate: bool = False) -> None:
+        target = self._view(buffer, window)
+        target[:] = values.reshape(target.shape) + (target if accumulate else 0)
 
     def _norm(self, x: Floats, norm: ops.Norm | None) -> Floats:
+        """Over the last axis. A longer weight covers the axis before it too."""
         if norm is None:
             return x
-        normed: Floats = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * self._floats(norm.weight)
+        weight = self._floats(norm.weight).reshape(-1, x.shape[-1])
+        normed: Floats = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * weight
         return normed
 
     def _product(self, x: Floats, weight: Tensor) -> Floats:
         return x @ self._floats(weight).T.astype(np.float64)
+
+    def _kv(self, heads: ops.Heads) -> NDArray[np.uint8]:
+        """[page, token, key or value, head, byte]"""
+        part = self._parts[heads][:, : heads.kv_bytes]
+        return part.reshape(len(part), PAGE_TOKENS, 2, heads.kv, -1)
+
+    def _runs(self, op: ops.Keeper, window: Window) -> Iterator[tuple[slice, Floats, int, NDArray[np.float32], int]]:
+        """Each run's rows, a copy of its source slot, its replay, its target slot and its tentative rows."""
+        if window.runs["rows"].sum() != len(window):
+            raise ValueError("the runs do not cover the window")
+        slots, first = self._parts[op].view(np.float32), 0
+        for rows, source, replay, target, tentative in window.runs.tolist():
+            past = slots[source].astype(np.float64) if source >= 0 else np.zeros(slots.shape[1])
+            yield slice(first, first + rows), past, replay, slots[target], tentative
+            first += rows
 
     @singledispatchmethod
     def _apply(self, op: object, window: Window) -> None:
@@ -103,44 +171,83 @@ class ReferenceBackend(Backend):
 
     @_apply.register
     def _project(self, op: ops.Project, window: Window) -> None:
-        x = self._wide(op.source, window)
-        x = swiglu(*np.split(x, 2, axis=1)) if isinstance(op.before, ops.SwiGlu) else self._norm(x, op.before)
-        result = op.scale * np.concatenate([self._product(x, weight) for weight in op.weights], axis=1)
-        target = self._view(op.target, window)
-        target[:] = target + result if op.accumulate else result
+        x = self._wide(op.source, window).reshape(-1, op.source.width // op.streams)
+        if isinstance(op.before, ops.SwiGlu):
+            gate, up = np.split(x, 2, axis=1)
+            x = swiglu(gate, up)
+        elif isinstance(op.before, ops.Silu):
+            x = silu(x[:, : op.weights[0].shape[1]])
+        else:
+            x = self._norm(x, op.before)
+        result = np.concatenate([self._product(x, weight) for weight in op.weights], axis=1)
+        if op.biases:
+            result += np.concatenate([self._floats(bias) for bias in op.biases])
+        if op.row_scales:
+            result *= self._wide(op.row_scales, window)
+        self._put(op.target, window, op.scale * result, op.accumulate)
+
+    def _queries(self, qkv: Buffer, heads: ops.Heads, window: Window) -> NDArray[np.float32]:
+        """A view, as [row, head, q and then any gate]."""
+        return self._view(qkv, window)[:, : heads.queries * heads.query_stride].reshape(len(window), heads.queries, -1)
 
     @_apply.register
     def _rope_store(self, op: ops.RopeStore, window: Window) -> None:
         heads = op.heads
-        qkv = self._wide(op.qkv, window).reshape(len(window), -1, heads.width)
-        q, k, v = np.split(qkv, [heads.queries, heads.queries + heads.kv], axis=1)
-        q = rotate(self._norm(q, op.query_norm), window.positions, op.rope)
-        k = rotate(self._norm(k, op.key_norm), window.positions, op.rope)
-        self._view(op.qkv, window)[:, : heads.queries * heads.width] = q.reshape(len(window), -1)
-        pages = window.pages[window.first_page + window.positions // PAGE_TOKENS]
-        self._stores[heads][pages, window.positions % PAGE_TOKENS] = np.stack([k, v], axis=1).clip(-F16_MAX, F16_MAX)
+        q = self._queries(op.qkv, heads, window)[..., : heads.width]
+        q[:] = rotate(self._norm(q.astype(np.float64), op.query_norm), window.positions, op.rope)
+        kv = self._wide(op.qkv, window)[:, heads.queries * heads.query_stride :].reshape(-1, 2, heads.kv, heads.width)
+        kv[:, 0] = rotate(self._norm(kv[:, 0], op.key_norm), window.positions, op.rope)
+        self._kv(heads)[locate(window, heads, window.first_page, window.positions)] = encode(kv, heads.quantised)
 
     @_apply.register
     def _attend(self, op: ops.Attend, window: Window) -> None:
         heads, target = op.heads, self._view(op.target, window)
-        queries = self._wide(op.qkv, window)[:, : heads.queries * heads.width]
+        queries = self._queries(op.qkv, heads, window).astype(np.float64)
+        sinks = self._floats(op.sinks) if op.sinks else np.full(heads.queries, -np.inf)
         for row, (first, position) in enumerate(zip(window.first_page, window.positions, strict=True)):
-            pages = self._stores[heads][window.pages[first : first + position // PAGE_TOKENS + 1]]
-            stored = pages.reshape(-1, 2, heads.kv, heads.width)[: position + 1].astype(np.float64)
+            seen = np.arange(position + 1)[-heads.window :]
+            if op.blocks:
+                whole = (position + 1) // heads.block
+                seen = seen[np.isin(seen // heads.block, [*self._view(op.blocks, window)[row, :whole], whole])]
+            stored = decode(self._kv(heads)[locate(window, heads, first, seen)], heads.quantised)
             keys, values = stored.transpose(1, 2, 0, 3)  # each [head, position, width]
-            q = queries[row].reshape(heads.kv, -1, heads.width)
-            target[row] = (softmax(op.scale * q @ keys.transpose(0, 2, 1)) @ values).ravel()
+            q = queries[row, :, : heads.width].reshape(heads.kv, -1, heads.width)
+            scores = np.concatenate([op.scale * q @ keys.transpose(0, 2, 1), sinks.reshape(heads.kv, -1, 1)], axis=2)
+            result = (softmax(scores)[..., :-1] @ values).ravel()
+            target[row] = result * sigmoid(queries[row, :, heads.width :].ravel()) if heads.gated else result
+
+    @_apply.register
+    def _index(self, op: ops.Index, window: Window) -> None:
+        heads, block = op.heads, op.heads.block
+        part = self._parts[heads][:, heads.kv_bytes :]
+        raw, pooled = np.split(part.reshape(len(part), -1, 2 * heads.index_width), [PAGE_TOKENS], axis=1)
+        source = self._wide(op.source, window, op.source.width // heads.index_width)
+        raw[locate(window, heads, window.first_page, window.positions)] = encode(source[:, -1])
+        queries = rotate(self._norm(source[:, :-1], op.query_norm), window.positions, op.rope)
+        for row, (first, position) in enumerate(zip(window.first_page, window.positions, strict=True)):
+            starts = np.arange(0, position + 2 - block, block, dtype=np.int32)
+            pages, places = locate(window, heads, first, starts)
+            if (position + 1) % block == 0:
+                mean = decode(raw[pages[-1], places[-1] : places[-1] + block]).mean(0)[None, None]
+                key = rotate(self._norm(mean, op.key_norm), starts[-1:], op.rope)
+                pooled[pages[-1], places[-1] // block] = encode(key[0, 0])
+            scores = np.maximum(queries[row] @ decode(pooled[pages, places // block]).T, 0).sum(0)
+            best = np.sort(np.argsort(-scores, kind="stable")[: op.blocks.width])
+            self._view(op.blocks, window)[row, : len(best)] = best
 
     @_apply.register
     def _route(self, op: ops.Route, window: Window) -> None:
         normed = self._norm(self._wide(op.source, window), op.norm)
-        scores = self._product(normed, op.router)
+        logits, bias = self._product(normed, op.router), self._floats(op.bias) if op.bias else 0
+        scores = (sigmoid(logits) if op.gating is Gating.SIGMOID else logits) + bias
         ids = np.argsort(-scores, axis=1, kind="stable")[:, : op.ids.width]
-        weights = np.take_along_axis(softmax(scores), ids, axis=1)
+        weights = np.take_along_axis(softmax(scores) if op.gating is Gating.SOFTMAX else sigmoid(logits), ids, axis=1)
         if op.renormalise:
-            weights /= weights.sum(1, keepdims=True)
+            weights /= weights.sum(1, keepdims=True) + 1e-20
         for buffer, values in ((op.normed, normed), (op.ids, ids), (op.weights, weights)):
             self._view(buffer, window)[:] = values
+        if op.shared_gate and op.shared_weight:
+            self._put(op.shared_weight, window, sigmoid(normed @ self._floats(op.shared_gate)))
 
     @_apply.register
     def _experts(self, op: ops.Experts, window: Window) -> None:
@@ -149,8 +256,9 @@ class ReferenceBackend(Backend):
         for index in np.unique(ids[ids >= 0]):
             rows, ranks = np.nonzero(ids == index)
             gate, up, down = op.experts[index]
-            inner = swiglu(self._product(x[rows], gate), self._product(x[rows], up))
-            np.add.at(total, rows, weights[rows, ranks, None] * self._product(inner, down))
+            biases = [self._floats(bias).reshape(len(op.experts), -1)[index] for bias in op.biases] or [0, 0, 0]
+            inner = swiglu(self._product(x[rows], gate) + biases[0], self._product(x[rows], up) + biases[1], op.clamped)
+            np.add.at(total, rows, weights[rows, ranks, None] * (self._product(inner, down) + biases[2]))
         self._view(op.target, window)[:] += op.scale * total
 
     @_apply.register
@@ -160,4 +268,83 @@ class ReferenceBackend(Backend):
     @_apply.register
     def _sample(self, op: ops.Sample, window: Window) -> None:
         for output, logits in enumerate(self._view(op.logits, window)):
-            self._buffers[op.tokens][output] = draw_token(logits, window.draws[output], window)
+            self._buffers[op.tokens][output] = token = draw_token(logits, window.draws[output], window)
+            if op.chances:
+                self._buffers[op.chances][output] = softmax(logits.astype(np.float64))[token]
+
+    @_apply.register
+    def _normalise(self, op: ops.Normalise, window: Window) -> None:
+        self._put(op.target, window, self._norm(self._wide(op.source, window, op.streams), op.norm))
+
+    @_apply.register
+    def _add(self, op: ops.Add, window: Window) -> None:
+        streams, x = op.target.width // op.source.width, self._norm(self._wide(op.source, window, 1), op.norm)
+        gates = 2 * sigmoid(self._wide(op.gates, window)[:, -streams:, None]) if op.gates else np.ones((streams, 1))
+        self._put(op.target, window, gates * x, op.accumulate)
+
+    @_apply.register
+    def _mix(self, op: ops.Mix, window: Window) -> None:
+        source, gates = (self._wide(part, window, part.width // op.target.width) for part in (op.source, op.gates))
+        self._put(op.target, window, (sigmoid(gates) * source).mean(1))
+
+    @_apply.register
+    def _lookup(self, op: ops.Lookup, window: Window) -> None:
+        self._view(op.target, window)[:] = window.ngrams
+
+    @_apply.register
+    def _recall(self, op: ops.Recall, window: Window) -> None:
+        width = op.memory.width - op.streams.width
+        memory, streams = (self._wide(part, window, part.width // width) for part in (op.memory, op.streams))
+        products = self._norm(memory[:, :-1], op.key_norm) * self._norm(streams, op.query_norm)
+        match = products.sum(-1, keepdims=True) / np.sqrt(width)
+        added = sigmoid(np.sign(match) * np.sqrt(np.maximum(np.abs(match), 1e-6))) * memory[:, -1:]
+        self._put(op.streams, window, added, accumulate=True)
+        self._put(op.normed, window, self._norm(added, op.out_norm))
+
+    @_apply.register
+    def _join(self, op: ops.Join, window: Window) -> None:
+        hidden = self._buffers[op.hidden][window.sources].astype(np.float64).reshape(len(window), -1, op.embedded.width)
+        token = np.broadcast_to(self._norm(self._wide(op.embedded, window, 1), op.token_norm), hidden.shape)
+        self._put(op.target, window, np.concatenate([token, self._norm(hidden, op.hidden_norm)], axis=2))
+
+    @_apply.register
+    def _convolve(self, op: ops.Convolve, window: Window) -> None:
+        source, taps = self._wide(op.source, window), self._floats(op.weight).reshape(-1, op.taps).T
+        result = np.zeros_like(source)
+        for rows, past, replay, slot, tentative in self._runs(op, window):
+            line = np.concatenate([past.reshape(-1, op.source.width)[replay : replay + op.reach], source[rows]])
+            for tap, weight in enumerate(taps):
+                result[rows] += weight * line[tap * op.dilation :][: rows.stop - rows.start]
+            kept = line[len(line) - op.reach - tentative :].ravel()
+            slot[: len(kept)] = kept
+        self._put(op.target, window, silu(result), op.accumulate)
+
+    @_apply.register
+    def _delta_rule(self, op: ops.DeltaRule, window: Window) -> None:
+        z, b_and_a = np.split(self._wide(op.gates, window), [op.target.width], axis=1)
+        inputs, size = np.hstack([self._wide(op.qkv, window), b_and_a]), op.values * op.width**2
+        result = np.empty((len(window), op.values, op.width))
+        for rows, past, replay, slot, tentative in self._runs(op, window):
+            state = past[:size].reshape(op.values, op.width, op.width)
+            for logged in past[size : size + replay * op.logged].reshape(replay, op.logged):
+                self._delta_step(op, state, logged)
+            settled = rows.stop - tentative
+            for row in range(rows.start, settled):
+                result[row] = self._delta_step(op, state, inputs[row])
+            slot[: size + tentative * op.logged] = np.append(state, inputs[settled : rows.stop])
+            for row in range(settled, rows.stop):
+                result[row] = self._delta_step(op, state, inputs[row])
+        gate = (sigmoid(z) if op.sigmoid else silu(z)).reshape(result.shape)
+        self._put(op.target, window, self._norm(result, op.norm) * gate)
+
+    def _delta_step(self, op: ops.DeltaRule, state: Floats, row: Floats) -> Floats:
+        """Moves `state` on by one row of [q | k | v | b | a], and returns q S."""
+        qk, v = np.split(row[: op.qkv.width].reshape(-1, op.width), [2 * op.keys])
+        qk = qk / np.sqrt((qk * qk).sum(-1, keepdims=True) + 1e-6)
+        q, k = qk.reshape(2, op.keys, 1, op.width)[:, np.arange(op.values) % op.keys]
+        b, a = np.split(row[op.qkv.width :], 2)
+        state *= np.exp(self._floats(op.rates) * np.logaddexp(0, a + self._floats(op.shifts)))[:, None, None]
+        state += k.transpose(0, 2, 1) * (sigmoid(b)[:, None, None] * (v[:, None] - k @ state))
+        state[:] = state.astype(np.float32)  # as a slot would leave it, so that where runs are cut does not matter
+        result: Floats = (q @ state)[:, 0] / np.sqrt(op.width)
+        return result

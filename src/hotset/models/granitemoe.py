@@ -1,6 +1,8 @@
 """Granite MoE: Mixtral's layers, with scales on the embedding, the residual branches and the logits."""
 
-from hotset.models.layers import Decoder
+from hotset.models.attention import attention
+from hotset.models.decoder import Decoder
+from hotset.models.feed_forward import mixture
 
 
 def wire(model: Decoder) -> None:
@@ -8,6 +10,6 @@ def wire(model: Decoder) -> None:
     rope, residual = model.rope(adjacent=True), number("residual_scale", 1)
     model.embed(scale=number("embedding_scale", 1))
     for layer in range(model.layers):
-        model.attention(layer, rope, scale=residual)
-        model.mixture(layer, scale=residual)
-    model.head(scale=1 / number("logit_scale", 1))
+        attention(model, model.branch(layer, "attn_norm", residual), rope)
+        mixture(model, model.branch(layer, "ffn_norm", residual))
+    model.finish(scale=1 / number("logit_scale", 1))

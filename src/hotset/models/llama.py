@@ -1,15 +1,17 @@
 """Llama, and Mixtral, which GGUF files under the same name."""
 
-from hotset.models.layers import Decoder
+from hotset.models.attention import attention
+from hotset.models.decoder import Decoder
+from hotset.models.feed_forward import feed_forward, mixture
 
 
 def wire(model: Decoder) -> None:
     rope = model.rope(adjacent=True)
     model.embed()
     for layer in range(model.layers):
-        model.attention(layer, rope)
+        attention(model, model.branch(layer, "attn_norm"), rope)
         if model.experts:
-            model.mixture(layer)
+            mixture(model, model.branch(layer, "ffn_norm"))
         else:
-            model.feed_forward(layer)
-    model.head()
+            feed_forward(model, model.branch(layer, "ffn_norm"))
+    model.finish()

@@ -8,8 +8,11 @@ from numpy.typing import NDArray
 from hotset.plan.builder import Builder
 from hotset.plan.ops import Rope
 
+NO_ROPE = Rope(np.zeros(1, np.float32), adjacent=True)  # turns one pair, by nothing
 
-def read_rope(builder: Builder, head: int, adjacent: bool) -> Rope:
+
+def read_rope(builder: Builder, head: int, adjacent: bool, truncate: bool = True) -> Rope:
+    """`truncate` is whether the ends of a YaRN ramp are rounded, where the file does not say."""
     dimensions = builder.count("rope.dimension_count", head, most=head)
     base = builder.number("rope.freq_base", 10_000)
     if dimensions % 2 or base <= 1:
@@ -30,7 +33,7 @@ def read_rope(builder: Builder, head: int, adjacent: bool) -> Rope:
     elif scaling == "yarn":
         builder.require("rope.scaling.yarn_ext_factor", 1, -1)
         builder.require("rope.scaling.yarn_log_multiplier", 0)
-        slowed = _yarn_ramp(builder, dimensions, base)
+        slowed = _yarn_ramp(builder, dimensions, base, truncate)
         frequencies *= 1 - slowed + slowed / factor
         magnitude *= builder.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
     if frequencies.max() > 1e6:
@@ -38,7 +41,7 @@ def read_rope(builder: Builder, head: int, adjacent: bool) -> Rope:
     return Rope(frequencies.astype(np.float32), adjacent, magnitude)
 
 
-def _yarn_ramp(builder: Builder, dimensions: int, base: float) -> NDArray[np.float64]:
+def _yarn_ramp(builder: Builder, dimensions: int, base: float, truncate: bool) -> NDArray[np.float64]:
     """For each pair, from 0 if it turns many times in the trained context, to 1 if it turns less than once."""
     trained = builder.count("rope.scaling.original_context_length", builder.count("context_length"))
 
@@ -47,7 +50,7 @@ def _yarn_ramp(builder: Builder, dimensions: int, base: float) -> NDArray[np.flo
 
     low = pair_that_turns(builder.number("rope.scaling.yarn_beta_fast", 32))
     high = pair_that_turns(builder.number("rope.scaling.yarn_beta_slow", 1))
-    if builder.setting("rope.scaling.yarn_truncate", True):
+    if builder.setting("rope.scaling.yarn_truncate", truncate):
         low, high = float(math.floor(low)), float(math.ceil(high))
     low, high = max(low, 0), min(high, dimensions - 1)
     return np.clip((np.arange(dimensions // 2) - low) / max(high - low, 1e-3), 0, 1)

@@ -5,14 +5,27 @@ Ops are coarse, so that no backend needs a fusion pass. They hold where weights 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hotset.plan.ngrams import NgramTable
 from hotset.weights.tensor import Tensor
 
 PAGE_TOKENS = 32
+MAX_TENTATIVE = 7  # rows of a run that can be taken back
+
+
+class Pool(Enum):
+    """Where sequences keep their past. A pool is an array of equal pages, each over all the layers that use it."""
+
+    FULL = 0  # KV of PAGE_TOKENS positions, kept for the whole sequence
+    SLIDING = 1  # the same for sliding layers, needed only while it is inside their window
+    STATE = 2  # one sequence's recurrent and convolution state; such a page is called a slot
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,19 @@ class SwiGlu:
     """[gate | up] to silu(gate) * up, which is half as wide."""
 
 
+@dataclass(frozen=True)
+class Silu:
+    """silu of as many of the source's first values as the matrices have columns."""
+
+
+@dataclass(frozen=True)
+class ClampedSwiGlu:
+    """(u + 1) * g * sigmoid(slope * g), where g = min(gate, limit) and u = clamp(up, -limit, limit)."""
+
+    limit: float
+    slope: float
+
+
 @dataclass(frozen=True, eq=False)
 class Rope:
     """Rotates a head's first 2 * len(frequencies) values by float32(position) * frequency, times `magnitude`."""
@@ -49,16 +75,34 @@ class Rope:
 
 @dataclass(frozen=True)
 class Heads:
-    """The shape of one attention layer, which declares a paged f16 KV store."""
+    """The shape of one attention layer, which declares a paged KV store."""
 
     store: int  # index into Plan.stores
     queries: int
     kv: int
     width: int
+    window: int = 0  # a sliding layer sees this many positions, its own included
+    gated: bool = False  # in [q | k | v], each head of q is followed by its gate, which is as wide
+    quantised: bool = False  # each 32 values of a head are stored as int8 times an f16 scale, max|x| / 127; else as f16
+    # A layer with an Index also stores in f16, after its KV, a key for each position and then one for each block.
+    index_width: int = 0
+    block: int = 0  # positions; it divides PAGE_TOKENS
+
+    @property
+    def query_stride(self) -> int:
+        return self.width * (2 if self.gated else 1)
+
+    @property
+    def pool(self) -> Pool:
+        return Pool.SLIDING if self.window else Pool.FULL
+
+    @property
+    def kv_bytes(self) -> int:
+        return PAGE_TOKENS * 2 * self.kv * (self.width // 32 * 34 if self.quantised else 2 * self.width)
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_TOKENS * 2 * self.kv * self.width * 2
+        return self.kv_bytes + (2 * self.index_width * (PAGE_TOKENS + PAGE_TOKENS // self.block) if self.block else 0)
 
 
 class Expert(NamedTuple):
@@ -82,7 +126,7 @@ class Embed:
 
 @dataclass(frozen=True)
 class Project:
-    """target = (or +=) scale * [W0 x | W1 x | W2 x], where x = before(source).
+    """target = (or +=) scale * [W0 x + b0 | W1 x + b1 | W2 x + b2], where x = before(source).
 
     The one to three matrices may differ in format. Only quantised ones may take x as int8.
     """
@@ -90,9 +134,12 @@ class Project:
     source: Buffer
     target: Buffer
     weights: tuple[Tensor, ...]
-    before: Norm | SwiGlu | None = None
+    before: Norm | SwiGlu | Silu | None = None
     scale: float = 1.0
     accumulate: bool = False
+    biases: tuple[Tensor, ...] = ()  # one for each matrix, or none
+    row_scales: Buffer | None = None  # [rows, 1], which multiplies `scale`
+    streams: int = 1  # each row of the source and of the target is this many rows of the product
 
 
 @dataclass(frozen=True)
@@ -111,28 +158,45 @@ class RopeStore:
 
 @dataclass(frozen=True)
 class Attend:
-    """Causal attention of each row's q over stored positions 0 to its own. Consecutive queries share a KV head."""
+    """Causal attention of each row's q over stored positions 0 to its own. Consecutive queries share a KV head.
+
+    A sliding layer sees only its window. A gated one multiplies the result by sigmoid(gate).
+    """
 
     qkv: Buffer
     target: Buffer
     heads: Heads
     scale: float
+    sinks: Tensor | None = None  # [queries]: one more score in each softmax, not scaled, whose value is 0
+    blocks: Buffer | None = None  # from Index: the row sees these, and its own block if that is unfinished
+
+
+class Gating(Enum):
+    """How a router's logits l and its bias b choose experts, and weigh them."""
+
+    SOFTMAX = 0  # by l + b; softmax(l + b) over all experts
+    SIGMOID = 1  # by sigmoid(l) + b; sigmoid(l)
+    SIGMOID_BY_LOGIT = 2  # by l + b; sigmoid(l)
 
 
 @dataclass(frozen=True)
 class Route:
     """normed = norm(source); ids = the top `ids.width` of router x normed, best first and the lower id on a tie.
 
-    `weights` is the softmax over the chosen experts if `renormalise`, and otherwise over all. All in float32.
+    `weights` follow `gating`, and are divided by their sum if `renormalise`. All in float32.
     """
 
     source: Buffer
-    norm: Norm
+    norm: Norm | None
     router: Tensor
     normed: Buffer
     ids: Buffer
     weights: Buffer
     renormalise: bool = True
+    gating: Gating = Gating.SOFTMAX
+    bias: Tensor | None = None
+    shared_gate: Tensor | None = None  # [hidden]
+    shared_weight: Buffer | None = None  # [rows, 1] = sigmoid(dot(shared_gate, normed))
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +213,8 @@ class Experts:
     layer: int  # index into Plan.expert_layers
     experts: tuple[Expert, ...]
     scale: float = 1.0
+    biases: tuple[Tensor, ...] = ()  # of gate, up and down, each [experts * rows]; or none
+    clamped: ClampedSwiGlu | None = None  # in place of silu(gate) * up
 
 
 @dataclass(frozen=True)
@@ -165,16 +231,175 @@ class Sample:
 
     logits: Buffer
     tokens: Buffer
+    chances: Buffer | None = None  # [outputs, 1]: the token's share of the plain softmax of `logits`
 
 
-Op = Embed | Project | RopeStore | Attend | Route | Experts | Select | Sample
+@dataclass(frozen=True)
+class Normalise:
+    """target = norm(source). Each of `streams` equal parts has its own mean, and its own part of the weight."""
+
+    source: Buffer
+    target: Buffer
+    norm: Norm
+    streams: int = 1
+
+
+@dataclass(frozen=True)
+class Add:
+    """target[s] += (or =) c[s] * norm(source), for each stream s: a part of the target as wide as the source.
+
+    c is 2 * sigmoid of the last values of `gates`, one a stream, or else 1.
+    """
+
+    source: Buffer
+    target: Buffer
+    norm: Norm | None = None
+    gates: Buffer | None = None
+    accumulate: bool = True
+
+
+@dataclass(frozen=True)
+class Mix:
+    """target = the mean over streams s of sigmoid(gates[s]) * source[s]. A stream is as wide as the target."""
+
+    source: Buffer
+    gates: Buffer
+    target: Buffer
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """target = Window.ngrams, which the host has gathered from `table`. No backend loads the table."""
+
+    table: NgramTable
+    target: Buffer
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Adds a value to each stream, as far as the stream matches its key. `memory` is [a key a stream | value].
+
+    a = dot(key_norm(key)[s], query_norm(streams)[s]) / sqrt(width), and u[s] = sigmoid(root(a)) * value, where
+    root(a) = sign(a) * sqrt(max(|a|, 1e-6)). streams += u, and normed = out_norm(u). Norms are as in Normalise.
+    """
+
+    memory: Buffer
+    streams: Buffer
+    normed: Buffer
+    key_norm: Norm
+    query_norm: Norm
+    out_norm: Norm
+
+
+@dataclass(frozen=True)
+class Join:
+    """target[s] = [token_norm(embedded) | hidden_norm(hidden)[s]] for each stream s, as wide as `embedded`.
+
+    Row r reads row Window.sources[r] of `hidden`, as the window before left it.
+    """
+
+    embedded: Buffer
+    hidden: Buffer
+    target: Buffer
+    token_norm: Norm
+    hidden_norm: Norm
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """target = (or +=) silu of a causal convolution of each column of the source, over the window's runs.
+
+    Tap t weighs the row (taps - 1 - t) * dilation positions back. A slot holds, in float32, the `reach` rows before
+    the first tentative one, and then the tentative rows.
+    """
+
+    source: Buffer
+    target: Buffer
+    weight: Tensor  # [width * taps], taps innermost
+    dilation: int = 1
+    accumulate: bool = False
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[0] // self.source.width
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation
+
+    @property
+    def page_bytes(self) -> int:
+        return 4 * (self.reach + MAX_TENTATIVE) * self.source.width
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Gated DeltaNet over the window's runs. `qkv` is [q | k | v], and `gates` [z | b | a] with a b and an a a head.
+
+    Value head j uses head j % keys of q and k, each divided by sqrt(sum of squares + 1e-6), and q by sqrt(width) too.
+    S = exp(rates * softplus(a + shifts)) * S; S += outer(k, sigmoid(b) * (v - k S)); target = norm(q S) * gate(z).
+    A slot holds, in float32, each head's S before the first tentative row, and then [q | k | v | b | a] of those rows.
+    """
+
+    qkv: Buffer
+    gates: Buffer
+    target: Buffer
+    keys: int  # heads of q and of k
+    values: int
+    width: int  # of every head
+    rates: Tensor  # [values], negative
+    shifts: Tensor  # [values]
+    norm: Norm
+    sigmoid: bool = False  # the gate; otherwise silu
+
+    @property
+    def logged(self) -> int:
+        """The values that a slot holds for each tentative row."""
+        return self.qkv.width + 2 * self.values
+
+    @property
+    def page_bytes(self) -> int:
+        return -(-(self.values * self.width**2 + MAX_TENTATIVE * self.logged) // 16) * 64
+
+
+@dataclass(frozen=True)
+class Index:
+    """Chooses the blocks that each row attends to. `source` is [heads of q | k]; what stays in it is unspecified.
+
+    Stores k. A row that ends a block stores the block's key: rope(key_norm(mean of its stored k)), at its first
+    position. A block scores the sum over heads of relu(dot(rope(query_norm(q)), stored key)). Of the n blocks that end
+    at or before the row, `blocks` gets the best min(n, blocks.width), the earlier on a tie, in ascending order.
+    """
+
+    source: Buffer
+    blocks: Buffer
+    heads: Heads
+    rope: Rope
+    query_norm: Norm
+    key_norm: Norm
+
+
+Op = (
+    Embed | Project | RopeStore | Attend | Route | Experts | Select | Sample
+    | Normalise | Add | Mix | Lookup | Recall | Join | Convolve | DeltaRule | Index
+)  # fmt: skip
+Keeper = Heads | Convolve | DeltaRule  # whatever has a part in a pool's pages
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One forward pass over a window. A whole model's ends with Select, the head's Project, and Sample."""
+    """One forward pass over a window. A whole model's ends with Select, the head's Project, and Sample.
+
+    `draft` is a second such pass, the model's MTP layer. The two share buffers, weights and pages, and every list here
+    covers both.
+    """
 
     ops: tuple[Op, ...]
+    draft: tuple[Op, ...] = ()
+
+    @property
+    def all_ops(self) -> tuple[Op, ...]:
+        return self.ops + self.draft
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -182,34 +407,65 @@ class Plan:
 
     @property
     def dense_tensors(self) -> list[Tensor]:
-        """Every tensor but the experts, once each."""
+        """Every tensor but the experts' matrices and the n-gram table, once each. Only what is multiplied is 2-D."""
         parts = (part.weight if isinstance(part, Norm) else part for part in self._parts())
         return list(dict.fromkeys(part for part in parts if isinstance(part, Tensor)))
 
     @property
     def stores(self) -> list[Heads]:
-        return list(dict.fromkeys(op.heads for op in self.ops if isinstance(op, RopeStore | Attend)))
+        return list(dict.fromkeys(op.heads for op in self.all_ops if isinstance(op, RopeStore | Attend | Index)))
 
     @property
     def expert_layers(self) -> list[Experts]:
-        return [op for op in self.ops if isinstance(op, Experts)]
+        return [op for op in self.all_ops if isinstance(op, Experts)]
 
     @property
     def expert_bytes(self) -> int:
         return sum(len(op.experts) * op.experts[0].nbytes for op in self.expert_layers)
 
+    def places(self, pool: Pool) -> dict[Keeper, int]:
+        """Where each layer's part starts in one of the pool's pages, in bytes."""
+        keepers = self._keepers[pool]
+        return dict(zip(keepers, accumulate((keeper.page_bytes for keeper in keepers), initial=0), strict=False))
+
+    def bytes_of(self, pool: Pool) -> int:
+        """What one of the pool's pages takes; 0 if the model has no use for the pool."""
+        return sum(keeper.page_bytes for keeper in self._keepers[pool])
+
     @property
     def page_bytes(self) -> int:
-        """What one page of KV takes, over all layers."""
-        return sum(heads.page_bytes for heads in self.stores)
+        return self.bytes_of(Pool.FULL)
+
+    @cached_property
+    def window(self) -> int:
+        """The most positions that a sliding layer sees; 0 if none slides."""
+        return max((heads.window for heads in self.stores), default=0)
+
+    @cached_property
+    def ngrams(self) -> NgramTable | None:
+        return next((op.table for op in self.ops if isinstance(op, Lookup)), None)
 
     @property
     def sample(self) -> Sample | None:
         """The last op of a whole model; a fragment may have none."""
         return self.ops[-1] if isinstance(self.ops[-1], Sample) else None
 
+    @property
+    def draft_sample(self) -> Sample | None:
+        return self.draft[-1] if self.draft and isinstance(self.draft[-1], Sample) else None
+
+    @cached_property
+    def _keepers(self) -> dict[Pool, list[Keeper]]:
+        keepers: dict[Pool, list[Keeper]] = {pool: [] for pool in Pool}
+        for heads in self.stores:
+            keepers[heads.pool].append(heads)
+        keepers[Pool.STATE] += (op for op in self.ops if isinstance(op, Convolve | DeltaRule))
+        return keepers
+
     def _parts(self) -> Iterator[object]:
-        for op in self.ops:
+        for op in self.all_ops:
             yield from vars(op).values()
             if isinstance(op, Project):
                 yield from op.weights
+            if isinstance(op, Project | Experts):
+                yield from op.biases

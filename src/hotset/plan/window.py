@@ -23,6 +23,24 @@ DRAW = np.dtype(
 # logit = (logit / penalty if logit > 0 else logit * penalty) + bias. An output edits a token at most once.
 EDIT = np.dtype([("token", "<i4"), ("penalty", "<f4"), ("bias", "<f4")])
 
+# Adjacent rows of one sequence, as recurrent layers see them. Runs cover the window's rows, in order.
+#
+# A run reads one state slot and writes another, so a window can be run again. Its last `tentative` rows can be taken
+# back: the next run says, in `replay`, how many of them stand. A sequence may be cut into several runs, to leave
+# checkpoints: a run may read, with no replay, the slot that an earlier one wrote, and none writes a slot that it or an
+# earlier one has read or written.
+RUN = np.dtype(
+    [
+        ("rows", "<i4"),
+        ("source", "<i4"),  # a slot, or -1 at the start of a sequence
+        ("replay", "<i4"),
+        ("target", "<i4"),
+        ("tentative", "<i4"),  # at most `rows` and MAX_TENTATIVE
+    ]
+)
+
+_NONE = np.empty(0, np.int32)
+
 
 @dataclass(frozen=True)
 class Window:
@@ -40,6 +58,13 @@ class Window:
     edits: NDArray[np.void] = field(default_factory=lambda: np.empty(0, EDIT))
     # [masks, ceil(vocabulary / 32)]: token t is allowed if bit t % 32 of word t // 32 is set
     masks: NDArray[np.uint32] = field(default_factory=lambda: np.empty((0, 0), np.uint32))
+
+    # Each of the rest is needed only by a model that has such layers.
+    # As `pages`, in the sliding pool. Pages wholly before the window of a sequence's first row are not read: list -1.
+    sliding_pages: NDArray[np.int32] = field(default_factory=lambda: _NONE)
+    runs: NDArray[np.void] = field(default_factory=lambda: np.empty(0, RUN))
+    ngrams: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 0), np.float32))  # from NgramTable.gather
+    sources: NDArray[np.int32] = field(default_factory=lambda: _NONE)  # [rows] in a draft: rows of the window before
 
     def __len__(self) -> int:
         return len(self.tokens)

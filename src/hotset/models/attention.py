@@ -1,0 +1,89 @@
+"""Attention layers: full, sliding, gated and sparse."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+from hotset.host.errors import HotsetError
+from hotset.models.decoder import WIDEST_HEAD, Branch, Decoder
+from hotset.plan import ops
+from hotset.plan.ops import PAGE_TOKENS, Buffer
+from hotset.weights.tensor import Tensor
+
+
+def sliding_layers(model: Decoder, period: int | None = None) -> list[int]:
+    """Each layer's window, or 0 if it is full. A `period` says that all but the last of each so many slide."""
+    builder, key = model.builder, "attention.sliding_window_pattern"
+    if (pattern := builder.integers(key, model.layers)) is None:
+        period = builder.count(key, period)
+        pattern = [(layer + 1) % period for layer in range(model.layers)]
+    if all(pattern[: model.layers]):
+        raise builder.unsupported("no layer of full attention")
+    model.context = builder.count("context_length")
+    return [builder.count("attention.sliding_window") if slides else 0 for slides in pattern]
+
+
+def attention(
+    model: Decoder,
+    branch: Branch,
+    rope: ops.Rope,
+    *,
+    head_norms: bool = False,
+    biased: bool = False,
+    gated: bool = False,
+    sinks: bool = False,
+    window: int = 0,
+    block: int = 0,
+) -> None:
+    """`biased` allows biases. With a `block` of positions, an indexer chooses the blocks that a row sees."""
+    builder, prefix = model.builder, branch.name("attn")
+    if model.quantised_kv and model.head % 32:
+        raise HotsetError(f"--kv q8_0 needs heads of a multiple of 32 values, and these have {model.head}. Use f16.")
+    heads = ops.Heads(
+        builder.added(ops.Attend), model.queries, model.kv, model.head, window, gated, quantised=model.quantised_kv
+    )
+    blocks = None
+    if block:
+        heads, blocks = _index(model, branch, heads, rope, block)
+    kv = heads.kv * heads.width
+    heights = {f"{prefix}_q": heads.queries * heads.query_stride, f"{prefix}_k": kv, f"{prefix}_v": kv}
+    qkv, attended = Buffer("qkv", sum(heights.values())), Buffer("attended", heads.queries * heads.width)
+    weights = model.stacked(f"{prefix}_qkv", heights, model.hidden)
+    norms = [model.norm(f"{prefix}_{part}_norm", width=heads.width) for part in "qk" if head_norms]
+    output = builder.tensor(f"{prefix}_output", model.hidden, attended.width)
+    biases = _biases(model, heights, f"{prefix}_qkv") if biased else ()
+    last_biases = _biases(model, {f"{prefix}_output": model.hidden}) if biased else ()
+    sink = builder.tensor(f"{prefix}_sinks", heads.queries) if sinks else None
+    builder.add(
+        ops.Project(branch.source, qkv, weights, branch.norm, biases=biases),
+        ops.RopeStore(qkv, heads, rope, *norms),
+        ops.Attend(qkv, attended, heads, builder.number("attention.scale", heads.width**-0.5), sink, blocks),
+        ops.Project(attended, branch.target, (output,), None, branch.scale, branch.accumulate, last_biases),
+    )
+
+
+def _biases(model: Decoder, heights: dict[str, int], merged: str = "") -> tuple[Tensor, ...]:
+    builder = model.builder
+    if builder.has(merged, ".bias"):
+        whole = builder.tensor(merged, sum(heights.values()), suffix=".bias")
+        starts = (whole.offset + whole.format.nbytes(start) for start in accumulate(heights.values(), initial=0))
+        return tuple(replace(whole, shape=(n,), offset=at) for n, at in zip(heights.values(), starts, strict=False))
+    if not any(builder.has(name, ".bias") for name in heights):
+        return ()
+    return tuple(builder.tensor(name, height, suffix=".bias") for name, height in heights.items())
+
+
+def _index(model: Decoder, branch: Branch, heads: ops.Heads, rope: ops.Rope, block: int) -> tuple[ops.Heads, Buffer]:
+    builder, prefix = model.builder, branch.name("indexer")
+    count, budget = (builder.count(f"attention.indexer.{key}", most=1 << 20) for key in ("head_count", "top_k"))
+    width = builder.count("attention.indexer.key_length", least=2 * len(rope.frequencies), most=WIDEST_HEAD)
+    if PAGE_TOKENS % block or budget % block:
+        raise builder.unsupported(f"an indexer that picks {budget} tokens in blocks of {block}")
+    heads = replace(heads, index_width=width, block=block)
+    source, blocks = Buffer("index", (count + 1) * width), Buffer("blocks", budget // block, integer=True)
+    query, key = (builder.tensor(f"{prefix}.{part}_proj", n * width, model.hidden) for part, n in (("q", count), ("k", 1)))
+    query_norm, key_norm = (model.norm(f"{prefix}.{part}_norm", width=width) for part in "qk")
+    builder.add(
+        ops.Project(branch.source, source, (query, key), branch.norm),
+        ops.Index(source, blocks, heads, rope, query_norm, key_norm),
+    )
+    return heads, blocks

@@ -1,0 +1,17 @@
+"""gpt-oss: every other layer slides, heads have sinks, everything has a bias, and the experts clamp."""
+
+from hotset.models.attention import attention, sliding_layers
+from hotset.models.decoder import Decoder
+from hotset.models.feed_forward import mixture
+from hotset.plan.ops import ClampedSwiGlu
+
+ACTIVATION = ClampedSwiGlu(limit=7.0, slope=1.702)
+
+
+def wire(model: Decoder) -> None:
+    rope = model.rope(adjacent=False, truncate=False)
+    model.embed()
+    for layer, window in enumerate(sliding_layers(model, period=2)):
+        attention(model, model.branch(layer, "attn_norm"), rope, biased=True, sinks=True, window=window)
+        mixture(model, model.branch(layer, "post_attention_norm"), biased=True, clamped=ACTIVATION)
+    model.finish()

@@ -1,0 +1,30 @@
+"""Joins a model with an MTP layer that comes as a file of its own."""
+
+from dataclasses import replace
+
+from hotset.host.errors import HotsetError
+from hotset.plan.builder import Builder
+from hotset.weights.gguf import ModelFile
+
+
+def with_mtp(main: ModelFile, mtp: ModelFile, family: str) -> ModelFile:
+    """The layer shares the main file's embedding and head, so any copies of those are left out."""
+    builder = Builder(main, family)
+    layer = builder.count("block_count") - builder.count("nextn_predict_layers", 0, least=0)
+    prefix = f"blk.{layer}."
+    if mtp.metadata.get("general.architecture") != family or f"{prefix}nextn.eh_proj.weight" not in mtp.tensors:
+        raise HotsetError(
+            f"{mtp.path}: this holds no MTP layer for {main.path.name}, a {family} model of {layer} layers. "
+            "Give --mtp the file that was published with the model."
+        )
+    own = {name: tensor for name, tensor in mtp.tensors.items() if name.startswith(prefix)}
+    if "output_hc_up.weight" in main.tensors:  # publishers name the layer's last mixer in three ways
+        if norm := own.pop(f"{prefix}nextn.shared_head_norm.weight", None):
+            own.setdefault(f"{prefix}nextn.hc_head_norm.weight", norm)
+        for part in ("norm", "down", "up"):
+            if tensor := mtp.tensors.get(f"output_hc_{part}.weight"):
+                own.setdefault(f"{prefix}nextn.hc_head_{part}.weight", tensor)
+    tensors = {name: tensor for name, tensor in main.tensors.items() if not name.startswith(prefix)} | own
+    blocks = max(builder.count("block_count"), layer + 1)
+    counts = {f"{family}.block_count": blocks, f"{family}.nextn_predict_layers": blocks - layer}
+    return replace(main, metadata=main.metadata | counts, tensors=tensors)

@@ -1,0 +1,28 @@
+"""Qwen3.5 and 3.6 MoE: Gated DeltaNet in most layers, gated attention in the rest, and a gated shared expert."""
+
+from hotset.models.attention import attention
+from hotset.models.decoder import Decoder
+from hotset.models.delta_net import delta_net, recurrent_layers
+from hotset.models.feed_forward import mixture
+
+
+def wire(model: Decoder) -> None:
+    rope = model.rope(adjacent=False)
+    renormalise = bool(model.builder.setting("expert_weights_norm", True))
+
+    def add_layer(layer: int, recurrent: bool) -> None:
+        if recurrent:
+            delta_net(model, model.branch(layer, "attn_norm"))
+        else:
+            attention(model, model.branch(layer, "attn_norm"), rope, head_norms=True, gated=True)
+        branch = model.branch(layer, "post_attention_norm")
+        mixture(model, branch, renormalise=renormalise, shared=True, shared_gate=True)
+
+    model.embed()
+    for layer, recurrent in enumerate(recurrent_layers(model)):
+        add_layer(layer, recurrent)
+    model.finish()
+    if model.drafting:
+        model.begin_draft()
+        add_layer(model.layers, recurrent=False)
+        model.finish()

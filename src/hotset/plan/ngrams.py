@@ -1,0 +1,61 @@
+"""An embedding table that is indexed by hashes of the last few tokens, and is far too large to load."""
+
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.host.errors import HotsetError
+from hotset.weights.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class NgramTable:
+    """Each head reads one row. The first heads hash two tokens, as many again hash three, and so on."""
+
+    tensor: Tensor  # [rows, a head's width]
+    multipliers: NDArray[np.int64]  # for the token itself, and then for each before it
+    offsets: NDArray[np.int64]  # [heads] the first row of each
+    sizes: NDArray[np.int64]  # [heads]
+    reset: int  # this token stands for all before it, and for those before the first
+
+    @property
+    def width(self) -> int:
+        return len(self.sizes) * self.tensor.shape[1]
+
+    def rows(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.int64]:
+        """[stop - start, heads], for those positions of a sequence."""
+        back, count = len(self.multipliers) - 1, stop - start
+        line = np.array([self.reset] * (back - start) + list(tokens[max(start - back, 0) : stop]), np.int64)
+        mixed, cut = line[back:] * self.multipliers[0], np.zeros(count, bool)
+        hashes = np.empty((count, back, 1), np.int64)
+        for distance in range(1, back + 1):
+            earlier = line[back - distance : back - distance + count]
+            cut |= earlier == self.reset
+            mixed ^= np.where(cut, self.reset, earlier) * self.multipliers[distance]
+            hashes[:, distance - 1, 0] = mixed
+        return (hashes % self.sizes.reshape(back, -1)).reshape(count, len(self.sizes)) + self.offsets
+
+    def gather(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.float32]:
+        """[stop - start, width]: what `Window.ngrams` holds for those positions."""
+        rows, tensor = self.rows(tokens, start, stop).ravel(), self.tensor
+        # Asking for all rows before touching any lets the disk fetch them side by side.
+        for offset in (tensor.offset + rows * tensor.row_bytes).tolist():
+            lead = offset % mmap.PAGESIZE
+            self._mapping.madvise(mmap.MADV_WILLNEED, offset - lead, lead + tensor.row_bytes)
+        stored = np.ndarray((tensor.shape[0], tensor.row_bytes), np.uint8, self._mapping, tensor.offset)
+        return tensor.format.dequantise(stored[rows]).reshape(stop - start, self.width)
+
+    @cached_property
+    def _mapping(self) -> mmap.mmap:
+        tensor = self.tensor
+        try:
+            with tensor.path.open("rb") as file:
+                mapping = mmap.mmap(file.fileno(), tensor.offset + tensor.nbytes, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise HotsetError(f"{tensor.path}: cannot map {tensor.name} ({error}). Check the file.") from error
+        mapping.madvise(mmap.MADV_RANDOM)
+        return mapping
