@@ -1,6 +1,7 @@
 """Running a whole GGUF on a backend, with no engine."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from hotset.backends.cpu import CpuBackend
 from hotset.backends.reference import ReferenceBackend
 from hotset.host.placement import place_threads
 from hotset.models import load_model
-from hotset.plan.ops import PAGE_TOKENS
-from hotset.plan.window import Window, greedy_draws
+from hotset.plan.ops import PAGE_TOKENS, Pool
+from hotset.plan.window import RUN, Window, greedy_draws
 from hotset.weights.gguf import ModelFile
 
 
@@ -18,18 +19,55 @@ def cpu_backend(plan, capacity):
     return CpuBackend(plan, capacity, place_threads(0, "none"))
 
 
-def file_logits(path, tokens, *, chunk=None, backend=ReferenceBackend):
-    """[tokens, vocabulary], from windows of `chunk` rows or else from one."""
-    plan = load_model(ModelFile.open(path)).plan
+def capacity_for(plan, tokens, rows, states=2):
+    """For one sequence."""
+    pages = -(-tokens // PAGE_TOKENS)
+    return Capacity(rows, rows, pages, pages if plan.window else 0, states if plan.bytes_of(Pool.STATE) else 0)
+
+
+def sequence_window(plan, tokens, start, stop, *, source=-1, replay=0, target=0, tentative=0, spare=0):
+    """Those positions of a lone sequence, all with outputs. Its page n is n, and there are `spare` positions more."""
+    rows, pages = np.arange(stop - start, dtype=np.int32), np.arange(-(-(stop + spare) // PAGE_TOKENS), dtype=np.int32)
+    more = {"sources": rows}
+    if plan.window:
+        more["sliding_pages"] = np.where(pages < (start + 1 - plan.window) // PAGE_TOKENS, -1, pages)
+    if plan.bytes_of(Pool.STATE):
+        more["runs"] = np.array([(len(rows), source, replay, target, tentative)], RUN)
+    if plan.ngrams:
+        more["ngrams"] = plan.ngrams.gather(tokens, start, stop)
+    ids = np.array(tokens[start:stop], np.int32)
+    return Window(ids, start + rows, np.zeros_like(rows), pages, rows, greedy_draws(len(rows)), **more)
+
+
+def sequence_windows(plan, tokens, chunk):
+    """A whole sequence, `chunk` rows at a time, with its state in slots 0 and 1 by turns."""
+    for step, start in enumerate(range(0, len(tokens), chunk)):
+        source = 1 - step % 2 if step else -1
+        yield sequence_window(plan, tokens, start, min(start + chunk, len(tokens)), source=source, target=step % 2)
+
+
+def file_logits(path, tokens, *, chunk=None, backend=ReferenceBackend, **options):
+    """[tokens, vocabulary], from windows of `chunk` rows or else from one. `options` are load_model's."""
+    plan = load_model(ModelFile.open(path), **options).plan
     chunk = chunk or len(tokens)
-    pages = np.arange(-(-len(tokens) // PAGE_TOKENS), dtype=np.int32)
     logits = []
-    with closing(backend(plan, Capacity(chunk, chunk, len(pages)))) as runner:
-        for start in range(0, len(tokens), chunk):
-            part = np.array(tokens[start : start + chunk], np.int32)
-            rows = np.arange(len(part), dtype=np.int32)
-            runner.run(Window(part, start + rows, np.zeros_like(rows), pages, rows, greedy_draws(len(rows))))
-            logits.append(runner.read(plan.sample.logits, len(rows)))
+    with closing(backend(plan, capacity_for(plan, len(tokens), chunk))) as runner:
+        for window in sequence_windows(plan, tokens, chunk):
+            runner.run(window)
+            logits.append(runner.read(plan.sample.logits, len(window)))
+    return np.concatenate(logits)
+
+
+def draft_logits(path, tokens, *, chunk=None, backend=ReferenceBackend, mtp=True):
+    """[tokens - 1, vocabulary] from the MTP layer. Row p has seen tokens up to p + 1."""
+    plan = load_model(ModelFile.open(path), mtp=mtp).plan
+    chunk = chunk or len(tokens)
+    logits = []
+    with closing(backend(plan, capacity_for(plan, len(tokens), chunk))) as runner:
+        for window in sequence_windows(plan, tokens[:-1], chunk):
+            runner.run(window)
+            runner.draft(replace(window, tokens=np.array(tokens, np.int32)[window.positions + 1]), 1)
+            logits.append(runner.read(plan.draft_sample.logits, len(window)))
     return np.concatenate(logits)
 
 

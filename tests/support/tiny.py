@@ -3,7 +3,6 @@
 import math
 import os
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -11,6 +10,7 @@ import numpy as np
 
 from hotset.weights.formats import FORMATS
 from support.blocks import like
+from support.shapes import LATER_FAMILIES, Shape, settings, tensor_shapes
 
 FAMILIES = ("granitemoe", "qwen3moe", "llama", "mixtral")
 
@@ -39,24 +39,11 @@ QWEN3_30B = {
 }
 
 
-@dataclass(frozen=True)
-class Shape:
-    layers: int = 2
-    hidden: int = 256
-    heads: int = 4
-    kv_heads: int = 2
-    head: int = 64
-    experts: int = 8
-    top_k: int = 2
-    width: int = 256
-    vocabulary: int = 320
-    context: int = 512
-
-
 def write_tiny(path, family="qwen3moe", *, formats="F32", seed=0, metadata=None, edit=None, shard_tensors=0, **shape):
     """Writes a model, and returns its path or that of its first shard.
 
-    formats        a format's name, or a function from a tensor's name to one. Norms and routers are always F32.
+    formats        a format's name, or a function from a tensor's name to one. Vectors and routers are always F32, and
+                   rows that do not divide into a format's blocks are Q8_0.
     metadata       keys to add or replace, or with None to leave out
     edit           a function that changes the dict of float tensors before they are stored
     shard_tensors  splits the file, with this many tensors in each shard
@@ -95,25 +82,6 @@ def write_hollow(path, family="qwen3moe", *, formats="Q4_K", **shape):
     return Path(path)
 
 
-def tensor_shapes(family, shape):
-    hidden, queries, kv = shape.hidden, shape.heads * shape.head, shape.kv_heads * shape.head
-    block = {"attn_norm": (hidden,), "attn_q": (queries, hidden), "attn_k": (kv, hidden), "attn_v": (kv, hidden)}
-    block |= {"attn_output": (hidden, queries), "ffn_norm": (hidden,)}
-    if family == "qwen3moe":
-        block |= {"attn_q_norm": (shape.head,), "attn_k_norm": (shape.head,)}
-    swiglu = {"ffn_gate": (shape.width, hidden), "ffn_up": (shape.width, hidden), "ffn_down": (hidden, shape.width)}
-    if family == "llama":
-        block |= swiglu
-    else:
-        block["ffn_gate_inp"] = (shape.experts, hidden)
-        block |= {f"{name}_exps": (shape.experts, *size) for name, size in swiglu.items()}
-    shapes = {"token_embd": (shape.vocabulary, hidden), "output_norm": (hidden,)}
-    if family != "granitemoe":  # which ties its head
-        shapes["output"] = (shape.vocabulary, hidden)
-    shapes |= {f"blk.{layer}.{name}": size for layer in range(shape.layers) for name, size in block.items()}
-    return {f"{name}.weight": size for name, size in shapes.items()}
-
-
 def byte_tokens():
     """How byte-level BPE spells each byte."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -123,41 +91,28 @@ def byte_tokens():
 
 def _draw(name, size, seed):
     generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    if len(size) == 1:
+    if name.endswith("ssm_a"):  # slow decay, so that the state remembers
+        return generator.uniform(-0.12, -0.04, size).astype(np.float32)
+    if name.endswith((".bias", "sinks.weight")):
+        return generator.normal(0, 0.2, size).astype(np.float32)
+    if len(size) == 1 and "ffn_gate_inp" not in name:
         return generator.uniform(0.5, 1.5, size).astype(np.float32)
     return generator.standard_normal(size, np.float32) / np.float32(math.sqrt(size[-1]))
 
 
 def _format(name, size, formats):
-    if len(size) == 1 or "ffn_gate_inp" in name:
+    if len(size) == 1 or any(part in name for part in ("ffn_gate_inp", "conv1d", ".bias")):
         return FORMATS["F32"]
-    return FORMATS[formats(name) if callable(formats) else formats]
+    kind = FORMATS[formats(name) if callable(formats) else formats]
+    return FORMATS["Q8_0"] if size[-1] % kind.block else kind
 
 
 def _writer(path, family, shape, metadata, shard_tensors):
-    if family not in FAMILIES:
+    if family not in FAMILIES + LATER_FAMILIES:
         raise ValueError(f"no tiny model of family {family}")
     architecture = "llama" if family == "mixtral" else family
-    settings = {
-        "block_count": shape.layers,
-        "context_length": shape.context,
-        "embedding_length": shape.hidden,
-        "feed_forward_length": shape.width,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": shape.head,
-        "attention.value_length": shape.head,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": 10_000.0,
-    }
-    if family != "llama":
-        settings |= {"expert_count": shape.experts, "expert_used_count": shape.top_k}
-    if family == "qwen3moe":
-        settings["expert_feed_forward_length"] = shape.width
-    if family == "granitemoe":
-        settings |= {"embedding_scale": 1.5, "residual_scale": 0.7, "attention.scale": 0.1, "logit_scale": 0.8}
     keys = {"general.architecture": architecture, "general.name": f"tiny-{family}"}
-    keys |= {f"{architecture}.{key}": value for key, value in settings.items()}
+    keys |= {f"{architecture}.{key}": value for key, value in settings(family, shape).items()}
     keys |= _vocabulary(shape.vocabulary) | metadata
 
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
@@ -167,7 +122,8 @@ def _writer(path, family, shape, metadata, shard_tensors):
             kind = (
                 gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
             )
-            writer.add_key_value(key, value, kind)
+            wide = key.endswith(("multipliers", "head_offsets", "head_vocab_sizes"))
+            writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if wide else None)
     return writer
 
 

@@ -25,7 +25,8 @@ def softmax(x: Floats) -> Floats:
 
 
 def sigmoid(x: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -x))
+    result: Floats = np.exp(-np.logaddexp(0, -x))
+    return result
 
 
 def silu(x: Floats) -> Floats:
@@ -203,7 +204,7 @@ class ReferenceBackend(Backend):
     def _attend(self, op: ops.Attend, window: Window) -> None:
         heads, target = op.heads, self._view(op.target, window)
         queries = self._queries(op.qkv, heads, window).astype(np.float64)
-        sinks = self._floats(op.sinks) if op.sinks else np.full(heads.queries, -np.inf)
+        sinks = self._floats(op.sinks).astype(np.float64) if op.sinks else np.full(heads.queries, -np.inf)
         for row, (first, position) in enumerate(zip(window.first_page, window.positions, strict=True)):
             seen = np.arange(position + 1)[-heads.window :]
             if op.blocks:
@@ -256,7 +257,7 @@ class ReferenceBackend(Backend):
         for index in np.unique(ids[ids >= 0]):
             rows, ranks = np.nonzero(ids == index)
             gate, up, down = op.experts[index]
-            biases = [self._floats(bias).reshape(len(op.experts), -1)[index] for bias in op.biases] or [0, 0, 0]
+            biases: list[Any] = [self._floats(b).reshape(len(op.experts), -1)[index] for b in op.biases] or [0, 0, 0]
             inner = swiglu(self._product(x[rows], gate) + biases[0], self._product(x[rows], up) + biases[1], op.clamped)
             np.add.at(total, rows, weights[rows, ranks, None] * (self._product(inner, down) + biases[2]))
         self._view(op.target, window)[:] += op.scale * total

@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hotset.models import granitemoe, llama, qwen3moe
-from hotset.models.layers import Decoder
+from hotset.host.errors import HotsetError
+from hotset.models import glm4moe, gpt_oss, granitemoe, kolibri1, llama, qwen3moe, qwen4exp, qwen35moe
+from hotset.models.decoder import Decoder
+from hotset.models.mtp import with_mtp
 from hotset.plan.builder import Builder
 from hotset.plan.ops import Plan
 from hotset.weights.families import check_family
@@ -14,9 +16,14 @@ from hotset.weights.header import damaged
 
 # By GGUF architecture name.
 FAMILIES: dict[str, Callable[[Decoder], None]] = {
+    "glm4moe": glm4moe.wire,
+    "gpt-oss": gpt_oss.wire,
     "granitemoe": granitemoe.wire,
+    "kolibri1": kolibri1.wire,
     "llama": llama.wire,
     "qwen3moe": qwen3moe.wire,
+    "qwen35moe": qwen35moe.wire,
+    "qwen4exp": qwen4exp.wire,
 }
 
 
@@ -27,22 +34,30 @@ class Model:
     plan: Plan
     context: int  # the most tokens that a sequence may have
     vocabulary: int  # the width of the logits
+    has_mtp: bool = False  # whether or not the plan uses it
 
 
-def load_model(file: ModelFile) -> Model:
-    """Checks the file against its family and builds the plan. Reads no weights."""
+def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = False) -> Model:
+    """Checks the file against its family and builds the plan. Reads no weights.
+
+    With `mtp`, the plan gets a draft: the MTP layer of that file, or for True the model's own if it has one.
+    """
     family = file.metadata.get("general.architecture")
     if not isinstance(family, str):
         raise damaged(file.path, "the key general.architecture is missing")
     check_family(file.path, family, FAMILIES)
+    if isinstance(mtp, ModelFile):
+        file = with_mtp(file, mtp, family)
     builder = Builder(file, family)
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise builder.unsupported("rotated weights (prism.hadamard)")
     if file.metadata.get("adapter.type") is not None:
         raise builder.unsupported("only an adapter's weights")
-    decoder = Decoder(builder)
+    decoder = Decoder(builder, quantised_kv=kv == "q8_0", mtp=bool(mtp))
+    if decoder.has_mtp and not any(name.startswith("blk.0.") for name in file.tensors):
+        raise HotsetError(f"{file.path}: this holds only an MTP layer. Pass it with --mtp, and the model with -m.")
     FAMILIES[family](decoder)
     name = file.metadata.get("general.name")
     if not isinstance(name, str) or re.fullmatch("[0-9a-f]{40}|", name):  # some converters write the hub's revision
         name = file.path.stem
-    return Model(family, name, builder.finish(), decoder.context, decoder.vocabulary)
+    return Model(family, name, builder.finish(), decoder.context, decoder.vocabulary, decoder.has_mtp)

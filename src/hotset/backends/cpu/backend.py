@@ -13,7 +13,7 @@ from hotset.backends.cpu.isa import choose_isa
 from hotset.backends.cpu.program import Program, buffer_shape
 from hotset.host.errors import HotsetError
 from hotset.host.placement import Placement
-from hotset.plan.ops import Buffer, Plan
+from hotset.plan.ops import Buffer, Plan, Pool
 from hotset.plan.window import Window
 
 _ACTIVATION_BYTES = 7  # a value, if it is held as a float and in both sizes of int8 block
@@ -69,10 +69,10 @@ class CpuBackend(Backend):
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
         self._program.arrays[buffer][: len(values)] = values
 
-    def read_page(self, page: int) -> NDArray[np.uint8]:
+    def read_page(self, page: int, pool: Pool = Pool.FULL) -> NDArray[np.uint8]:
         return np.array(self._program.pages[page])
 
-    def write_page(self, page: int, data: NDArray[np.uint8]) -> None:
+    def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
         self._program.pages[page] = data
 
     def claim_thread(self) -> None:

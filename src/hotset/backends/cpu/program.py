@@ -98,6 +98,8 @@ class Program:
 
     @_add.register
     def _route(self, op: ops.Route) -> None:
+        if op.norm is None or op.bias:
+            raise NotImplementedError("this router")
         source, normed, ids, weights = map(self._buffer, (op.source, op.normed, op.ids, op.weights))
         self.runner.route(source, _norm(op.norm), self._matrix(op.router), normed, ids, weights, op.renormalise)
 

@@ -20,7 +20,7 @@ from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.wide import WideRunner
 from hotset.experts.split import streaming_pays
 from hotset.host.placement import Placement
-from hotset.plan.ops import Buffer, Embed, Plan
+from hotset.plan.ops import Buffer, Embed, Plan, Pool
 from hotset.plan.window import Window
 
 
@@ -96,13 +96,13 @@ class CudaBackend(Backend):
             self._on.storage[buffer], np.ascontiguousarray(values, np.int32 if buffer.integer else np.float32)
         )
 
-    def read_page(self, page: int) -> NDArray[np.uint8]:
+    def read_page(self, page: int, pool: Pool = Pool.FULL) -> NDArray[np.uint8]:
         storage = self._on.storage
         data = np.empty(storage.page_bytes, np.uint8)
         self._device.download(data, storage.pages + page * storage.page_bytes)
         return data
 
-    def write_page(self, page: int, data: NDArray[np.uint8]) -> None:
+    def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
         storage = self._on.storage
         self._device.upload(storage.pages + page * storage.page_bytes, np.ascontiguousarray(data))
 

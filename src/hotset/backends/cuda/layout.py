@@ -9,6 +9,7 @@ from hotset.backends.cuda import sizes
 from hotset.backends.cuda.cards import Card
 from hotset.backends.cuda.launch import blocks
 from hotset.backends.cuda.mailbox import MAX_CHOICES, MAX_EXPERTS
+from hotset.backends.cuda.missing import missing_features
 from hotset.experts.hot_set import SizeClass, share_slots
 from hotset.host.errors import HotsetError
 from hotset.plan import ops
@@ -145,5 +146,6 @@ def _check_shapes(plan: Plan) -> None:
         if len(op.experts) > MAX_EXPERTS or op.ids.width > MAX_CHOICES:
             limits = f"{MAX_CHOICES} and {MAX_EXPERTS}"
             faults.append(f"it chooses {op.ids.width} of {len(op.experts)} experts; the limits are {limits}")
+    faults += [f"they lack {feature}" for feature in missing_features(plan)]
     if faults:
         raise HotsetError(f"The card's kernels cannot run this model: {faults[0]}. Use --device cpu.")

@@ -1,0 +1,197 @@
+"""The settings and tensors that a GGUF of each family has, for any shape."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+LATER_FAMILIES = ("qwen35moe", "qwen4exp", "kolibri1", "gpt-oss", "glm4moe")
+RECURRENT = ("qwen35moe", "qwen4exp")
+SLIDING = ("kolibri1", "gpt-oss")
+WITH_MTP = (*RECURRENT, "glm4moe")
+TAPS = 4
+NGRAM_RESET = 256
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int = 2
+    hidden: int = 256
+    heads: int = 4
+    kv_heads: int = 2
+    head: int = 64
+    experts: int = 8
+    top_k: int = 2
+    width: int = 256
+    vocabulary: int = 320
+    context: int = 512
+    # The rest are for the families that have such parts.
+    mtp: bool = False
+    period: int = 2  # the last layer of each so many has full attention, and the others slide or recur
+    window: int = 41
+    rotated: int = 32  # where RoPE covers only part of a head
+    delta_keys: int = 2
+    delta_values: int = 4
+    delta_head: int = 64
+    streams: int = 4
+    rank: int = 32
+    index_heads: int = 4
+    index_head: int = 64
+    budget: int = 40
+    ngram_layer: int = 0
+    ngram_heads: int = 4  # for each of the two lengths
+    ngram_rows: int = 101  # of the first head; each later one has two more
+    ngram_width: int = 32
+
+
+def settings(family, shape):
+    """Without the family's prefix."""
+    keys = {
+        "block_count": shape.layers + shape.mtp,
+        "context_length": shape.context,
+        "embedding_length": shape.hidden,
+        "feed_forward_length": shape.width,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head,
+        "attention.value_length": shape.head,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 10_000.0,
+    }
+    if family != "llama":
+        keys |= {"expert_count": shape.experts, "expert_used_count": shape.top_k}
+    if family in ("qwen3moe", *LATER_FAMILIES):
+        keys["expert_feed_forward_length"] = shape.width
+    if family == "granitemoe":
+        keys |= {"embedding_scale": 1.5, "residual_scale": 0.7, "attention.scale": 0.1, "logit_scale": 0.8}
+    if shape.mtp:
+        keys["nextn_predict_layers"] = 1
+    if family in WITH_MTP:
+        keys["rope.dimension_count"] = shape.rotated
+    if family in SLIDING:
+        keys["attention.sliding_window"] = shape.window
+        keys["attention.sliding_window_pattern"] = [not _is_full(shape, layer) for layer in range(shape.layers)]
+    if family in ("kolibri1", "glm4moe"):
+        keys |= {"expert_shared_count": 1, "expert_gating_func": 2, "expert_weights_norm": family == "glm4moe"}
+    if family in ("kolibri1", *RECURRENT):
+        keys["expert_shared_feed_forward_length"] = shape.width
+    if family == "glm4moe":
+        keys |= {"leading_dense_block_count": 1, "expert_weights_scale": 1.5}
+    if family in RECURRENT:
+        keys |= {
+            "full_attention_interval": shape.period,
+            "rope.dimension_sections": [shape.rotated // 2 - shape.rotated // 6 * 2, *[shape.rotated // 6] * 2, 0],
+            "ssm.conv_kernel": TAPS,
+            "ssm.group_count": shape.delta_keys,
+            "ssm.time_step_rank": shape.delta_values,
+            "ssm.state_size": shape.delta_head,
+            "ssm.inner_size": shape.delta_values * shape.delta_head,
+        }
+    if family == "qwen4exp":
+        sizes = _ngram_sizes(shape)
+        keys |= {
+            "hyper_connection.count": shape.streams,
+            "hyper_connection.low_rank": shape.rank,
+            "attention.indexer.head_count": shape.index_heads,
+            "attention.indexer.key_length": shape.index_head,
+            "attention.indexer.top_k": shape.budget,
+            "attention.compress_ratios": [4 * _is_full(shape, layer) for layer in range(keys["block_count"])],
+            "embedding_length_per_layer_input": shape.ngram_width,
+            "ple.layers": [shape.ngram_layer],
+            "ple.ngram_size": 3,
+            "ple.heads_per_ngram": shape.ngram_heads,
+            "ple.conv_kernel": TAPS,
+            "ple.eos_token_id": NGRAM_RESET,
+            "ple.layer_multipliers": [23703573157769, 20109073645365, 8052911324071],
+            "ple.head_offsets": list(accumulate(sizes[:-1], initial=0)),
+            "ple.head_vocab_sizes": sizes,
+        }
+    return keys
+
+
+def tensor_shapes(family, shape):
+    shapes = {"token_embd": (shape.vocabulary, shape.hidden)}
+    if family == "qwen4exp":
+        shapes |= _mixer("output_hc", shape) | {"per_layer_token_embd": (sum(_ngram_sizes(shape)), shape.ngram_width)}
+    else:
+        shapes["output_norm"] = (shape.hidden,)
+    if family != "granitemoe":  # which ties its head
+        shapes["output"] = (shape.vocabulary, shape.hidden)
+    for layer in range(shape.layers + shape.mtp):
+        recurs = family in RECURRENT and not _is_full(shape, layer)
+        block = (_delta_net(shape) if recurs else _attention(family, shape)) | _feed_forward(family, shape, layer)
+        block |= _joints(family, shape, layer)
+        shapes |= {f"blk.{layer}.{name}": size for name, size in block.items()}
+    return {name if name.endswith((".bias", "ssm_a")) else f"{name}.weight": size for name, size in shapes.items()}
+
+
+def _is_full(shape, layer):
+    return (layer + 1) % shape.period == 0 or layer >= shape.layers
+
+
+def _ngram_sizes(shape):
+    return [shape.ngram_rows + 2 * head for head in range(2 * shape.ngram_heads)]
+
+
+def _attention(family, shape):
+    hidden, queries, kv = shape.hidden, shape.heads * shape.head, shape.kv_heads * shape.head
+    block = {"attn_q": (queries * (2 if family in RECURRENT else 1), hidden)}
+    block |= {"attn_k": (kv, hidden), "attn_v": (kv, hidden)}
+    if family == "gpt-oss":
+        block |= {"attn_output.bias": (hidden,), "attn_sinks": (shape.heads,)}
+    if family in ("gpt-oss", "glm4moe"):
+        block |= {f"attn_{part}.bias": block[f"attn_{part}"][:1] for part in "qkv"}
+    if family in ("qwen3moe", "kolibri1", *RECURRENT):
+        block |= {"attn_q_norm": (shape.head,), "attn_k_norm": (shape.head,)}
+    if family == "qwen4exp":
+        for part, heads in (("q", shape.index_heads), ("k", 1)):
+            block[f"indexer.{part}_proj"] = (heads * shape.index_head, hidden)
+            block[f"indexer.{part}_norm"] = (shape.index_head,)
+    return block | {"attn_output": (hidden, queries)}
+
+
+def _delta_net(shape):
+    hidden, heads, values = shape.hidden, shape.delta_values, shape.delta_values * shape.delta_head
+    channels = 2 * shape.delta_keys * shape.delta_head + values
+    block = {"attn_qkv": (channels, hidden), "attn_gate": (values, hidden), "ssm_conv1d": (channels, TAPS)}
+    block |= {"ssm_beta": (heads, hidden), "ssm_alpha": (heads, hidden), "ssm_a": (heads,), "ssm_dt.bias": (heads,)}
+    return block | {"ssm_norm": (shape.delta_head,), "ssm_out": (hidden, values)}
+
+
+def _feed_forward(family, shape, layer):
+    hidden, width, experts = shape.hidden, shape.width, shape.experts
+    swiglu = {"ffn_gate": (width, hidden), "ffn_up": (width, hidden), "ffn_down": (hidden, width)}
+    if family == "llama" or (family == "glm4moe" and layer == 0):
+        return swiglu
+    block = {"ffn_gate_inp": (experts, hidden)} | {f"{name}_exps": (experts, *size) for name, size in swiglu.items()}
+    if family == "gpt-oss":
+        block |= {f"{name}.bias": size[:-1] for name, size in block.items()}
+    if family in ("kolibri1", "glm4moe"):
+        block["exp_probs_b.bias"] = (experts,)
+    if family in ("kolibri1", *WITH_MTP):
+        block |= {f"{name}_shexp": size for name, size in swiglu.items()}
+    if family in RECURRENT:
+        block["ffn_gate_inp_shexp"] = (hidden,)
+    return block
+
+
+def _joints(family, shape, layer):
+    """What lies between the branches."""
+    hidden, wide = shape.hidden, shape.hidden * (shape.streams if family == "qwen4exp" else 1)
+    if family == "qwen4exp":
+        block = _mixer("hc_attn", shape) | _mixer("hc_ffn", shape)
+        block |= dict.fromkeys(("hc_attn_inject", "hc_ffn_inject"), (shape.streams, wide))
+        if layer == shape.ngram_layer:
+            rows = 2 * shape.ngram_heads * shape.ngram_width
+            block |= {"ple_key": (wide, rows), "ple_value": (hidden, rows), "ple_conv1d": (wide, TAPS)}
+            block |= {f"ple_norm_{part}": (wide,) for part in ("key", "query", "conv")}
+    else:
+        norms = ["attn_norm", "post_attention_norm" if family in LATER_FAMILIES else "ffn_norm"]
+        block = dict.fromkeys(norms + ["ffn_norm", "post_ffw_norm"] * (family == "kolibri1"), (hidden,))
+    if layer == shape.layers:
+        block |= {"nextn.eh_proj": (hidden, 2 * hidden), "nextn.enorm": (hidden,), "nextn.hnorm": (wide,)}
+        block |= _mixer("nextn.hc_head", shape) if family == "qwen4exp" else {"nextn.shared_head_norm": (hidden,)}
+    return block
+
+
+def _mixer(prefix, shape):
+    wide = shape.streams * shape.hidden
+    return {f"{prefix}_norm": (wide,), f"{prefix}_down": (shape.rank, wide), f"{prefix}_up": (wide, shape.rank)}
