@@ -201,8 +201,8 @@ def test_a_gguf_is_checked_before_it_is_fetched(hub):
     write_tiny(hub.repo("org/family") / "m.gguf", metadata={"general.architecture": "mamba"}, **SMALL)
     path = write_tiny(hub.repo("org/format") / "m.gguf", **SMALL)
     entry = b"output_norm.weight" + struct.pack("<IQ", 1, 64)
-    path.write_bytes(path.read_bytes().replace(entry + b"\0", entry + b"\6"))
-    for name, words in (("org/family", "family is 'mamba'"), ("org/format", "format Q5_0")):
+    path.write_bytes(path.read_bytes().replace(entry + b"\0", entry + b"\x22"))
+    for name, words in (("org/family", "family is 'mamba'"), ("org/format", "format TQ1_0")):
         with pytest.raises(HotsetError, match=words):
             locate(name)
     assert hub.downloads == []

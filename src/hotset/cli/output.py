@@ -25,6 +25,11 @@ def table(rows: Rows) -> str:
     return "\n".join(f"{label:<{width}}  {value}".rstrip() for label, value in rows)
 
 
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def print_stats(stats: Mapping[str, Any]) -> None:
     """Leaves out what does not apply."""
 

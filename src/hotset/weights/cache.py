@@ -26,6 +26,15 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
 
 
+def conversions() -> Iterator[tuple[str, Path]]:
+    """The name and the file of each model that hotset has converted."""
+    for record_path in sorted(cache_folder().glob("*.json")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            record = json.loads(record_path.read_bytes())
+            if (path := Path(record["files"][0][0])).parent == cache_folder() and path.is_file():
+                yield str(record["source"]), path
+
+
 class Record:
     """What `source` last led to. It holds only while `stamp` and the files' sizes stay the same."""
 

@@ -11,6 +11,7 @@ from typing import Any
 from hotset.host.errors import HotsetError
 from hotset.weights.formats import FORMATS, Format
 from hotset.weights.header import FETCH_AGAIN, MAGIC, Entry, Header, damaged, parse_header
+from hotset.weights.ollama import OLD_MXFP4, own_layout, standard_layout
 from hotset.weights.tensor import Tensor
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>(?!00000)\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -32,6 +33,11 @@ class ModelFile:
     @classmethod
     def open(cls, path: str | Path) -> "ModelFile":
         """`path` may be any shard of a split model."""
+        file = cls._join(path)
+        return cls(file.path, *standard_layout(file.path, file.metadata, file.tensors), file.size)
+
+    @classmethod
+    def _join(cls, path: str | Path) -> "ModelFile":
         # Links stay unresolved: the hub's cache keeps shards' names only on its links.
         given = _read_one(Path(path).absolute())
         count = _split_value(given, "split.count", 1)
@@ -63,6 +69,8 @@ def shard_names(name: re.Match[str]) -> list[str]:
 def entry_format(source: object, entry: Entry) -> Format:
     if entry.type in _FORMAT_IDS:
         return _FORMAT_IDS[entry.type]
+    if entry.type == OLD_MXFP4 and "_exps" in entry.name:
+        raise own_layout(source, "its early form of MXFP4 (format 4)")
     from gguf import GGMLQuantizationType
 
     name = {kind.value: kind.name for kind in GGMLQuantizationType}.get(entry.type)

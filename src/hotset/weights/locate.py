@@ -9,6 +9,7 @@ from hotset.weights.convert import CONVERTER_VERSION, DEFAULT_TYPE, TYPES, conve
 from hotset.weights.convert.config import Config
 from hotset.weights.families import check_family
 from hotset.weights.header import peek_family
+from hotset.weights.installed import find_installed
 from hotset.weights.names import HubName, choose_gguf, gguf_models, parse_model, quants_on_offer
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -16,9 +17,19 @@ DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 def locate(model: str | Path, *, families: Collection[str], progress: bool) -> Path:
     """A GGUF file ready to open. A family outside `families` is refused before any long work."""
-    source = parse_model(model)
+    try:
+        source = parse_model(model)
+    except HotsetError:
+        if (installed := _installed(str(model), None)) is None:
+            raise
+        source = installed
     if isinstance(source, HubName):
-        return _from_hub(source, families, progress)
+        record = Record(str(source).lower(), str(source).lower(), CONVERTER_VERSION)
+        if found := record.lookup():
+            return found
+        if (installed := _installed(str(model), source)) is None:
+            return _from_hub(source, record, families, progress)
+        source = installed
     try:
         if source.is_dir():
             files = sorted(path.name for path in source.iterdir() if path.is_file())
@@ -32,6 +43,13 @@ def locate(model: str | Path, *, families: Collection[str], progress: bool) -> P
     except OSError as error:
         raise HotsetError(f"{source}: cannot read the model ({error.strerror}). Check its permissions.") from error
     return source
+
+
+def _installed(text: str, hub_name: HubName | None) -> Path | None:
+    model = find_installed(text, hub_name)
+    if model and model.problem:
+        raise HotsetError(f"{text}: {model.problem}")
+    return model.path if model else None
 
 
 def _only_gguf(folder: Path, files: list[str]) -> Path:
@@ -57,10 +75,7 @@ def _from_checkpoint(folder: Path, files: list[str], families: Collection[str], 
     return found
 
 
-def _from_hub(name: HubName, families: Collection[str], progress: bool) -> Path:
-    record = Record(str(name).lower(), str(name).lower(), CONVERTER_VERSION)
-    if found := record.lookup():
-        return found
+def _from_hub(name: HubName, record: Record, families: Collection[str], progress: bool) -> Path:
     from hotset.weights.hub import Repo  # slow to import
 
     repo = Repo(name.repo, families, progress)

@@ -39,7 +39,7 @@ def parse_model(model: str | Path) -> Path | HubName:
         return HubName(name["repo"], name["quant"])
     raise HotsetError(
         f"{text or 'MODEL is empty'}: no such file or folder. "
-        "Pass a GGUF file, a Hugging Face folder, or a hub name such as org/repo or org/repo:Q4_K_M."
+        "Pass a GGUF file, a Hugging Face folder, a hub name such as org/repo:Q4_K_M, or a name from `hotset models`."
     )
 
 

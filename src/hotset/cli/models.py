@@ -1,0 +1,58 @@
+"""`hotset models`."""
+
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from hotset.cli.flags import JsonFlag
+from hotset.cli.output import columns
+from hotset.engine.options import format_size
+from hotset.host.errors import HotsetError
+
+if TYPE_CHECKING:
+    from hotset.weights.installed import Installed
+
+
+def models(as_json: JsonFlag = False) -> None:
+    """List the GGUF models in the Hugging Face, llama.cpp and Ollama caches. -m takes each name, offline."""
+    from hotset.weights.installed import installed_models
+
+    found = [describe(model) for model in installed_models()]
+    if as_json:
+        print(json.dumps({"models": found}))
+    elif not found:
+        print("No GGUF model is in the Hugging Face, llama.cpp, Ollama or hotset caches.", file=sys.stderr)
+    else:
+        print(columns([("NAME", "SOURCE", "FAMILY", "SIZE", "RUNS"), *map(row, found)]))
+
+
+def describe(model: "Installed") -> dict[str, Any]:
+    """Checks the header as loading would, and reads no weights."""
+    from hotset.models import FAMILIES, load_model
+    from hotset.weights.families import check_family
+    from hotset.weights.gguf import ModelFile
+    from hotset.weights.header import peek_family
+
+    family, size, problem = None, None, model.problem
+    try:
+        if problem is None:
+            size = model.path.stat().st_size
+            with model.path.open("rb") as start:
+                if family := peek_family(start.read(4096)):
+                    check_family(model.path, family, FAMILIES)
+            file = ModelFile.open(model.path)
+            size = file.size
+            family = load_model(file).family
+    except HotsetError as error:
+        problem = str(error).removeprefix(f"{model.path}: ")
+    except OSError as error:
+        problem = f"cannot read it ({error.strerror})."
+    place = {"name": model.name, "source": model.source, "path": str(model.path)}
+    return place | {"family": family, "bytes": size, "problem": problem}
+
+
+def row(model: dict[str, Any]) -> list[str]:
+    size = "" if model["bytes"] is None else format_size(model["bytes"])
+    runs = f"no: {model['problem'].partition('. ')[0].removesuffix('.')}" if model["problem"] else "yes"
+    cells = (model["name"], model["source"], (model["family"] or "")[:40], size, runs)
+    return [cell if cell.isprintable() else ascii(cell) for cell in cells]

@@ -1,0 +1,148 @@
+"""The GGUF models that are already on this machine, in the caches of the programs that fetch them."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from hotset.weights.cache import conversions
+from hotset.weights.gguf import SHARD_NAME, shard_names
+from hotset.weights.names import HubName, choose_gguf, gguf_models, quants_on_offer
+
+# Where Ollama keeps models when it runs as a service: by its own installer, and by distributions' packages.
+OLLAMA_SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/models", "/var/lib/ollama")
+_OLLAMA_PREFIX = re.compile(r"^(?:ollama://)?(?:(?:https://)?(?:registry\.ollama\.ai|ollama\.com)/)?(?:library/)?")
+_MOST_MANIFEST_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Installed:
+    name: str  # what -m takes
+    source: str
+    path: Path  # of a split model, the first shard
+    problem: str | None = None  # why it cannot be opened, if the cache alone tells
+
+
+def installed_models() -> list[Installed]:
+    """Each once. A cache that cannot be read counts as empty."""
+    converted = (Installed(name, "hotset", path) for name, path in conversions())
+    found = [*_hub_models(), *_flat_models(), *_ollama_models(), *converted]
+    return sorted(dict.fromkeys(found), key=lambda model: (model.source, model.name.lower()))
+
+
+def find_installed(text: str, hub_name: HubName | None) -> Installed | None:
+    """The model that a MODEL argument names. `hub_name` is its meaning on the hub, if it has one."""
+    wanted = {text.lower(), _ollama_name(text).lower()}
+    if hub_name:
+        for source, repo, files in _hub_repos(hub_name.repo):
+            if chosen := choose_gguf(files, hub_name.quant):
+                return Installed(repo, source, files[chosen[0]])
+        tagged = f"{hub_name.repo}:{hub_name.quant or 'latest'}".lower()
+        wanted |= {tagged, f"hf.co/{tagged}", f"huggingface.co/{tagged}"}
+    return next((model for model in (*_flat_models(), *_ollama_models()) if model.name.lower() in wanted), None)
+
+
+def _hub_repos(only: str | None = None) -> Iterator[tuple[str, str, dict[str, Path]]]:
+    """Each repository's source, name and whole GGUF models by file name. A newer revision hides an older one's file."""
+    from huggingface_hub import constants
+
+    roots = dict.fromkeys(_llama_folders(), "llama.cpp") | {Path(constants.HF_HUB_CACHE): "huggingface"}
+    for root, source in reversed(roots.items()):
+        for folder in _under(root, "models--*"):
+            repo = folder.name.removeprefix("models--").replace("--", "/", 1)
+            if only is None or only.lower() == repo.lower():
+                files: dict[str, Path] = {}
+                for revision in sorted(_under(folder, "snapshots/*", os.path.isdir), key=os.path.getmtime):
+                    files |= _whole_models(revision, "**/*")
+                yield source, repo, files
+
+
+def _hub_models() -> Iterator[Installed]:
+    for source, repo, files in _hub_repos():
+        for file in gguf_models(files):
+            # The shortest name that picks this file and no other.
+            quant = next((name for name in quants_on_offer([file]) if choose_gguf(files, name)[:1] == [file]), file)
+            yield Installed(f"{repo}:{quant}", source, files[file])
+
+
+def _llama_folders() -> list[Path]:
+    return list(dict.fromkeys([*_from_environment("LLAMA_CACHE"), user_cache_path("llama.cpp")]))
+
+
+def _flat_models() -> Iterator[Installed]:
+    """Before it took up the hub's layout, llama.cpp saved org_repo_file.gguf beside manifest=org=repo=tag.json."""
+    for folder in _llama_folders():
+        files, named = _whole_models(folder, "*"), set()
+        for manifest in _under(folder, "manifest=*=*=*.json"):
+            _, org, repo, tag = manifest.stem.split("=", 3)
+            match _read_manifest(manifest):
+                case {"ggufFile": {"rfilename": str(name)}} if (
+                    file := f"{org}/{repo}/{name}".replace("/", "_")
+                ) in files:
+                    named.add(file)
+                    yield Installed(f"{org}/{repo}:{tag}", "llama.cpp", files[file])
+        yield from (Installed(file, "llama.cpp", files[file]) for file in gguf_models(files) if file not in named)
+
+
+def _ollama_models() -> Iterator[Installed]:
+    homes = [Path(os.path.expanduser("~/.ollama/models")), *map(Path, OLLAMA_SERVICE_FOLDERS)]  # noqa: PTH111 (never raises)
+    for root in dict.fromkeys([*_from_environment("OLLAMA_MODELS"), *homes]):
+        for manifest in _under(root, "manifests/*/*/*/*", os.path.isfile):
+            name = _ollama_name("{}/{}/{}:{}".format(*manifest.parts[-4:]))
+            match _read_manifest(manifest):
+                case {"layers": [_, *_] as layers}:  # a model that runs in Ollama's cloud has none
+                    yield _ollama_model(name, root, manifest, layers)
+
+
+def _ollama_model(name: str, root: Path, manifest: Path, layers: list[Any]) -> Installed:
+    blobs: dict[str, list[Path]] = {}
+    for layer in layers:
+        match layer:
+            case {"mediaType": str(kind), "digest": str(digest)} if re.fullmatch(r"sha256[:-][0-9a-f]{64}", digest):
+                blobs.setdefault(kind.rpartition(".")[2], []).append(root / "blobs" / digest.replace(":", "-"))
+    weights = blobs.get("model", [])
+    if "adapter" in blobs:
+        problem = "Ollama adds a LoRA adapter to this model, which hotset does not implement. Use a merged GGUF."
+    elif len(weights) != 1:
+        problem = "Ollama keeps this model as several blobs, not as one GGUF file. Get a GGUF of it from the hub."
+    elif not os.path.isfile(weights[0]):  # noqa: PTH113 (never raises)
+        problem = f"its weights, {weights[0]}, are missing or out of reach. Run `ollama pull {name}`."
+    else:
+        problem = None
+    return Installed(name, "ollama", weights[0] if weights else manifest, problem)
+
+
+def _ollama_name(text: str) -> str:
+    """As `ollama list` writes it."""
+    name = _OLLAMA_PREFIX.sub("", text)
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def _whole_models(folder: Path, pattern: str) -> dict[str, Path]:
+    """By name within `folder`, the GGUF files of models that have all their shards."""
+    files = {path.relative_to(folder).as_posix(): path for path in _under(folder, pattern, os.path.isfile)}
+    shards = (shard_names(shard) if (shard := SHARD_NAME.fullmatch(file)) else [file] for file in gguf_models(files))
+    return {name: files[name] for names in shards if files.keys() >= set(names) for name in names}
+
+
+def _under(folder: Path, pattern: str, wanted: Callable[[Path], bool] = os.path.exists) -> list[Path]:
+    with suppress(OSError):
+        return sorted(filter(wanted, folder.glob(pattern)))
+    return []
+
+
+def _from_environment(variable: str) -> list[Path]:
+    return [Path(value).absolute()] if (value := os.environ.get(variable)) else []
+
+
+def _read_manifest(path: Path) -> object:
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size <= _MOST_MANIFEST_BYTES:
+            return json.loads(path.read_bytes())
+    return None
