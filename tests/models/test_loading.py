@@ -66,7 +66,7 @@ def test_other_ways_to_store_a_model_give_the_same_logits(tmp_path, variant):
         (adding("blk.0.attn_k.weight", 64, 64), r"attn_k.weight has shape \[64, 64\].*\[32, 64\]"),
         (adding("rope_freqs.weight", 3), "rope_freqs.weight has shape"),
         ({"edit": lambda tensors: tensors.pop("output_norm.weight")}, "output_norm.weight is missing"),
-        (setting("block_count", 2**31 - 1), "blk.1.attn_q.weight is missing"),
+        (setting("block_count", 2**31 - 1), "blk.1.attn_norm.weight is missing"),
         (setting("block_count", None), "llama.block_count is missing"),
         (setting("block_count", "one"), "llama.block_count is 'one'"),
         (setting("expert_used_count", 5), "expert_used_count is 5"),

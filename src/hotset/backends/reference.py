@@ -25,8 +25,7 @@ def softmax(x: Floats) -> Floats:
 
 
 def sigmoid(x: Floats) -> Floats:
-    result: Floats = np.exp(-np.logaddexp(0, -x))
-    return result
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
 def silu(x: Floats) -> Floats:
