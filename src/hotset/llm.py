@@ -72,6 +72,7 @@ class LLM:
             partial(devices.open_backend, self.model.plan, self.device, self.config),
             sample.logits,
             self.device.memory.limits,
+            self.config,
             {"device": self.device.name, "isa": self.device.isa},
         )
         weakref.finalize(self, self.engine.close)

@@ -17,18 +17,13 @@ MAX_TOKENS = 2**31 - 1  # positions and ids are int32
 MAX_BIASES = 1 << 16
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 REPEAT_WINDOW = 64
+MAX_WINDOW = 8  # a request's last token and its drafts
 
 
 def device(value: Any) -> str:
     if isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", value.lower()):
         return value.lower()
     raise ValueError("auto, cpu, cuda or cuda:N")
-
-
-def drafter(value: Any) -> str:
-    if value not in ("auto", "off"):
-        raise ValueError("auto or off, as this version has no drafter")
-    return str(value)
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,11 @@ class Config(Settings):
     transport: str = option(
         "auto", one_of("auto", "doorbell", "plain"), "auto|doorbell|plain", "How the card hands work to the CPU."
     )
-    spec: str = option("auto", drafter, "auto|off", "Drafting. Neither choice drafts in this version.")
+    spec: str = option(
+        "auto", one_of("auto", "off", "lookup"), "auto|off|lookup", "Who drafts tokens. It never changes the reply."
+    )
+    spec_window: int = option(MAX_WINDOW, whole(1, MAX_WINDOW), "N", "The most tokens that a request gets in a round.")
+    spec_min_p: float = option(0.0, number(0, 1), "P", "End a window at the first draft less likely than P.")
     isa: str | None = option(
         None,
         one_of("portable", "avx2", "avx-vnni", "avx512-vnni", "neon"),

@@ -1,6 +1,8 @@
 """One request's penalties and biases, as the EDIT records that the Sample op reads."""
 
+import copy
 from collections import Counter, deque
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +32,22 @@ class Edits:
     @property
     def records(self) -> NDArray[np.void]:
         return self._records[: len(self._slots)]
+
+    def most_records(self, rows: int) -> int:
+        """A bound on what a request adds to a window in which it has that many outputs."""
+        return rows * len(self._slots) + rows * (rows - 1) // 2 if self._penalises else len(self._slots)
+
+    def after_each(self, drafts: Sequence[int]) -> list[NDArray[np.void]]:
+        """The records as they would be after each draft, or none if drafts do not change them."""
+        if not (drafts and self._penalises):
+            return []
+        ahead, steps = copy.copy(self), []
+        ahead._recent, ahead._replied, ahead._slots = self._recent.copy(), self._replied.copy(), self._slots.copy()
+        for token in drafts:
+            ahead._records = ahead._records.copy()
+            ahead.add(token)
+            steps.append(ahead.records)
+        return steps
 
     def add(self, token: int) -> None:
         """Count a token of the reply."""

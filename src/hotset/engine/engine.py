@@ -9,13 +9,15 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Literal
 
-from hotset.backends.base import Backend
+from hotset.backends.base import Backend, Outcome
+from hotset.engine.config import Config
+from hotset.engine.drafting.speculator import Speculator
 from hotset.engine.errors import EngineStoppedError, QueueFullError
 from hotset.engine.events import Event
 from hotset.engine.memory import Limits
 from hotset.engine.pages import PagePool
 from hotset.engine.request import Request
-from hotset.engine.scheduler import Scheduler
+from hotset.engine.scheduler import Batch, Scheduler
 from hotset.engine.stats import Counters, Stopwatch, Tally
 from hotset.engine.windows import build_window, gather_masks
 from hotset.host.errors import HotsetError
@@ -30,13 +32,19 @@ class Engine:
     """`submit`, `counters`, `close`, `state` and `failure` are for any thread. The rest is the host thread's alone."""
 
     def __init__(
-        self, open_backend: Callable[[], Backend], logits: Buffer, limits: Limits, labels: Mapping[str, str]
+        self,
+        open_backend: Callable[[], Backend],
+        logits: Buffer,
+        limits: Limits,
+        config: Config,
+        labels: Mapping[str, str],
     ) -> None:
         """Returns once the backend is built. `labels` go into every result's stats."""
         self.state: State = "ok"
         self.failure: str | None = None
         self._logits = logits
         self._limits = limits
+        self._config = config
         self._labels = labels
         self._inbox: SimpleQueue[Request | None] = SimpleQueue()  # None only wakes the thread
         self._outbox: list[tuple[Request, Event]] = []
@@ -114,6 +122,8 @@ class Engine:
             backend = open_backend()
             self._pool = PagePool(backend, self._limits.saved_pages)
             self._scheduler = Scheduler(self._pool, self._limits, self._announce)
+            drafts = self._config.spec != "off"
+            self.speculator = Speculator(self._config, self._limits.verify_rows, self._scheduler) if drafts else None
             backend.claim_thread()
         except BaseException as error:
             loaded.put(error)
@@ -167,6 +177,11 @@ class Engine:
         watch.lap("python")
         batch = self._scheduler.next_batch()
         watch.lap("commit")
+        decoding = [request for request, _ in batch if request.decoding]
+        pure = len(decoding) == len(batch)
+        if self.speculator and pure:
+            self.speculator.draft(decoding)
+            watch.lap("drafter")
         masks = gather_masks(batch, self._logits.width)
         watch.lap("sampling")
         window = build_window(batch, masks)
@@ -175,33 +190,48 @@ class Engine:
         outcome = backend.run_with(window, self._deliver)
         watch.take(outcome.seconds)
 
-        logits = None
-        if len(window.outputs) and any(request.needs_logits for request, _ in batch):
-            logits = backend.read(self._logits, len(window.outputs))
-            watch.lap("sampling")
-        drawn, start = outcome.tokens.tolist(), 0
-        decoding, events = [], []
-        for request, rows in batch:
-            if request.generated and request.pending == 1:
-                decoding.append(request)
-            stop = start + request.outputs(rows)
-            events.append(request.advance(rows, drawn[start:stop], None if logits is None else logits[start:stop]))
-            start = stop
-        watch.lap("python")
+        drafted = [len(request.drafts) for request in decoding]
+        events = self._advance(backend, batch, outcome, watch)
         for request, _ in batch:
             self._scheduler.commit(request)
         watch.lap("commit")
+        if self.speculator:
+            if pure:
+                self.speculator.costs.observe(len(window), perf_counter() - watch.began - watch.seconds["drafter"])
+            else:
+                self.speculator.costs.disturb()
+            watch.lap("drafter")
 
-        wall = perf_counter() - watch.began
-        total = self._decode if len(decoding) == len(batch) else self._prefill
-        total.add(len(window), wall, watch.seconds, outcome.counters)
-        for request in decoding:
-            request.tally.add(1, wall, watch.seconds, outcome.counters)
-        for (request, _), event in zip(batch, events, strict=True):
+        wall, yielded = perf_counter() - watch.began, 0
+        for request, count in zip(decoding, drafted, strict=True):
+            tokens = len(events[request].tokens)
+            yielded += tokens
+            request.tally.add(tokens, wall, watch.seconds, outcome.counters)
+            if count:
+                request.tally.add_drafts(count, tokens - 1)
+                self._decode.add_drafts(count, tokens - 1)
+        total = self._decode if pure else self._prefill
+        total.add(yielded if pure else len(window), wall, watch.seconds, outcome.counters)
+        for request, _ in batch:
             if request.over:
-                self._finish(request, event or Event())
-            elif event is not None:
-                self._outbox.append((request, event))
+                self._finish(request, events.get(request) or Event())
+            elif request in events:
+                self._outbox.append((request, events[request]))
+
+    def _advance(self, backend: Backend, batch: Batch, outcome: Outcome, watch: Stopwatch) -> dict[Request, Event]:
+        """Hand each request its part of the window's results."""
+        logits = None
+        if len(outcome.tokens) and any(request.needs_logits for request, _ in batch):
+            logits = backend.read(self._logits, len(outcome.tokens))
+            watch.lap("sampling")
+        drawn, start, events = outcome.tokens.tolist(), 0, {}
+        for request, rows in batch:
+            stop = start + request.outputs(rows)
+            if event := request.advance(rows, drawn[start:stop], None if logits is None else logits[start:stop]):
+                events[request] = event
+            start = stop
+        watch.lap("python")
+        return events
 
     def _announce(self, request: Request) -> None:
         self._outbox.append((request, request.progress()))

@@ -38,7 +38,7 @@ class Logprobs(NamedTuple):
 
 @dataclass(slots=True)
 class Event:
-    """One step of a reply. A request's last event, and no other, has `result` or `error`."""
+    """One round's part of a reply, which may be several tokens. Only the last has `result` or `error`."""
 
     text: str = ""  # may lag behind the tokens, while a character or a stop string is incomplete
     tokens: list[int] = field(default_factory=list)
@@ -64,3 +64,6 @@ class Grammar(Protocol):
 
     def accept(self, token: int) -> object:
         """Told of every token that is drawn, the end token too."""
+
+    def fork(self) -> "Grammar":
+        """One in the same state, that can be told of drafts without changing this one."""

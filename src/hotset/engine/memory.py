@@ -31,6 +31,7 @@ class Limits:
     context: int
     capacity: Capacity  # its pages hold a whole context
     shared_rows: int  # the widest window while any request is decoding
+    verify_rows: int  # the widest that drafts may make a window
     parallel: int
     queue: int
     saved_pages: int
@@ -73,7 +74,8 @@ def plan_for_cpu(
             f"{name}: with --ctx {context} it needs {format_size(needed)} of RAM, {format_size(ram['kv'])} of that for "
             f"KV, and {format_size(available)} is free. Lower --ctx, or leave it out."
         )
-    limits = Limits(context, capacity, min(capacity.rows, CPU_SHARED_ROWS), config.parallel, config.max_queue, 0)
+    shared_rows = min(capacity.rows, CPU_SHARED_ROWS)
+    limits = Limits(context, capacity, shared_rows, capacity.outputs, config.parallel, config.max_queue, 0)
     return with_store(name, plan, config, MemoryPlan(limits, available, ram))
 
 
@@ -81,8 +83,10 @@ def plan_for_card(name: str, plan: Plan, layout: "CardLayout", config: Config, a
     if (needed := layout.host_bytes + RESERVE) > available:
         raise too_big(name, needed, available)
     capacity = layout.capacity
-    parallel = min(config.parallel, NARROW_ROWS, capacity.outputs)
-    limits = Limits(layout.context, capacity, capacity.rows, parallel, config.max_queue + config.parallel - parallel, 0)
+    narrow = min(NARROW_ROWS, capacity.outputs, capacity.rows)
+    parallel = min(config.parallel, narrow)
+    queue = config.max_queue + config.parallel - parallel
+    limits = Limits(layout.context, capacity, capacity.rows, narrow, parallel, queue, 0)
     return with_store(name, plan, config, MemoryPlan(limits, available, {"weights": layout.host_bytes}, layout))
 
 

@@ -109,6 +109,11 @@ class PagePool:
         while len(lease.pages) * PAGE_TOKENS < length:
             lease.pages.append(self._take())
 
+    def trim(self, lease: Lease) -> None:
+        """Take back the pages that hold only rejected drafts."""
+        while (len(lease.pages) - 1) * PAGE_TOKENS >= lease.length:
+            self.free.append(lease.pages.pop())
+
     def publish(self, lease: Lease, tokens: list[int]) -> None:
         """Share the pages that have filled."""
         while (len(lease.nodes) + 1) * PAGE_TOKENS <= lease.length:

@@ -17,6 +17,8 @@ from hotset.host.errors import HotsetError
 from hotset.text.stream import TextStream
 from hotset.text.tokenizer import Tokenizer
 
+Mask = NDArray[np.uint32]
+
 COLDEST = 1e-5  # lower temperatures are greedy, since dividing by them can overflow float32
 
 
@@ -27,6 +29,10 @@ def find_logprobs(logits: NDArray[np.float32], token: int, count: int) -> Logpro
     best = np.argpartition(shifted, -count)[-count:].tolist() if count else []
     top = sorted(((index, float(shifted[index]) - total) for index in best), key=lambda pair: (-pair[1], pair[0]))
     return Logprobs(float(shifted[token]) - total, top)
+
+
+def _as_words(mask: Mask | None, words: int) -> Mask | None:
+    return None if mask is None else mask.view(np.uint32).reshape(words)
 
 
 class Request:
@@ -46,7 +52,9 @@ class Request:
         scores: NDArray[np.float32] | None = None,
     ) -> None:
         self.tokens = list(prompt)  # and then the reply
+        self.drafts: list[int] = []  # guesses at what follows, for the round in hand
         self.prompt_length = len(prompt)
+        self.end_tokens = tokenizer.end_tokens
         self.sink = sink
         self.scores = scores  # [prompt, vocabulary] to fill with every row's logits; such a request shares no page
         self.needs_logits = scores is not None or logprobs is not None
@@ -62,7 +70,6 @@ class Request:
         self.began: float | None = None  # when it first left the queue
 
         self._end = context if sampling.max_tokens is None else min(context, len(prompt) + sampling.max_tokens)
-        self._end_tokens = tokenizer.end_tokens
         self._grammar = grammar
         self._logprobs = logprobs
         self._stream = TextStream(tokenizer, sampling.stop, starts_text=chat)
@@ -89,20 +96,42 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def left(self) -> int:
+        """The most tokens that the reply may yet get."""
+        return self._end - len(self.tokens)
+
+    @property
+    def decoding(self) -> bool:
+        return self.lease.length + 1 == len(self.tokens) > self.prompt_length
+
+    @property
     def over(self) -> bool:
         return self.cancelled or self.finish_reason is not None or self.error is not None
 
     def outputs(self, rows: int) -> int:
-        """How many of its next `rows` need logits. They are the last ones."""
-        return rows if self.scores is not None else int(rows == self.pending)
+        """How many of its next `rows` and its drafts need logits. They are the last ones."""
+        return rows if self.scores is not None else int(rows == self.pending) + len(self.drafts)
 
-    def mask(self, words: int) -> NDArray[np.uint32] | None:
+    def masks(self, words: int) -> list[Mask | None]:
+        """Of the next token, and of the one after each draft. Drops the drafts from the first that is forbidden."""
+        if (grammar := self._grammar) is None:
+            return []
         try:
-            mask = self._grammar.mask() if self._grammar is not None else None
-            return None if mask is None else mask.view(np.uint32).reshape(words)
+            masks = [_as_words(grammar.mask(), words)]
+            for token in self.drafts:
+                if (mask := masks[-1]) is not None and not mask.item(token // 32) >> token % 32 & 1:
+                    break
+                grammar = grammar.fork() if len(masks) == 1 else grammar
+                grammar.accept(token)
+                masks.append(_as_words(grammar.mask(), words))
         except Exception as error:
+            if self.drafts:  # it may be failing on a token that will never be drawn
+                self.drafts = []
+                return self.masks(words)
             self._blame_grammar(error)
-            return None
+            return []
+        del self.drafts[len(masks) - 1 :]
+        return masks
 
     def progress(self) -> Event:
         self.cached = max(0, self.lease.length - self._computed)
@@ -115,14 +144,14 @@ class Request:
         if self.scores is not None:
             self.scores[start : start + rows] = logits
         if self.generated:
-            return None if self.pending else self._accept(drawn[-1], logits)
+            return None if self.pending else self._accept(drawn, logits)
         self._computed += rows
         event = self.progress()
         if self.pending:
             return event
         self._first_token = perf_counter()
-        if len(self.tokens) < self._end:
-            return self._accept(drawn[-1], logits)
+        if self.left:
+            return self._accept(drawn, logits)
         self.finish_reason = "length"
         return event
 
@@ -137,28 +166,41 @@ class Request:
         event.result = Result(text, tokens, reason, self._stats(labels), self._stream.stop_string)
         return event
 
-    def _accept(self, token: int, logits: NDArray[np.float32] | None) -> Event:
-        self.tokens.append(token)
+    def _accept(self, drawn: list[int], logits: NDArray[np.float32] | None) -> Event:
+        """Each output was drawn as plain decoding would draw it. It stands if the drafts before it were drawn too."""
+        event = Event()
+        logprobs = []
+        drafts, self.drafts = self.drafts, []
+        for index, token in enumerate(drawn):
+            event.tokens.append(token)
+            event.text += self._append(token)
+            if logits is not None and self._logprobs is not None:
+                logprobs.append(find_logprobs(logits[index], token, self._logprobs))
+            if index == len(drafts) or token != drafts[index] or self.finish_reason or self.error:
+                break
+            self.lease.length += 1
+        event.logprobs = logprobs or None
+        self._texts.append(event.text)
         self._last_token = perf_counter()
+        return event
+
+    def _append(self, token: int) -> str:
+        self.tokens.append(token)
         self.edits.add(token)
-        event = Event(tokens=[token])
-        if logits is not None and self._logprobs is not None:
-            event.logprobs = [find_logprobs(logits[-1], token, self._logprobs)]
         if self._grammar is not None and self.error is None:
             try:
                 self._grammar.accept(token)
             except Exception as error:
                 self._blame_grammar(error)
-        if token in self._end_tokens:
+        if token in self.end_tokens:
             self.finish_reason = "stop"
-            return event
-        event.text = self._stream.push(token)
-        self._texts.append(event.text)
+            return ""
+        text = self._stream.push(token)
         if self._stream.stopped:
             self.finish_reason = "stop"
-        elif len(self.tokens) == self._end:
+        elif not self.left:
             self.finish_reason = "length"
-        return event
+        return text
 
     def _blame_grammar(self, error: Exception) -> None:
         self.error = error if isinstance(error, HotsetError) else HotsetError(f"The grammar failed: {error!r}")

@@ -8,8 +8,9 @@ from hotset.backends.base import MAX_EDITS
 from hotset.engine.memory import Limits
 from hotset.engine.pages import PagePool, pages_for
 from hotset.engine.request import Request
+from hotset.plan.ops import PAGE_TOKENS
 
-Batch = list[tuple[Request, int]]  # each request with its number of rows
+Batch = list[tuple[Request, int]]  # each request with its number of rows, besides its drafts
 
 DECODE_TURNS = 8  # rounds that decoding requests get to themselves between two chunks of a long prompt
 
@@ -56,7 +57,16 @@ class Scheduler:
             self._pool.grow(request.lease, request.lease.length + rows)
         return batch
 
+    def reserve(self, request: Request, drafts: int) -> int:
+        """Get pages for as many of a request's drafts as spare ones can hold. Drafts never pause a request."""
+        held = len(request.lease.pages) * PAGE_TOKENS - len(request.tokens)
+        if drafts > held and self._spare_pages() <= 0:
+            return held
+        self._pool.grow(request.lease, len(request.tokens) + drafts)
+        return drafts
+
     def commit(self, request: Request) -> None:
+        self._pool.trim(request.lease)
         if request.scores is None:
             self._pool.publish(request.lease, request.tokens)
 
@@ -86,7 +96,7 @@ class Scheduler:
     def _spare_pages(self) -> int:
         spare = self._pool.available
         for request in self.running:
-            spare -= pages_for(len(request.tokens)) - len(request.lease.pages)
+            spare -= max(0, pages_for(len(request.tokens)) - len(request.lease.pages))
         return spare
 
     def _cost(self, request: Request) -> int:

@@ -1,9 +1,11 @@
 """Where the time went. Every term is timed by itself, and the wall time apart from them all."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
+
+from hotset.engine.config import MAX_WINDOW
 
 TERMS = ("gpu_wait", "expert_pool", "cpu_dense", "drafter", "commit", "sampling", "python")
 
@@ -45,6 +47,8 @@ class Tally:
     wall: float = 0.0
     seconds: dict[str, float] = field(default_factory=dict)
     counters: dict[str, float] = field(default_factory=dict)
+    drafted: list[int] = field(default_factory=lambda: [0] * (MAX_WINDOW - 1))  # by position among a window's drafts
+    accepted: list[int] = field(default_factory=lambda: [0] * (MAX_WINDOW - 1))
 
     def add(self, tokens: int, wall: float, seconds: Mapping[str, float], counters: Mapping[str, float]) -> None:
         self.rounds += 1
@@ -53,8 +57,13 @@ class Tally:
         add_into(self.seconds, seconds)
         add_into(self.counters, counters)
 
+    def add_drafts(self, drafted: int, accepted: int) -> None:
+        for position in range(drafted):
+            self.drafted[position] += 1
+            self.accepted[position] += position < accepted
+
     def copy(self) -> "Tally":
-        return Tally(self.rounds, self.tokens, self.wall, self.seconds.copy(), self.counters.copy())
+        return replace(self, **{name: value.copy() for name, value in vars(self).items() if hasattr(value, "copy")})
 
     def summary(self) -> dict[str, Any]:
         seconds, counters = self.seconds, self.counters
@@ -62,6 +71,10 @@ class Tally:
         return {
             "rounds": self.rounds,
             "tokens_per_round": ratio(self.tokens, self.rounds),
+            "drafted_tokens": sum(self.drafted),
+            "accepted_tokens": sum(self.accepted),
+            "acceptance": [kept / count for kept, count in zip(self.accepted, self.drafted, strict=True) if count]
+            or None,
             "round_ms": ratio(self.wall, self.rounds, 1e3),
             "terms_ms": terms or None,
             "hit_rate": ratio(counters.get("expert_hits"), counters.get("expert_uses")),
@@ -74,7 +87,7 @@ class Tally:
 class Counters:
     """The engine's totals since it started, and its state just now."""
 
-    decode: Tally  # windows of decoding rows alone
+    decode: Tally  # windows of decoding rows and their drafts alone; `tokens` counts those that they yielded
     prefill: Tally  # all the others; `tokens` counts their rows
     finished: dict[str, int]  # requests, by finish reason or "error"
     refused: int  # because the queue was full

@@ -5,6 +5,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
+from hotset.engine.request import Mask
 from hotset.engine.scheduler import Batch
 from hotset.plan.window import DRAW, EDIT, Window
 
@@ -12,37 +13,41 @@ NO_EDITS = np.empty(0, EDIT)
 NO_MASKS = np.empty((0, 0), np.uint32)
 
 
-def gather_masks(batch: Batch, vocabulary: int) -> list[NDArray[np.uint32] | None]:
-    """For each request of the batch, the mask of the token that it is about to draw."""
+def gather_masks(batch: Batch, vocabulary: int) -> list[list[Mask | None]]:
+    """For each request of the batch that has a grammar, the masks of the tokens that it is about to draw."""
     words = -(-vocabulary // 32)
-    return [request.mask(words) if rows == request.pending else None for request, rows in batch]
+    return [request.masks(words) if rows == request.pending else [] for request, rows in batch]
 
 
-def build_window(batch: Batch, request_masks: list[NDArray[np.uint32] | None]) -> Window:
+def build_window(batch: Batch, request_masks: list[list[Mask | None]]) -> Window:
     tokens: list[int] = []
     positions: list[int] = []
     first_page: list[int] = []
     outputs: list[int] = []
     pages = array("i")
-    masks: list[NDArray[np.uint32]] = []
-    draws, edits, first_edit = [], [], 0
-    for (request, rows), mask in zip(batch, request_masks, strict=True):
-        stop = request.lease.length + rows
-        tokens += request.tokens[stop - rows : stop]
-        positions += range(stop - rows, stop)
-        first_page += [len(pages)] * rows
+    masks: list[Mask] = []
+    edits: list[NDArray[np.void]] = []
+    draws, edits_end = [], 0
+    for (request, rows), own_masks in zip(batch, request_masks, strict=True):
+        start = request.lease.length
+        stop = start + rows + len(request.drafts)
+        tokens += request.tokens[start : start + rows] + request.drafts
+        positions += range(start, stop)
+        first_page += [len(pages)] * (stop - start)
         pages += request.lease.pages
         if not (wanted := request.outputs(rows)):
             continue
         outputs += range(len(tokens) - wanted, len(tokens))
-        count = len(request.edits)
-        draw = (*request.draw, first_edit, count, -1 if mask is None else len(masks))
-        draws += [(*draw, position) for position in range(stop - wanted, stop)]
-        if count:
-            edits.append(request.edits.records)
-            first_edit += count
-        if mask is not None:
-            masks.append(mask)
+        own_edits = [request.edits.records, *request.edits.after_each(request.drafts)]
+        for index, position in enumerate(range(stop - wanted, stop)):
+            if index < len(own_edits):  # or else it shares the last output's
+                edits.append(own_edits[index])
+                edits_end += len(edits[-1])
+            mask_row = -1
+            if own_masks and (mask := own_masks[index]) is not None:
+                mask_row = len(masks)
+                masks.append(mask)
+            draws.append((*request.draw, edits_end - len(edits[-1]), len(edits[-1]), mask_row, position))
     return Window(
         np.array(tokens, np.int32),
         np.array(positions, np.int32),
@@ -50,6 +55,6 @@ def build_window(batch: Batch, request_masks: list[NDArray[np.uint32] | None]) -
         np.frombuffer(pages, np.int32),
         np.array(outputs, np.int32),
         np.array(draws, DRAW),
-        np.frombuffer(bytearray().join(records.data for records in edits), EDIT) if edits else NO_EDITS,
+        np.frombuffer(bytearray().join(records.data for records in edits), EDIT) if edits_end else NO_EDITS,
         np.stack(masks) if masks else NO_MASKS,
     )

@@ -1,9 +1,11 @@
 """Which tokens may come next, when a reply must be JSON or must call tools correctly. Reasoning stays free."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
+from typing import Self
 
 import llguidance
 import numpy as np
@@ -180,6 +182,13 @@ class Grammar:
         elif self._phase is not _Phase.OFF:
             self._watch(self._scanner.push(token))
 
+    def fork(self) -> Self:
+        """A copy that can be told of drafts."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        other._scanner = copy.deepcopy(self._scanner, {id(self._tokenizer): self._tokenizer})
+        return other
+
     def _watch(self, parts: list[str]) -> None:
         """Follows free text to where the grammar starts, which may be inside a token."""
         for at, part in enumerate(parts):
@@ -244,6 +253,9 @@ class NoCalls:
 
     def accept(self, token: int) -> None:
         """Every position has the same mask."""
+
+    def fork(self) -> Self:
+        return self
 
 
 def _bits(tokens: Sequence[int], size: int) -> Mask:

@@ -1,0 +1,74 @@
+"""Prompt lookup: if a sequence's last tokens have come before, what followed them then is the draft."""
+
+from array import array
+from collections.abc import Mapping, Set
+from weakref import WeakKeyDictionary
+
+from hotset.engine.drafting.base import Draft
+from hotset.engine.drafting.policy import Odds
+from hotset.engine.request import Request
+
+SHORTEST, LONGEST = 2, 16  # tokens of a match: fewer predict too little, and more are no better
+KINDS = (0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 5)  # by a match's length
+FIRST_GUESSES = (0.25, 0.4, 0.5, 0.7, 0.8, 0.92)  # by kind, that a match goes on for one more token
+
+
+class Match:
+    """The longest earlier copy of a growing sequence's end, and of those the latest.
+
+    Every token shows whether the match went on, so the odds are learnt even while nothing is being verified.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens  # the request's own list
+        self._packed = bytearray(array("i", tokens))  # searching bytes needs no index, and keeps the GIL
+        self._odds = Odds(FIRST_GUESSES)
+        self._next, self._length = self._search()  # the position after the copy, and the copy's length or 0
+
+    def draft(self, most: int, ends: Set[int]) -> Draft:
+        """A token that ends the reply is left out, as nothing follows it."""
+        self._catch_up()
+        if not self._length:
+            return Draft()
+        tokens = self._tokens[self._next : self._next + most]
+        tokens = (tokens * most)[:most]  # a copy that runs into the end repeats
+        count = next((index for index, token in enumerate(tokens) if token in ends), most)
+        lengths = range(self._length, self._length + count)
+        return Draft(tokens[:count], [self._odds[KINDS[min(length, LONGEST)]] for length in lengths])
+
+    def _catch_up(self) -> None:
+        fresh = self._tokens[len(self._packed) // 4 :]
+        self._packed += array("i", fresh)
+        for token in fresh:
+            if self._length:
+                right = token == self._tokens[self._next]
+                self._odds.observe(KINDS[min(self._length, LONGEST)], right)
+                self._next, self._length = (self._next + 1, self._length + 1) if right else (0, 0)
+        if not self._length:
+            self._next, self._length = self._search()
+
+    def _search(self) -> tuple[int, int]:
+        """Each find is extended backwards, and the search goes on from there for a longer one. So it is one pass."""
+        tokens, packed = self._tokens, self._packed
+        best, wanted, stop = (0, 0), SHORTEST, len(packed) - 4
+        while wanted <= LONGEST and (at := packed.rfind(packed[-4 * wanted :], 0, stop)) >= 0:
+            stop = at + 4 * wanted - 1
+            if at % 4 == 0:
+                end = at // 4 + wanted
+                while wanted < min(end, LONGEST) and tokens[end - wanted - 1] == tokens[-wanted - 1]:
+                    wanted += 1
+                best, wanted = (end, wanted), wanted + 1
+        return best
+
+
+class LookupDrafter:
+    def __init__(self) -> None:
+        self._matches: WeakKeyDictionary[Request, Match] = WeakKeyDictionary()
+
+    def propose(self, wanted: Mapping[Request, int]) -> list[Draft]:
+        return [self._match(request).draft(most, request.end_tokens) for request, most in wanted.items()]
+
+    def _match(self, request: Request) -> Match:
+        if (match := self._matches.get(request)) is None:
+            match = self._matches[request] = Match(request.tokens)
+        return match
