@@ -2,9 +2,12 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+Arm = TypeVar("Arm")
 
 
-def interleaved(arms: Sequence[str], rounds: int) -> Iterator[str]:
+def interleaved(arms: Sequence[Arm], rounds: int) -> Iterator[Arm]:
     """Each arm once a round, in an order that turns around, so that a drift in the machine's speed favours none."""
     for round_number in range(rounds):
         yield from reversed(arms) if round_number % 2 else arms

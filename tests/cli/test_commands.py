@@ -101,7 +101,7 @@ def test_version(hotset):
         (["walk"], ["walk"]),
         (["run", "x", "--temprature", "1"], ["--temprature", "--temperature"]),
         (["run", "x", "--expert-cache", "lots"], ["--expert-cache", "'lots'", "12G"]),
-        (["run", "x", "--spec", "mtp"], ["--spec", "auto or off"]),
+        (["run", "x", "--spec", "eagle"], ["--spec", "lookup"]),
         (["run", "x", "--temperature", "nan"], ["--temperature"]),
         (["run", "x", "--device", "cuda:99"], ["--device cuda:99"]),
         (["run", ""], ["empty"]),

@@ -13,11 +13,11 @@ def long_tiny(tmp_path_factory):
 
 @pytest.fixture
 def scripted(long_tiny):
-    """Opens an LLM on a scripted backend, and returns both."""
+    """Opens an LLM on a scripted backend, and returns both. It drafts only if asked to."""
     with ExitStack() as stack:
 
         def open_one(*script, **options):
-            llm, backend = open_scripted(long_tiny, *script, **options)
+            llm, backend = open_scripted(long_tiny, *script, **{"spec": "off"} | options)
             stack.enter_context(llm)
             stack.callback(backend.resume)
             return llm, backend

@@ -163,7 +163,7 @@ def test_terms_add_up_and_none_is_a_remainder(long_tiny):
         backend.honest = False
         hidden = llm.generate([2], max_tokens=21).stats
         counters = llm.engine.counters()
-    assert set(stats["terms_ms"]) == {"gpu_wait", "expert_pool", "commit", "sampling", "python"}
+    assert set(stats["terms_ms"]) == {"gpu_wait", "expert_pool", "drafter", "commit", "sampling", "python"}
     assert sum(stats["terms_ms"].values()) == pytest.approx(stats["round_ms"], rel=0.05)
     assert sum(hidden["terms_ms"].values()) <= hidden["round_ms"] - 10
     assert (stats["rounds"], stats["tokens_per_round"], stats["hit_rate"]) == (20, 1, 0.75)
@@ -175,5 +175,5 @@ def test_terms_add_up_and_none_is_a_remainder(long_tiny):
 def test_what_does_not_apply_is_none(scripted):
     stats = scripted()[0].generate([1, 2], max_tokens=1).stats
     absent = ("decode_tok_s", "tokens_per_round", "round_ms", "terms_ms", "hit_rate", "pool_gb_s", "link_gb_s")
-    assert {key for key, value in stats.items() if value is None} == {*absent, "diverged_at"}
+    assert {key for key, value in stats.items() if value is None} == {*absent, "diverged_at", "acceptance"}
     assert (stats["device"], stats["rounds"], stats["prompt_tokens"]) == ("cpu", 0, 2)

@@ -72,8 +72,7 @@ def test_greedy_output_on_the_cpu_is_the_same_however_it_is_reached(long_tiny):
     options = {"max_tokens": 120, "temperature": 0, "logprobs": 2, "logit_bias": {256: -1e9, 258: -1e9}}
 
     def bits(call):
-        call.result()
-        return [(event.tokens, event.logprobs) for event in call.events if event.tokens]
+        return call.result().tokens, call.logprobs
 
     with LLM(long_tiny, device="cpu", ctx=1024) as llm:
         alone = [bits(Call(llm, prompt, **options)) for prompt in prompts]

@@ -162,6 +162,10 @@ class Call:
     def tokens(self):
         return [token for event in list(self.events) for token in event.tokens]
 
+    @property
+    def logprobs(self):
+        return [entry for event in list(self.events) for entry in event.logprobs or ()]
+
     def end(self):
         """Waits for the last event."""
         event = self._last.get(timeout=PATIENCE)

@@ -1,6 +1,6 @@
 """Prompt lookup: if a sequence's last tokens have come before, what followed them then is the draft."""
 
-from array import array
+import sys
 from collections.abc import Mapping, Set
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,11 @@ KINDS = (0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 5)  # by a match's leng
 FIRST_GUESSES = (0.25, 0.4, 0.5, 0.7, 0.8, 0.92)  # by kind, that a match goes on for one more token
 
 
+def _spelled(tokens: list[int]) -> str:
+    """A character for each. Searching a string needs no index, and unlike NumPy it keeps the GIL."""
+    return "".join([chr(token % sys.maxunicode) for token in tokens])
+
+
 class Match:
     """The longest earlier copy of a growing sequence's end, and of those the latest.
 
@@ -21,7 +26,7 @@ class Match:
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens  # the request's own list
-        self._packed = bytearray(array("i", tokens))  # searching bytes needs no index, and keeps the GIL
+        self._text = _spelled(tokens)
         self._odds = Odds(FIRST_GUESSES)
         self._next, self._length = self._search()  # the position after the copy, and the copy's length or 0
 
@@ -37,8 +42,8 @@ class Match:
         return Draft(tokens[:count], [self._odds[KINDS[min(length, LONGEST)]] for length in lengths])
 
     def _catch_up(self) -> None:
-        fresh = self._tokens[len(self._packed) // 4 :]
-        self._packed += array("i", fresh)
+        fresh = self._tokens[len(self._text) :]
+        self._text += _spelled(fresh)
         for token in fresh:
             if self._length:
                 right = token == self._tokens[self._next]
@@ -49,15 +54,13 @@ class Match:
 
     def _search(self) -> tuple[int, int]:
         """Each find is extended backwards, and the search goes on from there for a longer one. So it is one pass."""
-        tokens, packed = self._tokens, self._packed
-        best, wanted, stop = (0, 0), SHORTEST, len(packed) - 4
-        while wanted <= LONGEST and (at := packed.rfind(packed[-4 * wanted :], 0, stop)) >= 0:
-            stop = at + 4 * wanted - 1
-            if at % 4 == 0:
-                end = at // 4 + wanted
-                while wanted < min(end, LONGEST) and tokens[end - wanted - 1] == tokens[-wanted - 1]:
-                    wanted += 1
-                best, wanted = (end, wanted), wanted + 1
+        text, best, wanted = self._text, (0, 0), SHORTEST
+        end = len(text) - 1
+        while wanted <= LONGEST and (start := text.rfind(text[-wanted:], 0, end)) >= 0:
+            end = start + wanted
+            while wanted < min(end, LONGEST) and text[end - wanted - 1] == text[-wanted - 1]:
+                wanted += 1
+            best, wanted = (end, wanted), wanted + 1
         return best
 
 

@@ -1,5 +1,6 @@
 """How long a window is: the length with the most expected tokens a second. Pure: it is told what was measured."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -40,8 +41,8 @@ class Costs:
     """What a round of each width takes, tracked by a Kalman filter over the logarithms.
 
     Most of what moves a round's time (the context, the hit rate, a busy machine) moves all widths together, and widths
-    that are near each other cost alike. So one measurement informs them all. A width that is not tried grows uncertain,
-    and is given the benefit of the doubt, so that a bad first impression does not last.
+    that are near each other cost alike. So one measurement informs them all. Only a change of width shows the ratios
+    between widths, so now and then they are quoted too high or too low, by as much as they are in doubt.
     """
 
     FIRST_GUESS = 0.3  # of a round, for each row after the first
@@ -49,15 +50,17 @@ class Costs:
     DRIFT = 0.02  # of the common factor from one round to the next,
     JUMP = 0.3  # and of that factor when the requests change
     MEMORY = 2000  # rounds after which the ratios between widths are as uncertain as at first
+    SLANTS = (0, 0, 0, -2, 0, 0, 0, 2)  # standard deviations that are added to successive quotes
 
     def __init__(self, widest: int) -> None:
         rows = np.arange(1, widest + 1)
         scale = np.log(rows)
-        ratios = 0.03 * np.outer(scale, scale) + 0.01 * np.minimum.outer(scale, scale) + 0.001 * np.eye(widest)
+        ratios = 0.06 * np.outer(scale, scale) + 0.01 * np.minimum.outer(scale, scale) + 0.001 * np.eye(widest)
         self._mean = np.log(1 + self.FIRST_GUESS * (rows - 1))
         self._covariance = ratios + 1e3  # the common factor is unknown
         self._growth = ratios / self.MEMORY + self.DRIFT**2
         self._seen: set[int] = set()
+        self._slants = itertools.cycle(self.SLANTS)
 
     def observe(self, rows: int, seconds: float) -> None:
         if rows not in self._seen:  # a width's first round may capture a graph
@@ -81,9 +84,11 @@ class Costs:
     def relative(self, rows: int) -> list[float]:
         """The costs of `rows`, `rows` + 1 and so on, over that of `rows`."""
         index, covariance = rows - 1, self._covariance
-        doubt = covariance.diagonal()[index:] - 2 * covariance[index, index:] + covariance[index, index]
-        hopeful = self._mean[index:] - self._mean[index] - 0.5 * np.sqrt(np.abs(doubt))
-        costs: list[float] = np.exp(np.maximum(hopeful, 0)).tolist()
+        logs = self._mean[index:] - self._mean[index]
+        if slant := next(self._slants):
+            doubt = covariance.diagonal()[index:] - 2 * covariance[index, index:] + covariance[index, index]
+            logs += slant * np.sqrt(np.abs(doubt))
+        costs: list[float] = np.exp(np.maximum(logs, 0)).tolist()
         return costs
 
 
