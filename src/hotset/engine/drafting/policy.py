@@ -49,7 +49,7 @@ class Costs:
     NOISE = 0.15  # these are standard deviations: of one measurement,
     DRIFT = 0.02  # of the common factor from one round to the next,
     JUMP = 0.3  # and of that factor when the requests change
-    MEMORY = 2000  # rounds after which the ratios between widths are as uncertain as at first
+    MEMORY = 10_000  # rounds after which the ratios between widths are as uncertain as at first
     SLANTS = (0, 0, 0, -2, 0, 0, 0, 2)  # standard deviations that are added to successive quotes
 
     def __init__(self, widest: int) -> None:
