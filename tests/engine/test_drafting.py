@@ -129,11 +129,12 @@ def test_the_policy_takes_the_most_tokens_for_the_time(chances, per_row, options
 @pytest.mark.parametrize(("right", "per_row"), [(0.9, 0.1), (0.8, 0.5), (0.5, 0.1), (0.5, 0.8), (0.9, 1.0), (0.2, 0.0)])
 def test_with_costs_that_it_has_to_learn_the_policy_nears_the_best_fixed_window(right, per_row):
     """It has 100 rounds to learn. The machine is noisy, and three times slower from round 200."""
-    costs, chance, tokens, spent = Costs(8), random.Random(0), 0.0, 0.0
     yields, truth = np.cumsum(right ** np.arange(8)), 1 + per_row * np.arange(8)
-    for turn in range(400):
-        (length,) = choose_lengths([[right] * 7], costs.relative(1))
-        costs.observe(length + 1, truth[length] * (0.01 if turn < 200 else 0.03) * chance.lognormvariate(0, 0.15))
-        if turn >= 100:
-            tokens, spent = tokens + yields[length], spent + truth[length]
-    assert tokens / spent > 0.97 * max(yields / truth)
+    chance, lengths = random.Random(0), []
+    for _ in range(5):
+        costs = Costs(8)
+        for turn in range(400):
+            (length,) = choose_lengths([[right] * 7], costs.relative(1))
+            costs.observe(length + 1, truth[length] * (0.01 if turn < 200 else 0.03) * chance.lognormvariate(0, 0.15))
+            lengths += [length] * (turn >= 100)
+    assert yields[lengths].sum() / truth[lengths].sum() > 0.97 * max(yields / truth)
