@@ -6,6 +6,9 @@
 #ifdef HOTSET_X86
 #include <cpuid.h>
 #endif
+#ifdef HOTSET_NEON
+#include <sys/auxv.h>
+#endif
 
 namespace hotset {
 namespace {
@@ -23,6 +26,17 @@ unsigned saved_state() {
   unsigned low = 0, high = 0;
   if (has(Leaf(1, 0).ecx, bit_OSXSAVE)) asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
   return low;
+}
+
+// AVX-512's grids need VBMI, which Cascade Lake lacks. AVX2's take the same inputs and give the same bits.
+const Kernels& avx512_without_vbmi() {
+  static Kernels kernels = kAvx512VnniKernels;
+  static std::vector formats(kernels.formats, kernels.formats + kernels.format_count);
+  for (int i = 0; i < kernels.format_count; ++i) {
+    if (formats[i].book >= Book::kFirstGrid) formats[i] = kAvx2Kernels.formats[i];
+  }
+  kernels.formats = formats.data();
+  return kernels;
 }
 #endif
 
@@ -44,8 +58,11 @@ Table detect() {
 #endif
   if (has(saved_state(), kZmmState) && has(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
       has(extended.ecx, bit_AVX512VNNI)) {
-    found.emplace_back("avx512-vnni", &kAvx512VnniKernels);
+    found.emplace_back("avx512-vnni", has(extended.ecx, bit_AVX512VBMI) ? &kAvx512VnniKernels : &avx512_without_vbmi());
   }
+#endif
+#ifdef HOTSET_NEON
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.emplace_back("neon", &kNeonKernels);
 #endif
   return found;
 }

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <stdexcept>
+#include <vector>
 
 namespace hotset {
 
@@ -16,6 +17,27 @@ Matrix::Matrix(const Kernels& kernels, const std::string& format_name, const uin
   require(format != end, "a matrix is in a format that has no CPU kernel");
   require(rows > 0 && columns > 0 && columns % format->block == 0, "a matrix's rows are not whole blocks");
   row_bytes = size_t(columns / format->block) * format->block_bytes;
+  require(format->book == Book::kNone || codebooks[int(format->book)].loaded, "a matrix's codebook is not loaded");
+}
+
+void Matrix::read_row(int index, float scale, float* out) const {
+  const Tile whole = tile(index / kTileRows);
+  if (whole.interleaved) return format->read_row(whole, index % kTileRows, scale, out);
+  // The row over and over, since its neighbours may not even be in memory.
+  format->read_row({row(index), 0, kTileRows, columns}, 0, scale, out);
+}
+
+void Matrix::interleave(Pool& pool, std::span<const uint8_t* const> places) {
+  if (interleaved || !format->interleave) return;
+  const size_t tile_bytes = kTileRows * row_bytes;
+  const int whole = rows / kTileRows;
+  std::vector<uint8_t> copies(pool.threads() * tile_bytes);
+  for_rows(pool, std::ssize(places) * whole, columns, [&](int unit, int thread) {
+    uint8_t *tile = const_cast<uint8_t*>(places[unit / whole]) + unit % whole * tile_bytes, *copy = &copies[thread * tile_bytes];
+    std::memcpy(copy, tile, tile_bytes);
+    format->interleave(copy, columns, tile);
+  });
+  interleaved = true;
 }
 
 void Activations::reset(int rows, std::span<const Matrix> matrices) {

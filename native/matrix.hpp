@@ -40,7 +40,7 @@ class Scratch {
   size_t capacity_ = 0;
 };
 
-// A row-major matrix in the file's layout. It owns nothing.
+// A row-major matrix, in the file's layout until it is interleaved. It owns nothing.
 struct Matrix {
   Matrix(const Kernels& kernels, const std::string& format_name, const uint8_t* data, int rows, int columns);
 
@@ -53,19 +53,28 @@ struct Matrix {
     return moved;
   }
 
+  Tile tile(int index) const {
+    const int height = std::min(kTileRows, rows - index * kTileRows);
+    return {row(index * kTileRows), row_bytes, height, columns, interleaved && height == kTileRows};
+  }
+
   // The rest of `product` is the caller's.
-  void multiply_tile(int tile, Product product) const {
-    product.weights = row(tile * kTileRows);
-    product.row_bytes = row_bytes;
-    product.rows = std::min(kTileRows, rows - tile * kTileRows);
-    product.columns = columns;
+  void multiply_tile(int index, Product product) const {
+    product.tile = tile(index);
     format->multiply(product);
   }
+
+  void read_row(int index, float scale, float* out) const;
+
+  // Rewrites each whole tile of the matrices of this shape at `places`, in the layout that the kernels read fastest.
+  // The memory must be writable, and from then on only an interleaved Matrix can read it.
+  void interleave(Pool& pool, std::span<const uint8_t* const> places);
 
   const FormatKernels* format;
   const uint8_t* data;
   int rows, columns;
   size_t row_bytes;
+  bool interleaved = false;
 };
 
 // Rows of activations, in each of the forms that some matrices take: floats, or int8 in blocks of 32 or 256.
@@ -92,7 +101,8 @@ class Activations {
   };
 
   static int form_of(const Matrix& matrix) {
-    return matrix.format->block == 1 ? kFloats : matrix.format->block == 32 ? kBlocks32 : kBlocks256;
+    const int block = matrix.format->activation_block;
+    return block == 1 ? kFloats : block == 32 ? kBlocks32 : kBlocks256;
   }
 
   const Kernels& kernels_;

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ, VL and VNNI.
+// AVX-512 F, BW, DQ, VL and VNNI; and for the grids alone, VBMI.
 #include <immintrin.h>
 
 #include "lanes.hpp"
@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kInputsAtOnce = 8;
+constexpr bool kSignedCodes = false;
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;
 using Words = Vector<uint32_t, kLanes>;
@@ -21,6 +22,8 @@ HOTSET_INLINE void store_halves(void* to, Floats x) { store(to, _mm512_cvtps_ph(
 HOTSET_INLINE Floats low_halves(Words words) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(words))); }
 
 HOTSET_INLINE Words load_shorts(const void* from) { return Words(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+
+HOTSET_INLINE Words load_bytes(const void* from) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 
 HOTSET_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtsepi32_epi8(__m512i(x))); }
 
@@ -43,7 +46,39 @@ HOTSET_INLINE void load_columns(const uint8_t* first, size_t stride, Words* out)
   out[3] = Words(_mm512_unpackhi_epi64(high01, high23));
 }
 
-HOTSET_INLINE Ints dot_pairs(Words a, Words b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+HOTSET_INLINE Words as_table(Vector<uint8_t, 16> bytes) { return Words(_mm512_broadcast_i32x4(__m128i(bytes))); }
+
+HOTSET_INLINE Words look_up(Words table, Words indices) { return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
+
+// VBMI is written as assembly and has no compiler flag, so that it cannot stray into the other kernels.
+#define HOTSET_BYTE_PERMUTES
+
+HOTSET_INLINE Words permute_64(Words table, Words indices) {
+  asm("vpermb %2, %1, %0" : "=v"(indices) : "v"(indices), "v"(table));
+  return indices;
+}
+
+HOTSET_INLINE Words permute_128(const uint8_t* table, Words indices) {
+  auto bytes = load<Words>(table);
+  asm("vpermt2b %2, %1, %0" : "+v"(bytes) : "v"(indices), "vm"(load<Words>(table + 64)));
+  return bytes;
+}
+
+// Byte i of each lane starts with bit first + i * step of that lane.
+HOTSET_INLINE Words fields_from(Words x, int first, int step) {
+  const uint32_t even = (64 + first) * 0x01010101 + step * 0x03020100;
+  const auto places = Words(_mm512_set1_epi64(uint64_t(even + 0x20202020) << 32 | even));
+  asm("vpmultishiftqb %2, %1, %0" : "=v"(x) : "v"(places), "v"(x));
+  return x;
+}
+
+// Bytes of `set` where `flags` has this bit, and otherwise of `clear`.
+HOTSET_INLINE Words choose_bytes(Words flags, int bit, Words clear, Words set) {
+  const __mmask64 mask = bit == 0x80 ? _mm512_movepi8_mask(__m512i(flags)) : _mm512_test_epi8_mask(__m512i(flags), _mm512_set1_epi8(bit));
+  return Words(_mm512_mask_blend_epi8(mask, __m512i(clear), __m512i(set)));
+}
+
+HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) { return Ints(_mm512_dpwssd_epi32(__m512i(total), __m512i(a), __m512i(b))); }
 
 HOTSET_INLINE Ints dot_bytes(Ints partial, Words codes, Words x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(partial), __m512i(codes), __m512i(x)));

@@ -35,14 +35,14 @@ struct Floating {
 
   template <int Inputs>
   static void multiply_rows(const Product& product, int row, int input) {
-    Prefetcher prefetcher{product.next + row * product.row_bytes};
-    const int height = smaller(kRows, product.rows - row);
+    Prefetcher prefetcher{product.next + row * product.tile.row_bytes};
+    const int height = smaller(kRows, product.tile.rows - row);
     const uint8_t* rows[kRows];
-    for (int r = 0; r < kRows; ++r) rows[r] = product.weights + (row + smaller(r, height - 1)) * product.row_bytes;
+    for (int r = 0; r < kRows; ++r) rows[r] = product.tile.data + (row + smaller(r, height - 1)) * product.tile.row_bytes;
     const float* inputs[Inputs];
     for (int i = 0; i < Inputs; ++i) inputs[i] = static_cast<const float*>(product.inputs[input + i]);
     Floats sums[Inputs][kRows] = {};
-    in_vectors(product.columns, [&](int first, int count) HOTSET_LAMBDA {
+    in_vectors(product.tile.columns, [&](int first, int count) HOTSET_LAMBDA {
       prefetcher.advance<kRows * kLanes * Format::kBytes>();
       Floats x[Inputs];
       HOTSET_UNROLL
@@ -63,19 +63,20 @@ struct Floating {
   }
 
   static void multiply(const Product& product) {
-    for (int row = 0; row < product.rows; row += kRows) {
+    for (int row = 0; row < product.tile.rows; row += kRows) {
       in_runs<kInputs>(product.count,
                        [&](auto run, int input) HOTSET_LAMBDA { multiply_rows<run.value>(product, row, input); });
     }
   }
 
-  static void read_row(const uint8_t* row, int columns, float scale, float* out) {
-    in_vectors(columns, [&](int first, int count) HOTSET_LAMBDA {
+  static void read_row(const Tile& tile, int index, float scale, float* out) {
+    const uint8_t* row = tile.data + index * tile.row_bytes;
+    in_vectors(tile.columns, [&](int first, int count) HOTSET_LAMBDA {
       store_some(out + first, count, read_some(row + first * Format::kBytes, count) * scale);
     });
   }
 
-  static constexpr FormatKernels named(const char* name) { return {name, 1, Format::kBytes, multiply, read_row}; }
+  static constexpr FormatKernels named(const char* name) { return {name, 1, Format::kBytes, 1, Book::kNone, multiply, read_row, nullptr}; }
 };
 
 }  // namespace

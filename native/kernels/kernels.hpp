@@ -26,26 +26,46 @@ struct ActivationBlock {
   int16_t sums16[Size / 16];
 };
 
+// The codebooks. Those of the grids, whose entries are four or eight weights, come last.
+enum class Book { kNone, kIQ4, kMXFP4, kIQ1, kIQ2_XXS, kIQ2_XS, kIQ2_S, kIQ3_XXS, kIQ3_S, kCount, kFirstGrid = kIQ1 };
+
+// A grid's entry is held as a number for each weight, in two forms. With a sign as its bit 3, a number picks a level.
+struct Codebook {
+  alignas(64) uint8_t planes[2][2048];  // the numbers of each entry's first and second half, 2 or 4 bits each
+  uint32_t nibbles[2048];               // number i in byte i % 4, and in its upper half from the fifth on
+  int8_t levels[16];
+  bool loaded;
+};
+
+extern Codebook codebooks[int(Book::kCount)];
+
+// Weight rows that lie end to end, or a whole tile of them that is interleaved (see tiles.hpp).
+struct Tile {
+  const uint8_t* data = nullptr;
+  size_t row_bytes = 0;
+  int rows = 0, columns = 0;  // 1 to kTileRows rows
+  bool interleaved = false;
+};
+
 // One tile of weights: out[i][j] = (or +=) scale * dot(inputs[i], weight row j)
 struct Product {
   const uint8_t* next;        // the tile that this thread reads next, to prefetch
-  const void* const* inputs;  // floats if the format's block is 1, or else ActivationBlocks of that size
+  const void* const* inputs;  // floats if the format's activation_block is 1, or else ActivationBlocks of that size
   int count;                  // of inputs: 1 to kBatchRows
   float* out;
   size_t out_stride;
   float scale = 1;
   bool accumulate = false;
-
-  const uint8_t* weights = nullptr;
-  size_t row_bytes = 0;
-  int rows = 0, columns = 0;  // 1 to kTileRows rows
+  Tile tile = {};
 };
 
 struct FormatKernels {
   const char* name;
-  int block, block_bytes;
+  int block, block_bytes, activation_block;
+  Book book;
   void (*multiply)(const Product&);
-  void (*read_row)(const uint8_t* row, int columns, float scale, float* out);
+  void (*read_row)(const Tile&, int row, float scale, float* out);
+  void (*interleave)(const uint8_t* rows, int columns, uint8_t* out);  // a whole tile; null for floats
 };
 
 // Attention of some queries over one span of one KV head.
@@ -79,6 +99,6 @@ struct Kernels {
   double (*mass)(const float* x, int size, float floor, float top, float temperature);  // of the x >= floor
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels, kNeonKernels;
 
 }  // namespace hotset

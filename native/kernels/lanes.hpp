@@ -8,13 +8,16 @@
 //   kInputsAtOnce                  activation rows whose sums fit in registers beside a tile's
 //   multiply_add(a, b, c)          a * b + c, rounded the same way every time
 //   load_halves, store_halves      kLanes f16 values in memory
-//   load_shorts(from)              kLanes uint16 values
+//   load_shorts, load_bytes        kLanes uint16 or uint8 values
 //   low_halves(words)              the f16 in the low half of each lane
 //   store_bytes(out, ints)         each lane as an int8
 //   any(mask)
 //   load_columns(first, stride)    16 bytes from each of kLanes rows, as four Words with one row a lane
-//   dot_pairs(a, b)                in each lane, the dot product of two pairs of int16
-//   dot_bytes(partial, u, s)       adds each lane's dot product of four unsigned and four signed bytes
+//   look_up(table, indices)        for each byte below 16, that byte of those that as_table was given
+//   gather(table, places)          table[places[2 * lane]]; or HOTSET_BYTE_PERMUTES and what grids.hpp then needs
+//   add_pairs(total, a, b)         adds each lane's dot product of two pairs of int16
+//   dot_bytes(partial, codes, x)   adds each lane's dot product of four codes and four signed bytes
+//   kSignedCodes                   whether those codes are signed too
 //   kPartialLimit                  what a partial may reach, counting two of those products a call
 //   add_partial(total, partial, m) total + partial * scale, where m = as_multiplier(scale)
 #pragma once

@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kInputsAtOnce = 2;
+constexpr bool kSignedCodes = false;
 constexpr int kPartialLimit = INT16_MAX;
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;
@@ -24,6 +25,8 @@ HOTSET_INLINE Floats low_halves(Words words) {
 }
 
 HOTSET_INLINE Words load_shorts(const void* from) { return __builtin_convertvector(load<Halves>(from), Words); }
+
+HOTSET_INLINE Words load_bytes(const void* from) { return __builtin_convertvector(load<Vector<uint8_t, kLanes>>(from), Words); }
 
 HOTSET_INLINE Floats load_halves(const void* from) { return low_halves(load_shorts(from)); }
 
@@ -47,8 +50,22 @@ HOTSET_INLINE void load_columns(const uint8_t* first, size_t stride, Words* out)
   for (int i = 0; i < 4; ++i) out[i] = Words{a[i], b[i], c[i], d[i]};
 }
 
-HOTSET_INLINE Ints dot_pairs(Words a, Words b) {
-  return (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+HOTSET_INLINE Words as_table(Vector<uint8_t, 16> bytes) { return Words(bytes); }
+
+__attribute__((noinline)) Words look_up(Words table, Words indices) {
+  const auto from = Vector<uint8_t, 16>(table);
+  auto bytes = Vector<uint8_t, 16>(indices);
+  HOTSET_UNROLL
+  for (int i = 0; i < 16; ++i) bytes[i] = from[bytes[i]];
+  return Words(bytes);
+}
+
+HOTSET_INLINE Words gather(const uint32_t* table, const uint16_t* places) {
+  return Words{table[places[0]], table[places[2]], table[places[4]], table[places[6]]};
+}
+
+HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) {
+  return total + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
 
 HOTSET_INLINE Ints dot_bytes(Ints partial, Words codes, Words x) {

@@ -1,9 +1,12 @@
 // Every kernel, over the vector layer that was included before this.
 #pragma once
 
+#include "activations.hpp"
 #include "attention.hpp"
+#include "codebook_formats.hpp"
 #include "elementwise.hpp"
 #include "floating.hpp"
+#include "linear_formats.hpp"
 #include "quantised.hpp"
 
 namespace hotset {
@@ -11,8 +14,27 @@ namespace {
 
 constexpr FormatKernels kFormats[] = {
     Floating<F32>::named("F32"),           Floating<F16>::named("F16"),    Floating<BF16>::named("BF16"),
-    Quantised<Q8_0>::named("Q8_0"),        Quantised<Q4_0>::named("Q4_0"), Quantised<NibblesK<4>>::named("Q4_K"),
-    Quantised<NibblesK<5>>::named("Q5_K"), Quantised<Q6_K>::named("Q6_K"),
+    Quantised<Q8_0>::named("Q8_0"),
+Quantised<Nibbles<4, false>>::named("Q4_0"),
+Quantised<Nibbles<4, true>>::named("Q4_1"),
+Quantised<Nibbles<5, false>>::named("Q5_0"),
+Quantised<Nibbles<5, true>>::named("Q5_1"),
+Quantised<Q2_0>::named("Q2_0"),
+Quantised<Q2_K>::named("Q2_K"),
+Quantised<Q3_K>::named("Q3_K"),
+Quantised<NibblesK<4>>::named("Q4_K"),
+Quantised<NibblesK<5>>::named("Q5_K"),
+Quantised<Q6_K>::named("Q6_K"),
+Quantised<IQ1_S>::named("IQ1_S"),
+Quantised<IQ1_M>::named("IQ1_M"),
+Quantised<IQ2_XXS>::named("IQ2_XXS"),
+Quantised<IQ2_XS>::named("IQ2_XS"),
+Quantised<IQ2_S>::named("IQ2_S"),
+Quantised<IQ3_XXS>::named("IQ3_XXS"),
+Quantised<IQ3_S>::named("IQ3_S"),
+Quantised<IQ4_NL>::named("IQ4_NL"),
+Quantised<IQ4_XS>::named("IQ4_XS"),
+Quantised<MXFP4>::named("MXFP4"),
 };
 
 constexpr Kernels kTable = {

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kInputsAtOnce = 4;
+constexpr bool kSignedCodes = false;
 using Floats = Vector<float, kLanes>;
 using Ints = Vector<int32_t, kLanes>;
 using Words = Vector<uint32_t, kLanes>;
@@ -26,6 +27,8 @@ HOTSET_INLINE Floats low_halves(Words words) {
 }
 
 HOTSET_INLINE Words load_shorts(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+
+HOTSET_INLINE Words load_bytes(const void* from) { return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
 
 HOTSET_INLINE void store_bytes(void* to, Ints x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
@@ -50,7 +53,17 @@ HOTSET_INLINE void load_columns(const uint8_t* first, size_t stride, Words* out)
   out[3] = Words(_mm256_unpackhi_epi64(high01, high23));
 }
 
-HOTSET_INLINE Ints dot_pairs(Words a, Words b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+HOTSET_INLINE Words as_table(Vector<uint8_t, 16> bytes) { return Words(_mm256_broadcastsi128_si256(__m128i(bytes))); }
+
+HOTSET_INLINE Words look_up(Words table, Words indices) { return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
+
+// The gather instruction is slow on AMD's cores, and on Intel's under the microcode against Downfall.
+HOTSET_INLINE Words gather(const uint32_t* table, const uint16_t* places) {
+  const auto all = [&](int lane) HOTSET_LAMBDA { return _mm256_set1_epi32(table[places[2 * lane]]); };
+  const auto two = [&](int lane) HOTSET_LAMBDA { return _mm256_blend_epi32(all(lane), all(lane + 1), 0xaa); };
+  const auto four = [&](int lane) HOTSET_LAMBDA { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
+  return Words(_mm256_blend_epi32(four(0), four(4), 0xf0));
+}
 
 }  // namespace
 }  // namespace hotset
