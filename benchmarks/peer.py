@@ -53,5 +53,18 @@ def granite(peer: Path, models: Path, format_name: str) -> Path:
         converter = peer / "src" / "convert_hf_to_gguf.py"
         output_of(sys.executable, converter, checkpoint, "--outtype", "bf16", "--outfile", partial)
     else:
-        output_of(quantize, granite(peer, models, "bf16"), partial, format_name.upper())
+        flags = ["--imatrix", importance(peer, models)] if format_name.startswith("iq") else []
+        output_of(quantize, *flags, granite(peer, models, "bf16"), partial, format_name.upper())
     return partial.rename(path)
+
+
+def importance(peer: Path, models: Path) -> Path:
+    """The importance matrix that i-quants need, from the project's docs. accuracy.py scores other text."""
+    path = models / "granite-importance.gguf"
+    if not path.exists():
+        text, partial = path.with_suffix(".txt"), path.with_suffix(".partial.gguf")
+        text.write_bytes(b"\n".join(page.read_bytes() for page in sorted((HERE.parent / "docs").glob("*.md"))))
+        source = granite(peer, models, "q8_0")
+        output_of(tool(peer, "llama-imatrix"), "-m", source, "-f", text, "--chunks", 8, "--no-ppl", "-o", partial)
+        partial.rename(path)
+    return path

@@ -20,10 +20,10 @@ struct Shape {
 };
 
 constexpr Shape kShapes[] = {
-    {"IQ4_NL", Book::kIQ4, 16, 1, 127},       {"MXFP4", Book::kMXFP4, 16, 1, 12},
-    {"IQ1_S", Book::kIQ1, 2048, 8, 1},        {"IQ2_XXS", Book::kIQ2_XXS, 256, 8, 43},
-    {"IQ2_XS", Book::kIQ2_XS, 512, 8, 43},    {"IQ2_S", Book::kIQ2_S, 1024, 8, 43},
-    {"IQ3_XXS", Book::kIQ3_XXS, 256, 4, 62},  {"IQ3_S", Book::kIQ3_S, 512, 4, 15},
+    {"IQ4_NL", Book::kIQ4, 16, 1, 127},      {"MXFP4", Book::kMXFP4, 16, 1, 12},
+    {"IQ1_S", Book::kIQ1, 2048, 8, 1},       {"IQ2_XXS", Book::kIQ2_XXS, 256, 8, 43},
+    {"IQ2_XS", Book::kIQ2_XS, 512, 8, 43},   {"IQ2_S", Book::kIQ2_S, 1024, 8, 43},
+    {"IQ3_XXS", Book::kIQ3_XXS, 256, 4, 62}, {"IQ3_S", Book::kIQ3_S, 512, 4, 15},
 };
 
 void fill_grid(const Shape& shape, std::span<const int8_t> values, Codebook& book) {

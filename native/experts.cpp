@@ -14,6 +14,15 @@ size_t padded(int floats) { return size_t(divide_up(floats, kTileRows) | 1) * kT
 
 }  // namespace
 
+void Experts::interleave(int index) {
+  Layer& layer = directory_.layers.at(index);
+  for (const auto part : {kGate, kUp, kDown}) {
+    std::vector<const uint8_t*> places;
+    for (const uint8_t* blob : layer.blobs) places.push_back(blob + layer.offsets[part]);
+    layer.parts[part].interleave(pool_, places);
+  }
+}
+
 size_t Experts::run(int index, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
                     float scale, float* target) {
   require(index >= 0 && index < std::ssize(directory_.layers), "there is no such layer of experts");

@@ -20,6 +20,9 @@ class Experts {
   Directory& directory() { return directory_; }
   const Kernels& kernels() const { return kernels_; }
 
+  // Rewrites a layer's experts in place (see Matrix::interleave), so no GPU may read them afterwards.
+  void interleave(int layer);
+
   // target[row] += scale * the sum over j, in order, of weights[row][j] * expert[ids[row][j]](x[row]).
   // x and target are [rows, hidden]; ids and weights are [rows, top_k]. A negative id adds nothing.
   // Returns the bytes of the distinct experts that it read. For the pool's host thread; it needs no GIL.

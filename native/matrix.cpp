@@ -33,7 +33,8 @@ void Matrix::interleave(Pool& pool, std::span<const uint8_t* const> places) {
   const int whole = rows / kTileRows;
   std::vector<uint8_t> copies(pool.threads() * tile_bytes);
   for_rows(pool, std::ssize(places) * whole, columns, [&](int unit, int thread) {
-    uint8_t *tile = const_cast<uint8_t*>(places[unit / whole]) + unit % whole * tile_bytes, *copy = &copies[thread * tile_bytes];
+    uint8_t *tile = const_cast<uint8_t*>(places[unit / whole]) + unit % whole * tile_bytes,
+            *copy = &copies[thread * tile_bytes];
     std::memcpy(copy, tile, tile_bytes);
     format->interleave(copy, columns, tile);
   });

@@ -166,9 +166,8 @@ void Runner::multiply(std::span<const Matrix> weights, int rows, const ops::Buff
 }
 
 void Runner::apply(const ops::Embed& op) {
-  for_rows(pool_, window_.rows(), op.target.width, [&](int row, int) {
-    op.table.format->read_row(op.table.row(window_.tokens[row]), op.table.columns, op.scale, op.target.floats(row));
-  });
+  for_rows(pool_, window_.rows(), op.target.width,
+           [&](int row, int) { op.table.read_row(window_.tokens[row], op.scale, op.target.floats(row)); });
 }
 
 void Runner::apply(const ops::Project& op) {

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "codebooks.hpp"
 #include "isa.hpp"
 
 namespace nb = nanobind;
@@ -44,6 +45,9 @@ size_t run(Experts& experts, size_t layer, Rows<const float> x, Rows<const int32
 
 void bind_experts(nb::module_& module) {
   module.def("available_isas", available_isas);
+  module.def("load_codebook", [](const std::string& name, Rows<const int8_t> table) {
+    load_codebook(name, {table.data(), table.size()});
+  });
   nb::class_<Experts>(module, "Experts")
       .def(
           "__init__",
@@ -51,6 +55,7 @@ void bind_experts(nb::module_& module) {
           "pool"_a, "isa"_a, nb::keep_alive<1, 2>())
       .def_ro_static("SLAB_USES", &Experts::kSlabUses)
       .def("add_layer", add_layer, "formats"_a, "hidden"_a, "width"_a, "offsets"_a, "blobs"_a)
+      .def("interleave", &Experts::interleave, nb::call_guard<nb::gil_scoped_release>())
       .def("run", run, "layer"_a, "x"_a, "ids"_a, "weights"_a, "scale"_a, "target"_a.noconvert());
 }
 

@@ -62,7 +62,10 @@ void bind_runner(nb::module_& module) {
       .def("__init__",
            [](Matrix* self, Runner& runner, const std::string& format, uintptr_t address, int rows, int columns) {
              new (self) Matrix(runner.kernels(), format, reinterpret_cast<const uint8_t*>(address), rows, columns);
-           });
+           })
+      .def(
+          "interleave", [](Matrix& self, Pool& pool) { self.interleave(pool, {&self.data, 1}); },
+          nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Runner>(module, "Runner")
       .def(

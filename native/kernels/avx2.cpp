@@ -6,7 +6,9 @@ namespace {
 
 constexpr int kPartialLimit = INT16_MAX;
 
-HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) { return total + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) {
+  return total + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
 
 HOTSET_INLINE Ints dot_bytes(Ints partial, Words codes, Words x) {
   __m256i sum = _mm256_add_epi16(__m256i(partial), _mm256_maddubs_epi16(__m256i(codes), __m256i(x)));

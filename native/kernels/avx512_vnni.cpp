@@ -48,7 +48,9 @@ HOTSET_INLINE void load_columns(const uint8_t* first, size_t stride, Words* out)
 
 HOTSET_INLINE Words as_table(Vector<uint8_t, 16> bytes) { return Words(_mm512_broadcast_i32x4(__m128i(bytes))); }
 
-HOTSET_INLINE Words look_up(Words table, Words indices) { return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
+HOTSET_INLINE Words look_up(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
 
 // VBMI is written as assembly and has no compiler flag, so that it cannot stray into the other kernels.
 #define HOTSET_BYTE_PERMUTES
@@ -74,11 +76,14 @@ HOTSET_INLINE Words fields_from(Words x, int first, int step) {
 
 // Bytes of `set` where `flags` has this bit, and otherwise of `clear`.
 HOTSET_INLINE Words choose_bytes(Words flags, int bit, Words clear, Words set) {
-  const __mmask64 mask = bit == 0x80 ? _mm512_movepi8_mask(__m512i(flags)) : _mm512_test_epi8_mask(__m512i(flags), _mm512_set1_epi8(bit));
+  const __mmask64 mask =
+      bit == 0x80 ? _mm512_movepi8_mask(__m512i(flags)) : _mm512_test_epi8_mask(__m512i(flags), _mm512_set1_epi8(bit));
   return Words(_mm512_mask_blend_epi8(mask, __m512i(clear), __m512i(set)));
 }
 
-HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) { return Ints(_mm512_dpwssd_epi32(__m512i(total), __m512i(a), __m512i(b))); }
+HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(total), __m512i(a), __m512i(b)));
+}
 
 HOTSET_INLINE Ints dot_bytes(Ints partial, Words codes, Words x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(partial), __m512i(codes), __m512i(x)));

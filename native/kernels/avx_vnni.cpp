@@ -4,7 +4,9 @@
 namespace hotset {
 namespace {
 
-HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) { return Ints(_mm256_dpwssd_avx_epi32(__m256i(total), __m256i(a), __m256i(b))); }
+HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(total), __m256i(a), __m256i(b)));
+}
 
 HOTSET_INLINE Ints dot_bytes(Ints partial, Words codes, Words x) {
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(partial), __m256i(codes), __m256i(x)));

@@ -1,7 +1,7 @@
 // The arithmetic of quantised products, which formats of the same shape share.
 //
-// A lane is a weight row, so a block of activations comes to one exact integer with no sum across lanes, and `add_block`
-// is the only float arithmetic. However the integers are reached, the bits are the same.
+// A lane is a weight row, so a block of activations comes to one exact integer with no sum across lanes, and
+// `add_block` is the only float arithmetic. However the integers are reached, the bits are the same.
 #pragma once
 
 #include "tiles.hpp"
@@ -67,7 +67,8 @@ struct BlockSums {
         for (int input = 0; input < Inputs; ++input) {
           const Words four = splat_word(x[input][index].codes + group * GroupSize + 4 * step);
           HOTSET_UNROLL
-          for (int v = 0; v < Vectors; ++v) sums[input][v] = dot_bytes(sums[input][v], groups[v].codes[plane][step], four);
+          for (int v = 0; v < Vectors; ++v)
+            sums[input][v] = dot_bytes(sums[input][v], groups[v].codes[plane][step], four);
         }
       }
       HOTSET_UNROLL
@@ -124,12 +125,14 @@ struct BlockSums {
       });
     }
     for (int input = 0; input < product.count; ++input) {
-      in_vectors(tile.rows, [&](int first, int count)
-                                HOTSET_LAMBDA { write_sums(product, input, first, count, sums[input][first / kLanes]); });
+      in_vectors(tile.rows, [&](int first, int count) HOTSET_LAMBDA {
+        write_sums(product, input, first, count, sums[input][first / kLanes]);
+      });
     }
   }
 
-  static __attribute__((noinline, noclone)) void read_row(const Tile& tile, int row, float scale, float* out, Unpack unpack) {
+  static __attribute__((noinline, noclone)) void read_row(const Tile& tile, int row, float scale, float* out,
+                                                          Unpack unpack) {
     const int v = row / kLanes, lane = row % kLanes;
     Unpacked chunk[kChunk / Size];
     Prefetcher prefetcher{tile.data};

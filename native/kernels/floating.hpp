@@ -38,7 +38,8 @@ struct Floating {
     Prefetcher prefetcher{product.next + row * product.tile.row_bytes};
     const int height = smaller(kRows, product.tile.rows - row);
     const uint8_t* rows[kRows];
-    for (int r = 0; r < kRows; ++r) rows[r] = product.tile.data + (row + smaller(r, height - 1)) * product.tile.row_bytes;
+    for (int r = 0; r < kRows; ++r)
+      rows[r] = product.tile.data + (row + smaller(r, height - 1)) * product.tile.row_bytes;
     const float* inputs[Inputs];
     for (int i = 0; i < Inputs; ++i) inputs[i] = static_cast<const float*>(product.inputs[input + i]);
     Floats sums[Inputs][kRows] = {};
@@ -76,7 +77,9 @@ struct Floating {
     });
   }
 
-  static constexpr FormatKernels named(const char* name) { return {name, 1, Format::kBytes, 1, Book::kNone, multiply, read_row, nullptr}; }
+  static constexpr FormatKernels named(const char* name) {
+    return {name, 1, Format::kBytes, 1, Book::kNone, multiply, read_row, nullptr};
+  }
 };
 
 }  // namespace

@@ -19,8 +19,10 @@ HOTSET_INLINE Words look_up_plane(const uint8_t* table, Indices indices) {
   if constexpr (Size == 128) {
     return permute_128(table, indices.low);
   } else {
-    const Words lower = look_up_plane<Size / 2>(table, indices), upper = look_up_plane<Size / 2>(table + Size / 2, indices);
-    return Size == 256 ? choose_bytes(indices.low, 0x80, lower, upper) : choose_bytes(indices.high, Size / 512, lower, upper);
+    const Words lower = look_up_plane<Size / 2>(table, indices),
+                upper = look_up_plane<Size / 2>(table + Size / 2, indices);
+    return Size == 256 ? choose_bytes(indices.low, 0x80, lower, upper)
+                       : choose_bytes(indices.high, Size / 512, lower, upper);
   }
 }
 

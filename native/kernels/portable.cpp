@@ -26,7 +26,9 @@ HOTSET_INLINE Floats low_halves(Words words) {
 
 HOTSET_INLINE Words load_shorts(const void* from) { return __builtin_convertvector(load<Halves>(from), Words); }
 
-HOTSET_INLINE Words load_bytes(const void* from) { return __builtin_convertvector(load<Vector<uint8_t, kLanes>>(from), Words); }
+HOTSET_INLINE Words load_bytes(const void* from) {
+  return __builtin_convertvector(load<Vector<uint8_t, kLanes>>(from), Words);
+}
 
 HOTSET_INLINE Floats load_halves(const void* from) { return low_halves(load_shorts(from)); }
 

@@ -87,10 +87,12 @@ struct Quantised {
       }
       x += blocks * kParts;
     }
-    in_vectors(tile.rows, [&](int row, int count) HOTSET_LAMBDA { write_sums(product, 0, row, count, sums[row / kLanes]); });
+    in_vectors(tile.rows,
+               [&](int row, int count) HOTSET_LAMBDA { write_sums(product, 0, row, count, sums[row / kLanes]); });
   }
 
-  static void unpack_chunk(const Tile& tile, int first, int columns, typename Sums::Unpacked* __restrict chunk, Prefetcher& ahead) {
+  static void unpack_chunk(const Tile& tile, int first, int columns, typename Sums::Unpacked* __restrict chunk,
+                           Prefetcher& ahead) {
     Reader reader;
     const auto view = reader.read(tile, first / Format::kBlock, columns / Format::kBlock);
     Prefetcher prefetcher = ahead;
@@ -99,7 +101,8 @@ struct Quantised {
 #pragma GCC unroll 1
       for (int index = 0; index < (kSize == kChunk ? 1 : columns / kSize); ++index) {
         unpack(view.at(index / kParts, v * kLanes), index % kParts, chunk[index].headers[v], prefetcher,
-               [&](int g, const Words* codes, Ints scale) HOTSET_LAMBDA { chunk[index].groups[g][v].set(codes, scale); });
+               [&](int g, const Words* codes, Ints scale)
+                   HOTSET_LAMBDA { chunk[index].groups[g][v].set(codes, scale); });
       }
     }
     ahead = prefetcher;

@@ -1,8 +1,8 @@
 // The interleaved layout of a tile, in which a vector load takes one word from each of kLanes rows.
 //
-// It has the same bytes as the tile's kTileRows rows: first every whole word, as [block][word][row], and then the one or
-// two bytes of each block that fill no word, as [block][row]. Weights that only the CPU reads are interleaved once, in
-// place. Others keep the file's layout, and are interleaved a chunk at a time on their way through the first cache.
+// It has the same bytes as the tile's kTileRows rows: first every whole word, as [block][word][row], and then the one
+// or two bytes of each block that fill no word, as [block][row]. Weights that only the CPU reads are interleaved once,
+// in place. Others keep the file's layout, and are interleaved a chunk at a time on their way through the first cache.
 #pragma once
 
 #include "unpacking.hpp"

@@ -28,7 +28,9 @@ HOTSET_INLINE Floats low_halves(Words words) {
 
 HOTSET_INLINE Words load_shorts(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 
-HOTSET_INLINE Words load_bytes(const void* from) { return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
+HOTSET_INLINE Words load_bytes(const void* from) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
 
 HOTSET_INLINE void store_bytes(void* to, Ints x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
@@ -55,7 +57,9 @@ HOTSET_INLINE void load_columns(const uint8_t* first, size_t stride, Words* out)
 
 HOTSET_INLINE Words as_table(Vector<uint8_t, 16> bytes) { return Words(_mm256_broadcastsi128_si256(__m128i(bytes))); }
 
-HOTSET_INLINE Words look_up(Words table, Words indices) { return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
+HOTSET_INLINE Words look_up(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
 
 // The gather instruction is slow on AMD's cores, and on Intel's under the microcode against Downfall.
 HOTSET_INLINE Words gather(const uint32_t* table, const uint16_t* places) {

@@ -8,12 +8,13 @@ import pytest
 from hotset import _native
 from hotset.backends.base import Capacity
 from hotset.backends.cpu import CpuBackend, available_isas, choose_isa
-from hotset.backends.cpu.experts import HostExperts
+from hotset.backends.cpu.experts import HostExperts, blob_layout
 from hotset.host.errors import HotsetError
 from hotset.host.placement import Placement
 from hotset.models import load_model
 from hotset.plan.ops import Plan
 from hotset.plan.window import EDIT, greedy_draws
+from hotset.weights.formats import FORMATS
 from hotset.weights.gguf import ModelFile
 from support.fragments import results, window_of, with_reference
 from support.tiny import write_tiny
@@ -99,10 +100,11 @@ def test_host_experts_lie_in_blobs_and_run_by_themselves(make_cpu, tensors):
 
     host = HostExperts(Plan((op,)), _native.Pool(None, []), backend.isa)
     (layer,) = host.layers
-    assert len(host.arena.array) >= 3 * layer.stride + 64
+    *offsets, stride = blob_layout(op)
+    assert len(host.arena.array) >= 3 * stride + 64
     for index, expert in enumerate(op.experts):
-        for part, offset in zip(expert, layer.offsets, strict=True):
-            start = layer.address - host.arena.address + index * layer.stride + offset
+        for part, offset in zip(expert, offsets, strict=True):
+            start = layer.ctypes.data - host.arena.address + index * stride + offset
             assert start % 64 == 0
             np.testing.assert_array_equal(host.arena.array[start : start + part.nbytes], part.read().ravel())
 
@@ -113,3 +115,25 @@ def test_host_experts_lie_in_blobs_and_run_by_themselves(make_cpu, tensors):
     with pytest.raises(ValueError, match="shapes"):
         host.native.run(0, x[:1], ids, weights, 0.5, target)
     np.testing.assert_array_equal(target, expected)
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_experts_give_the_same_bits_in_either_layout_and_at_any_width(tensors, format_name):
+    op = tensors.experts(2, 512, 256, (format_name,) * 3, top_k=2)
+    x = tensors.random.standard_normal((11, 512), np.float32)
+    ids, weights = np.tile(np.int32([1, 0]), (11, 1)), np.ones((11, 2), np.float32)
+    for isa in available_isas():
+        host = HostExperts(Plan((op,)), _native.Pool(None, []), isa)
+        targets = np.zeros((2, 2, *x.shape), np.float32)
+        for together, apart in targets:
+            host.native.run(0, x, ids, weights, 1, together)
+            for rows in (slice(0, 1), slice(1, 3), slice(3, 10), slice(10, 11)):
+                host.native.run(0, x[rows], ids[rows], weights[rows], 1, apart[rows])
+            host.interleave()
+        assert targets.any()
+        assert (targets == targets[0, 0]).all(), isa
+
+
+def test_a_codebook_that_would_overflow_the_kernels_is_refused():
+    with pytest.raises(ValueError, match="IQ3_S is not the one"):
+        _native.load_codebook("IQ3_S", np.full((512, 4), 16, np.int8))

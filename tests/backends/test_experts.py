@@ -6,7 +6,6 @@ import pytest
 from hotset.backends.reference import swiglu
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
-from hotset.weights.formats import FORMATS
 from support.fragments import ROUNDING, assert_within, float_error, product_error, results, with_reference
 
 
@@ -69,7 +68,8 @@ def check_experts(backends, op, random, rows, outliers=False):
 @pytest.mark.parametrize(
     ("formats", "hidden", "width"),
     [
-        *(((name,) * 3, 256, 512) for name in list(FORMATS)[:8]),
+        *(((name,) * 3, 256, 512) for name in ("F32", "BF16", "Q8_0", "Q4_K", "IQ3_XXS", "MXFP4")),
+        (("IQ2_S", "IQ2_S", "Q2_0"), 256, 320),
         (("Q4_K", "Q5_K", "Q8_0"), 256, 96),
         (("Q4_0", "F16", "F32"), 96, 21),
         (("F32", "BF16", "Q6_K"), 35, 256),

@@ -15,10 +15,11 @@ WIDTHS = [1, 2, 3, 5, 8, 15, 70]  # one row, each size of a kernel's last run, a
 
 def shapes(format_name):
     """Less than a tile of weight rows, and several with a ragged edge; one block, and an odd number of them."""
-    return {1: [(3, 1), (37, 331)], 32: [(3, 32), (37, 352)], 256: [(3, 256), (37, 768)]}[FORMATS[format_name].block]
+    block = FORMATS[format_name].block
+    return [(3, block), (37, {1: 331, 32: 352, 64: 320, 256: 768}[block])]
 
 
-@pytest.mark.parametrize("format_name", fragments.WITH_KERNELS)
+@pytest.mark.parametrize("format_name", FORMATS)
 def test_a_product_is_within_the_rounding_of_its_activations(make_backend, tensors, format_name):
     for rows, columns in shapes(format_name):
         op = project(tensors.matrix(rows, columns, format_name))
@@ -28,7 +29,7 @@ def test_a_product_is_within_the_rounding_of_its_activations(make_backend, tenso
             assert_within(*results(backends, {op.source: x}, op.target), fragments.product_error(x, op.weights[0]))
 
 
-@pytest.mark.parametrize("format_name", fragments.WITH_KERNELS)
+@pytest.mark.parametrize("format_name", FORMATS)
 def test_extreme_codes_and_scales_saturate_nothing(make_backend, tensors, format_name):
     for rows, columns in shapes(format_name):
         op = project(tensors.extreme(rows, columns, format_name))
@@ -57,7 +58,7 @@ def test_a_projection_prepares_joins_scales_and_accumulates(make_backend, tensor
         assert_within(*results(backends, {op.source: x, op.target: old}, op.target), 0.5 * np.hstack(errors))
 
 
-@pytest.mark.parametrize("format_name", fragments.WITH_KERNELS)
+@pytest.mark.parametrize("format_name", FORMATS)
 def test_embedding_reads_each_tokens_row(make_backend, tensors, format_name):
     rows, columns = shapes(format_name)[-1]
     op = ops.Embed(tensors.extreme(rows, columns, format_name), Buffer("x", columns), 12.0)

@@ -12,7 +12,7 @@ ACCURACY = Path(__file__).parents[2] / "benchmarks" / "accuracy.py"
 @pytest.mark.peer
 @pytest.mark.timeout(3600)
 @pytest.mark.usefixtures("granite_folder")
-@pytest.mark.parametrize("format_name", ["bf16", "q8_0", "q4_0", "q4_k_m"])
+@pytest.mark.parametrize("format_name", ["bf16", "q8_0", "q4_0", "q4_k_m", "iq3_xxs"])
 def test_own_error_is_near_the_peers(peer, format_name):
     command = [sys.executable, ACCURACY, "--peer", peer, "--models", peer.parent / "models", "--formats", format_name]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -14,8 +14,6 @@ from support.quantise import quantise
 
 ROUNDING = 2.0**-24  # of one float32 operation
 
-WITH_KERNELS = list(FORMATS)[:8]
-
 
 class Tensors:
     """Appends tensors to one file."""

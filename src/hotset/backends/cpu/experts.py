@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset import _native
-from hotset.backends.cpu.loading import LINE, fill, lay_out
+from hotset.backends.cpu.loading import LINE, fill, lay_out, load_codebooks
 from hotset.host.arena import Arena
 from hotset.plan.ops import Experts, Plan
 from hotset.weights.tensor import Tensor
@@ -44,10 +44,16 @@ class HostExperts:
             width, hidden = op.experts[0].gate.shape
             blobs = range(start, start + len(op.experts) * stride, stride)
             formats = [part.format.name for part in op.experts[0]]
+            load_codebooks(formats)
             self.native.add_layer(formats, hidden, width, (gate, up, down), [self.arena.address + at for at in blobs])
             for expert, at in zip(op.experts, blobs, strict=True):
                 places += zip(expert, (at + gate, at + up, at + down), strict=True)
         fill(self.arena, places, pool.threads)
+
+    def interleave(self) -> None:
+        """Rewrite the arena in the layout that the kernels read fastest, and that no card can read."""
+        for layer in range(len(self.layers)):
+            self.native.interleave(layer)
 
     def close(self) -> None:
         self.layers.clear()

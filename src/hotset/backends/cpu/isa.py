@@ -3,7 +3,7 @@
 from hotset import _native
 from hotset.host.errors import HotsetError
 
-ISAS = ("portable", "avx2", "avx-vnni", "avx512-vnni")
+ISAS = ("portable", "avx2", "avx-vnni", "avx512-vnni", "neon")
 
 
 def available_isas() -> list[str]:

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
+from hotset import _native
 from hotset.host.arena import Arena
+from hotset.weights.codebooks import CODEBOOKS, codebook
 from hotset.weights.tensor import Tensor
 
 LINE = 64  # bytes; whatever lies in an arena starts on a cache line
@@ -15,6 +17,12 @@ _MOST_READERS = 8
 def lay_out(sizes: Iterable[int], alignment: int = LINE) -> list[int]:
     """The offsets of parts that lie end to end, and last their total size."""
     return list(accumulate((-(-size // alignment) * alignment for size in sizes), initial=0))
+
+
+def load_codebooks(formats: Iterable[str]) -> None:
+    """Give the kernels the tables that these formats need, before a native matrix is made of one."""
+    for name in {CODEBOOKS[name] for name in formats if name in CODEBOOKS}:
+        _native.load_codebook(name, codebook(name))
 
 
 def fill(arena: Arena, places: Iterable[tuple[Tensor, int]], threads: int) -> None:

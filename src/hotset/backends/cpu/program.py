@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hotset import _native
 from hotset.backends.base import Capacity
 from hotset.backends.cpu.experts import HostExperts
-from hotset.backends.cpu.loading import LINE, fill, lay_out
+from hotset.backends.cpu.loading import LINE, fill, lay_out, load_codebooks
 from hotset.host.arena import Arena
 from hotset.plan import ops
 from hotset.plan.ops import Buffer, Plan
@@ -44,10 +44,17 @@ class Program:
         self._routers = {router: router.floats() for router in routers}
         matrices = [tensor for tensor in plan.dense_tensors if len(tensor.shape) == 2 and tensor not in routers]
         *offsets, size = lay_out(tensor.nbytes for tensor in matrices)
-        self._offsets = dict(zip(matrices, offsets, strict=True))
+        places = list(zip(matrices, offsets, strict=True))
         self._weights = Arena(size)
-        fill(self._weights, self._offsets.items(), pool.threads)
+        fill(self._weights, places, pool.threads)
+        load_codebooks(tensor.format.name for tensor in matrices)
+        self._matrices: dict[Tensor, _native.Matrix] = {}
+        for tensor, offset in places:
+            matrix = _native.Matrix(self.runner, tensor.format.name, self._weights.address + offset, *tensor.shape)
+            matrix.interleave(pool)
+            self._matrices[tensor] = matrix
         self._experts = HostExperts(plan, pool, isa)
+        self._experts.interleave()
 
         for op in plan.ops:
             self._add(op)
@@ -63,8 +70,7 @@ class Program:
         rows, columns = tensor.shape
         if tensor in self._routers:
             return _native.Matrix(self.runner, "F32", self._routers[tensor].ctypes.data, rows, columns)
-        address = self._weights.address + self._offsets[tensor]
-        return _native.Matrix(self.runner, tensor.format.name, address, rows, columns)
+        return self._matrices[tensor]
 
     @singledispatchmethod
     def _add(self, op: object) -> None:
