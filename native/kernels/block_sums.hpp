@@ -93,7 +93,8 @@ struct BlockSums {
 
   template <int Inputs>
   static __attribute__((noinline)) void add_chunk(const Unpacked* chunk, int first, int blocks,
-                                                  const void* const* inputs, Floats (*__restrict sums)[kVectors]) {
+                                                  const void* const* inputs, Floats (*__restrict sums)[kVectors],
+                                                  Prefetcher prefetcher, int pace) {
     const Block* x[Inputs];
     HOTSET_UNROLL
     for (int input = 0; input < Inputs; ++input) x[input] = static_cast<const Block*>(inputs[input]) + first;
@@ -101,7 +102,10 @@ struct BlockSums {
     for (int index = 0; index < (kScaled ? 1 : blocks); ++index) {
       Ints totals[Inputs][kVectors] = {};
 #pragma GCC unroll 1
-      for (int group = 0; group < kGroups; ++group) add_group(totals, chunk[index].groups[group], x, index, group);
+      for (int group = 0; group < kGroups; ++group) {
+        for (int line = 0; line < pace * GroupSize / 32; ++line) prefetcher.advance<kLineBytes>();
+        add_group(totals, chunk[index].groups[group], x, index, group);
+      }
       HOTSET_UNROLL
       for (int i = 0; i < Inputs * kVectors; ++i) {
         const int input = i / kVectors, v = i % kVectors;
@@ -110,8 +114,9 @@ struct BlockSums {
     }
   }
 
-  // All the inputs share each chunk, which is unpacked into memory.
-  static __attribute__((noinline, noclone)) void multiply(const Product& product, Unpack unpack) {
+  // All the inputs share each chunk, which is unpacked into memory. `unpack` leaves `pace` lines of every piece for the
+  // first inputs to prefetch, so that memory is busy during both.
+  static __attribute__((noinline, noclone)) void multiply(const Product& product, Unpack unpack, int pace) {
     const Tile& tile = product.tile;
     Floats sums[kBatchRows][kVectors];
     __builtin_memset(sums, 0, product.count * sizeof sums[0]);
@@ -121,8 +126,10 @@ struct BlockSums {
       const int columns = smaller(kChunk, tile.columns - first);
       unpack(tile, first, columns, chunk, prefetcher);
       in_runs<kInputsAtOnce>(product.count, [&](auto run, int input) HOTSET_LAMBDA {
-        add_chunk<run.value>(chunk, first / Size, columns / Size, product.inputs + input, sums + input);
+        add_chunk<run.value>(chunk, first / Size, columns / Size, product.inputs + input, sums + input, prefetcher,
+                             input ? 0 : pace);
       });
+      prefetcher.cursor += columns / 32 * pace * kLineBytes;
     }
     for (int input = 0; input < product.count; ++input) {
       in_vectors(tile.rows, [&](int first, int count) HOTSET_LAMBDA {

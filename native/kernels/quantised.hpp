@@ -12,7 +12,8 @@ struct Quantised {
   static constexpr int kSize = Format::kBlock == 256 ? 256 : 32;  // of a block of activations
   static constexpr int kParts = Format::kBlock / kSize;           // of those in a block of weights
   static constexpr int kHalves = 32 / Format::kGroup;             // groups in a piece
-  static constexpr int kPieceBytes = (kLanes * Format::kBytes * 32 + Format::kBlock - 1) / Format::kBlock;
+  static constexpr int kPieceBytes = kTileRows * Format::kBytes * 32 / Format::kBlock;  // of a tile
+  static constexpr int kPace = kPieceBytes / 3 * 2 / kLineBytes / kHalves * kHalves;    // see BlockSums::multiply
 
   // Codes so large that one dot_bytes could pass the limit are taken as two planes of nibbles.
   static constexpr int kPlanes = 2 * 127 * Format::kMaxCode > kPartialLimit ? 2 : 1;
@@ -25,13 +26,14 @@ struct Quantised {
   static constexpr int kVectors = Sums::kVectors;
 
   // Unpacks the weights that meet one block of activations: sets the header, and calls emit(group, codes, scale).
-  template <class Emit>
+  // It prefetches Ahead bytes for every piece of the tile.
+  template <int Ahead, class Emit>
   static HOTSET_INLINE void unpack(Columns block, int part, Header& header, Prefetcher& prefetcher, Emit emit) {
     const auto pieces = [&](int first, auto count) HOTSET_LAMBDA {
       Words offsets[2 * kHalves] = {};
       HOTSET_UNROLL
       for (int i = 0; i < count.value; ++i) {
-        prefetcher.advance<kPieceBytes>();
+        prefetcher.advance<(Ahead + kVectors - 1) / kVectors>();
         Piece piece;
         Format::unpack(block, part + first + i, piece);
         HOTSET_UNROLL
@@ -75,12 +77,12 @@ struct Quantised {
         for (int index = 0; index < blocks * kParts; ++index) {
           Ints total[1][1] = {};
           Header header;
-          unpack(view.at(index / kParts, v * kLanes), index % kParts, header, prefetcher,
-                 [&](int g, const Words* codes, Ints scale) HOTSET_LAMBDA {
-                   typename Sums::Group group;
-                   group.set(codes, scale);
-                   Sums::add_group(total, &group, &x, index, g);
-                 });
+          unpack<kPieceBytes>(view.at(index / kParts, v * kLanes), index % kParts, header, prefetcher,
+                              [&](int g, const Words* codes, Ints scale) HOTSET_LAMBDA {
+                                typename Sums::Group group;
+                                group.set(codes, scale);
+                                Sums::add_group(total, &group, &x, index, g);
+                              });
           sum = Sums::add_block(sum, total[0][0], header, x[index]);
         }
         sums[v] = sum;
@@ -100,16 +102,16 @@ struct Quantised {
     for (int v = 0; v < kVectors; ++v) {
 #pragma GCC unroll 1
       for (int index = 0; index < (kSize == kChunk ? 1 : columns / kSize); ++index) {
-        unpack(view.at(index / kParts, v * kLanes), index % kParts, chunk[index].headers[v], prefetcher,
-               [&](int g, const Words* codes, Ints scale)
-                   HOTSET_LAMBDA { chunk[index].groups[g][v].set(codes, scale); });
+        unpack<kPieceBytes - kPace * kLineBytes>(
+            view.at(index / kParts, v * kLanes), index % kParts, chunk[index].headers[v], prefetcher,
+            [&](int g, const Words* codes, Ints scale) HOTSET_LAMBDA { chunk[index].groups[g][v].set(codes, scale); });
       }
     }
     ahead = prefetcher;
   }
 
   static void multiply(const Product& product) {
-    product.count == 1 ? multiply_one(product) : Sums::multiply(product, unpack_chunk);
+    product.count == 1 ? multiply_one(product) : Sums::multiply(product, unpack_chunk, kPace);
   }
 
   static void read_row(const Tile& tile, int row, float scale, float* out) {

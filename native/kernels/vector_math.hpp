@@ -96,6 +96,8 @@ struct Prefetcher {
 
   template <int Bytes>
   HOTSET_INLINE void advance() {
+    // Or the compiler gathers a block's requests into one burst, and memory idles while the block is computed.
+    asm volatile("" : "+r"(cursor) : : "memory");
     HOTSET_UNROLL
     for (int offset = 0; offset < Bytes; offset += kLineBytes) __builtin_prefetch(cursor + offset, 0, 2);
     cursor += Bytes;

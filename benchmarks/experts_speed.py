@@ -1,0 +1,107 @@
+#!/usr/bin/env python3
+"""Time the pool on experts that lie in RAM, as a GPU's misses reach it, beside the bandwidth of that RAM.
+
+Each call takes a few experts, at random, from more than any cache holds. All its rows use every one of them. The
+weights are made up on the spot, so this needs no model.
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from hotset import _native
+from hotset.backends.cpu import choose_isa
+from hotset.backends.cpu.loading import lay_out, load_codebooks
+from hotset.host.arena import Arena
+from hotset.host.placement import place_threads
+from hotset.weights.formats import FORMATS
+from report import print_table, spread
+
+DEFAULT_FORMATS = ["Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XXS", "IQ1_S", "Q2_0"]
+CALLS = 400
+
+
+def ram_speed(memory: np.ndarray, cpus: Sequence[int]) -> float:
+    """GB/s, with each CPU reading a stretch of its own for a fifth of a second."""
+
+    def read(cpu: int, stretch: np.ndarray) -> float:
+        os.sched_setaffinity(0, {cpu})
+        start, passes = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - start) < 0.2:
+            stretch.max()
+            passes += 1
+        return passes * stretch.nbytes / seconds / 1e9
+
+    with ThreadPoolExecutor(len(cpus)) as threads:
+        return sum(threads.map(read, cpus, np.array_split(memory.view(np.uint32), len(cpus))))
+
+
+def add_layer(experts: _native.Experts, arena: Arena, name: str, hidden: int, width: int) -> int:
+    """Treats the whole arena as experts in this format, and returns how many they are."""
+    *offsets, stride = lay_out([FORMATS[name].nbytes(hidden * width)] * 3)
+    blobs = range(arena.address, arena.address + len(arena.array) - stride, stride)
+    load_codebooks([name])
+    experts.add_layer([name] * 3, hidden, width, offsets, blobs)
+    return len(blobs)
+
+
+def pool_speed(run: Callable[..., int], choices: int, hidden: int, rows: int, misses: int) -> float:
+    """GB/s of weights."""
+    random = np.random.default_rng()
+    x, weights = random.standard_normal((rows, hidden), np.float32), np.ones((rows, misses), np.float32)
+    ids = np.resize(random.permutation(choices).astype(np.int32), (CALLS, 1, misses)).repeat(rows, 1)
+    target, start = np.zeros_like(x), time.perf_counter()
+    read = sum(run(x, chosen, weights, 1.0, target) for chosen in ids)
+    return read / (time.perf_counter() - start) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "--formats", nargs="+", type=str.upper, choices=FORMATS, default=DEFAULT_FORMATS, metavar="NAME"
+    )
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 4, 8])
+    parser.add_argument("--misses", type=int, default=3, help="experts a call")
+    parser.add_argument("--shape", nargs=2, type=int, default=[2048, 768], metavar=("HIDDEN", "WIDTH"))
+    parser.add_argument("--megabytes", type=int, default=2048, help="of experts")
+    parser.add_argument("--interleaved", action="store_true", help="as with no GPU")
+    parser.add_argument("--pool-workers", type=int)
+    parser.add_argument("--isa")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    placement, isa = place_threads(args.pool_workers), choose_isa(args.isa)
+    if placement.host is None:
+        parser.error("there are fewer CPUs than threads")
+    arena = Arena(args.megabytes << 20)
+    # Any two of these bytes make an ordinary f16 scale. No kernel's speed depends on its codes.
+    arena.array.reshape(args.megabytes, -1)[:] = np.random.default_rng(0).integers(0x20, 0x30, 1 << 20, np.uint8)
+    pool = _native.Pool(placement.host, placement.workers)
+    pool.pin_host()
+    experts = _native.Experts(pool, isa)
+
+    table = []
+    for layer, name in enumerate(args.formats):
+        choices = add_layer(experts, arena, name, *args.shape)
+        if args.interleaved:
+            experts.interleave(layer)
+        timer = partial(pool_speed, partial(experts.run, layer), choices, args.shape[0], misses=args.misses)
+        rounds = []
+        for _ in range(args.rounds):
+            pool.rest()
+            rounds.append([ram_speed(arena.array, [placement.host, *placement.workers]), *map(timer, args.rows)])
+        ram, *speeds = np.transpose(rounds)
+        table.append([name, *map(spread, speeds), spread(ram), spread(100 * speeds[0] / ram, 0)])
+    print_table(
+        ["format", *(f"GB/s at {rows} rows" for rows in args.rows), "RAM GB/s", "first column, % of RAM"], table
+    )
+    print(f"\nMedians and ranges of {args.rounds} rounds, with {pool.threads} threads and {isa}.")
+
+
+if __name__ == "__main__":
+    main()
