@@ -7,7 +7,8 @@ import numpy as np
 from hypothesis import settings
 
 from hotset.text.chat import Chat, ChatRequest
-from hotset.text.reply import Call, Reasoning, Text
+from hotset.text.parts import Call, Reasoning, Text
+from hotset.text.style import GLM
 from hotset.text.template import ChatTemplate
 from hotset.text.tokenizer import Tokenizer
 from hotset.weights.convert.vocabulary import write_vocabulary
@@ -30,19 +31,34 @@ _CHATML = """
 {%- endfor %}
 {{- '<|im_end|>\\n' }}
 {%- endfor %}
-{{- '<|im_start|>assistant\\n' + ('<think>\\n\\n</think>\\n\\n' if enable_thinking is false else OPENING) }}"""
+{%- if add_generation_prompt %}
+{{- '<|im_start|>assistant\\n' + ('<think>\\n\\n</think>\\n\\n' if enable_thinking is false else OPENING) }}
+{%- endif %}"""
 _JSON_CALL = '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
 _XML_CALL = """<function={{ call.function.name }}>
 {% for key, value in call.function.arguments.items() %}<parameter={{ key }}>
 {{ value if value is string else value | tojson }}
 </parameter>
 {% endfor %}</function>"""
+_GLM = """
+{%- if tools %}<|system|>{% for tool in tools %}{{ tool | tojson }}{% endfor %}{% endif %}
+{%- for message in messages %}
+{{- '<|observation|>' if message.role == 'tool' else '<|' + message.role + '|>' }}
+{%- if message.role == 'assistant' %}{{ '\\n<think>' + (message.reasoning_content or '') + '</think>' }}{% endif %}
+{{- '\\n' + message.content if message.content }}
+{%- for call in message.tool_calls or [] %}{{ '\\n<tool_call>' + call.function.name }}
+{% for key, value in call.function.arguments.items() %}<arg_key>{{ key }}</arg_key>
+<arg_value>{{ value if value is string else value | tojson }}</arg_value>
+{% endfor %}</tool_call>
+{%- endfor %}
+{%- endfor %}
+{%- if add_generation_prompt %}<|assistant|>{{ '\\n<think></think>' if enable_thinking is false }}{% endif %}"""
 _GRANITE = """
 {%- if tools %}<|start_of_role|>tools<|end_of_role|>Use <|tool_call|>: {{ tools | tojson(indent=4) }}<|end_of_text|>
 {% endif %}
 {%- for message in messages %}
 {{- '<|start_of_role|>' + message.role + '<|end_of_role|>' + message.content + '<|end_of_text|>\\n' }}
-{%- endfor %}<|start_of_role|>assistant<|end_of_role|>"""
+{%- endfor %}{{ '<|start_of_role|>assistant<|end_of_role|>' if add_generation_prompt }}"""
 _HARMONY = """<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}
 {%- for tool in tools or [] %}{{ ' ' + tool.function.name + ': ' + tool.function.description }}{% endfor %}<|end|>
 {%- for message in messages %}
@@ -59,7 +75,7 @@ _HARMONY = """<|start|>system<|message|>Effort: {{ reasoning_effort | default('m
 {%- elif message.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ message.content }}<|end|>
 {%- elif message.role == 'user' or loop.first %}<|start|>{{ message.role }}<|message|>{{ message.content }}<|end|>
 {%- endif %}
-{%- endfor %}<|start|>assistant"""
+{%- endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"""
 _ALTERNATING = """{{ bos_token }}
 {%- for message in messages %}
 {%- if message.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Roles must alternate') }}{% endif %}
@@ -75,6 +91,7 @@ MODELS = {
     "json": (_JSON, _IM, _QWEN),
     "xml": (_XML, _IM, _QWEN),
     "spelled": (_XML, _IM, ()),
+    "glm": (_GLM, ("<|user|>", "<|observation|>", "<|assistant|>", "<|system|>"), (*_QWEN, *GLM)),
     "granite": (_GRANITE, ("<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"), ()),
     "harmony": (
         _HARMONY,
@@ -139,8 +156,8 @@ class Scripted:
         source, control, added = MODELS[name]
         return cls(model_file(byte_metadata(control, added, template or source)))
 
-    def prepare(self, messages=HELLO, **request):
-        return self.chat.prepare(ChatRequest(messages=messages, **request))
+    def prepare(self, messages=HELLO, stop=(), **request):
+        return self.chat.prepare(ChatRequest(messages=messages, **request), stop)
 
     def prompt(self, messages=HELLO, **request):
         return self.tokenizer.decode(self.chat.prompt(ChatRequest(messages=messages, **request)), special=True)
@@ -168,7 +185,7 @@ class Scripted:
             if token not in self.allowed(grammar.mask()):
                 return False
             grammar.accept(token)
-        return grammar.error is None
+        return grammar.breach is None
 
 
 def echo(reasoning, text, calls):
@@ -184,7 +201,10 @@ def echo(reasoning, text, calls):
 def walk(model, grammar, seed):
     """Random tokens that the masks allow, with a liking for the ones that end things."""
     rng, tokenizer, ids = np.random.default_rng(seed), model.tokenizer, []
-    endings = [tokenizer.encode(text, special=True) for text in ("</parameter>\n", "</think>", "<|end|>", '"', "}")]
+    endings = [
+        tokenizer.encode(text, special=True)
+        for text in ("</parameter>\n", "</arg_value>", "</think>", "<|end|>", '"', "}")
+    ]
     plan = []
     while not ids or ids[-1] not in tokenizer.end_tokens:
         assert len(ids) < 5000

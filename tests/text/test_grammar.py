@@ -22,6 +22,9 @@ def call(name, function="run", **values):
     if name in ("xml", "spelled"):
         body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
         return f"Hm.\n</think>\n\n<tool_call>\n<function={function}>\n{body}</function>\n</tool_call>"
+    if name == "glm":
+        body = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in values.items())
+        return f"\n<think>Hm.</think>\n<tool_call>{function}\n{body}</tool_call>"
     if name == "harmony":
         header = f"<|channel|>commentary to=functions.{function} <|constrain|>json<|message|>"
         return ANALYSIS + header + json.dumps(values, separators=(",", ":"))
@@ -90,16 +93,17 @@ def test_an_echoed_call_is_a_prefix_of_the_next_prompt(name):
 @pytest.mark.parametrize("name", ALL)
 def test_a_named_tool_is_called_once_and_the_prompt_stays(name):
     model = ALL[name]
-    assert model.prompt(tools=TOOLS, tool_name="weather") == model.prompt(tools=TOOLS, tool_choice="none")
+    named = {"type": "function", "function": {"name": "weather"}}
+    assert model.prompt(tools=TOOLS, tool_choice=named) == model.prompt(tools=TOOLS)
     for seed in range(3):
-        ids = walk(model, model.prepare(tools=TOOLS, tool_name="weather").grammar, seed)
+        ids = walk(model, model.prepare(tools=TOOLS, tool_choice=named).grammar, seed)
         assert [function for function, _ in model.parse(ids, tools=TOOLS)[2]] == ["weather"]
 
 
 def test_parallel_calls_can_be_ruled_out():
     two = call("json", command="a") + "\n" + call("alternating", command="b")
     assert JSON.obeys(two, tools=TOOLS)
-    assert not JSON.obeys(two, tools=TOOLS, parallel_calls=False)
+    assert not JSON.obeys(two, tools=TOOLS, parallel_tool_calls=False)
 
 
 def test_auto_forbids_nothing_until_a_call_opens():
@@ -118,6 +122,16 @@ def test_none_forbids_calls():
     for name in ("json", "harmony"):
         assert not ALL[name].obeys(call(name, command="ls"), tools=TOOLS, tool_choice="none")
     assert JSON.obeys("Any text", tools=TOOLS, tool_choice="none")
+    assert JSON.prompt(tools=TOOLS, tool_choice="none") == JSON.prompt(tools=TOOLS)
+    assert GRANITE.prompt(tools=TOOLS, tool_choice="none") == GRANITE.prompt()  # it spells its calls out
+
+
+def test_allowed_tools_narrow_the_choice():
+    allowed = {"mode": "required", "tools": [{"type": "function", "name": "run"}]}
+    for choice in ({"type": "allowed_tools", **allowed}, {"type": "allowed_tools", "allowed_tools": allowed}):
+        assert JSON.obeys(call("json", command="ls"), tools=TOOLS, tool_choice=choice)
+        assert not JSON.obeys(call("json", "weather", unit="c", city="Oslo"), tools=TOOLS, tool_choice=choice)
+        assert not JSON.obeys("Hello", tools=TOOLS, tool_choice=choice)
 
 
 def test_reasoning_is_free_but_cannot_end_the_turn():
@@ -180,13 +194,13 @@ def test_a_token_against_the_mask_turns_the_grammar_off():
 @pytest.mark.parametrize(
     ("request_", "message"),
     [
-        ({"tools": TOOLS, "tool_name": "walk"}, "'walk', which is not in tools"),
+        ({"tools": TOOLS, "tool_choice": {"name": "walk"}}, "'walk', which is not in tools"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tool_choice": "any"}, "tool_choice is 'any'"),
         ({"tools": [{"type": "function"}]}, r"tools\[0\] has no name"),
         ({"tools": {"name": "run"}}, "must be a list"),
         ({"reasoning": "much"}, "effort is 'much'"),
-        ({"variables": [1]}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": [1]}, "chat_template_kwargs"),
     ],
 )
 def test_bad_requests(request_, message):

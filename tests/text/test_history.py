@@ -89,7 +89,7 @@ def test_reasoning_controls_reach_the_template():
     closed = "<think>\n\n</think>\n\n"
     assert ALL["xml"].prompt(reasoning="none").endswith(closed)
     assert ALL["xml"].prompt(reasoning="high").endswith("<think>\n")
-    assert ALL["xml"].prompt(reasoning=True, variables={"enable_thinking": False}).endswith(closed)
+    assert ALL["xml"].prompt(reasoning=True, chat_template_kwargs={"enable_thinking": False}).endswith(closed)
     assert Scripted.named("xml", "{{ messages[0].content }}<think>{{ '\n' }}").prompt(reasoning=False) == "Hi" + closed
     for reasoning, effort in ((None, "medium"), (False, "low"), ("xhigh", "high")):
         assert f"Effort: {effort}" in ALL["harmony"].prompt(reasoning=reasoning)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
+from hotset.text.parts import Call, Part, Reasoning, Text, joined
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,21 @@ class Result:
 
     text: str
     tokens: list[int]
-    finish_reason: str  # stop, length or cancelled
+    finish_reason: str  # stop, length, tool_calls or cancelled
     stats: dict[str, Any]
     stop_string: str | None = None  # the one that ended it, if any did
+    reasoning: str = ""
+    tool_calls: list[Call] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the next of a chat's messages."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
 
 class Progress(NamedTuple):
@@ -40,12 +53,20 @@ class Logprobs(NamedTuple):
 class Event:
     """One step of a reply. A request's last event, and no other, has `result` or `error`."""
 
-    text: str = ""  # may lag behind the tokens, while a character or a stop string is incomplete
+    parts: list[Part] = field(default_factory=list)  # lag the tokens while a character, stop or call is incomplete
     tokens: list[int] = field(default_factory=list)
     result: Result | None = None
     error: HotsetError | None = None
     logprobs: list[Logprobs] | None = None  # one a token, if asked for
     progress: Progress | None = None
+
+    @property
+    def text(self) -> str:
+        return joined(self.parts, Text)
+
+    @property
+    def reasoning(self) -> str:
+        return joined(self.parts, Reasoning)
 
     @property
     def last(self) -> bool:

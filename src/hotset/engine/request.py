@@ -14,7 +14,7 @@ from hotset.engine.events import Event, Grammar, Logprobs, Progress, Result, Sin
 from hotset.engine.pages import Lease
 from hotset.engine.stats import Tally, ratio
 from hotset.host.errors import HotsetError
-from hotset.text.stream import TextStream
+from hotset.text.parts import Call, Part, PlainReader, Reader, Reasoning, Text, joined
 from hotset.text.tokenizer import Tokenizer
 
 COLDEST = 1e-5  # lower temperatures are greedy, since dividing by them can overflow float32
@@ -40,7 +40,7 @@ class Request:
         tokenizer: Tokenizer,
         sink: Sink,
         *,
-        chat: bool = False,
+        reader: Reader | None = None,
         grammar: Grammar | None = None,
         logprobs: int | None = None,
         scores: NDArray[np.float32] | None = None,
@@ -65,8 +65,8 @@ class Request:
         self._end_tokens = tokenizer.end_tokens
         self._grammar = grammar
         self._logprobs = logprobs
-        self._stream = TextStream(tokenizer, sampling.stop, starts_text=chat)
-        self._texts: list[str] = []
+        self._reader = reader or PlainReader(tokenizer, sampling.stop)
+        self._parts: list[Part] = []
         self._computed = 0  # rows of the prompt
         self._submitted = perf_counter()
         self._first_token: float | None = None
@@ -130,11 +130,13 @@ class Request:
         """Make `event` the last."""
         if self.error is not None:
             return Event(error=self.error)
-        self._texts.append(self._stream.finish())
-        event.text += self._texts[-1]
-        reason = "stop" if self._stream.stopped else self.finish_reason or "cancelled"
-        text, tokens = "".join(self._texts), self.tokens[self.prompt_length :]
-        event.result = Result(text, tokens, reason, self._stats(labels), self._stream.stop_string)
+        self._add_parts(event, self._reader.finish())
+        parts, stop = self._parts, self._reader.stop_string
+        calls = [part for part in parts if isinstance(part, Call)]
+        reason = "stop" if stop is not None else self.finish_reason or "cancelled"
+        reason = "tool_calls" if calls and reason == "stop" else reason
+        tokens, stats = self.tokens[self.prompt_length :], self._stats(labels)
+        event.result = Result(joined(parts, Text), tokens, reason, stats, stop, joined(parts, Reasoning), calls)
         return event
 
     def _accept(self, token: int, logits: NDArray[np.float32] | None) -> Event:
@@ -149,16 +151,16 @@ class Request:
                 self._grammar.accept(token)
             except Exception as error:
                 self._blame_grammar(error)
-        if token in self._end_tokens:
-            self.finish_reason = "stop"
-            return event
-        event.text = self._stream.push(token)
-        self._texts.append(event.text)
-        if self._stream.stopped:
+        self._add_parts(event, self._reader.push(token))
+        if token in self._end_tokens or self._reader.stop_string is not None:
             self.finish_reason = "stop"
         elif len(self.tokens) == self._end:
             self.finish_reason = "length"
         return event
+
+    def _add_parts(self, event: Event, parts: list[Part]) -> None:
+        event.parts += parts
+        self._parts += parts
 
     def _blame_grammar(self, error: Exception) -> None:
         self.error = error if isinstance(error, HotsetError) else HotsetError(f"The grammar failed: {error!r}")
@@ -170,6 +172,7 @@ class Request:
             "prompt_tokens": self.prompt_length,
             "cached_tokens": self.cached,
             "generated_tokens": self.generated,
+            "reasoning_tokens": self._reader.reasoning_tokens,
             "diverged_at": self.diverged_at,
             "pauses": self.pauses,
             "queue_ms": 1e3 * ((began or perf_counter()) - self._submitted),

@@ -1,20 +1,22 @@
 """One request for an assistant turn: its prompt, the parser of its reply, and the grammar that the reply obeys."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import accumulate
+from typing import Any
 
 from hotset.host.errors import HotsetError
+from hotset.text.echoes import Echo, Echoes, chained, digest
+from hotset.text.grammar import Budget, Compiler, Constraint, Demand, Grammar, NoCalls
 from hotset.text.history import split_think
 from hotset.text.messages import Message, Messages, read_messages
 from hotset.text.reply import HarmonyParser, Opening, ReplyParser, TaggedParser
 from hotset.text.style import CHANNEL, END, END_THINK, MESSAGE, START, THINK
 from hotset.text.template import ChatTemplate, read_variables
-from hotset.text.tools import Schema, Tool, read_tools
-
-if TYPE_CHECKING:
-    from hotset.text.grammar import Compiler, Grammar, NoCalls
+from hotset.text.tools import Offer, Schema, Tool, read_tool_choice, read_tools
 
 # Templates that take an effort know these three.
 _EFFORTS = {
@@ -30,98 +32,148 @@ _EFFORTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
+    """What every protocol is translated to. Messages, tools and the choice of them have OpenAI's forms."""
+
     messages: Messages
     tools: Sequence[Mapping[str, Any]] | None = None
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    tool_name: str | None = None  # the one tool that must be called
-    parallel_calls: bool = True
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
     schema: Schema | None = None  # of the answer; {"type": "object"} asks for any JSON object
     reasoning: bool | str | None = None  # off, on, or an effort from "none" to "max"; None leaves it to the model
-    variables: Mapping[str, Any] | None = None  # for the template; they win over `reasoning`
+    reasoning_budget: int | None = None  # tokens, after which the reasoning is closed
+    chat_template_kwargs: Mapping[str, Any] | None = None  # they win over `reasoning`
     prefill: bool = False  # continue the last message, if it is the assistant's
-    stop: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class PreparedChat:
     prompt: list[int]
     parser: ReplyParser
-    grammar: "Grammar | NoCalls | None"
+    grammar: Constraint | None
+    remember: Callable[[Mapping[str, Any], list[int]], None]  # takes the finished reply, as a message and as tokens
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    echo: Echo | None  # what it starts with
+    rest: list[int]
+    key: bytes | None  # of its messages; None if its reply is not to be remembered
+    opening: Opening
+    begun: Message  # the supplied beginning of the reply
+
+    def ids(self) -> list[int]:
+        return self.echo.ids() + self.rest if self.echo else self.rest
 
 
 class Chat:
     """One for a model. Thread-safe; what it returns belongs to one request."""
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
+    def __init__(self, template: ChatTemplate, vet: Callable[[str], object] = len) -> None:
+        """`vet` sees a prompt's text before it is tokenised, and may refuse it."""
+        self._template, self._vet = template, vet
+        self._echoes = Echoes()
 
     def prompt(self, request: ChatRequest) -> list[int]:
         """The prompt alone, for counting tokens."""
-        return self._render(request, read_tools(request.tools))[0]
+        return self._render(request, self._tools(request)[0]).ids()
 
-    def prepare(self, request: ChatRequest) -> PreparedChat:
+    def prepare(self, request: ChatRequest, stop: Sequence[str] = ()) -> PreparedChat:
         """Every refusal comes from here. It may compile a grammar, so keep it off the engine's thread."""
-        tools = read_tools(request.tools)
-        offered = _callable(request, tools)
-        prompt, opening, answer = self._render(request, tools)
         tokenizer, style = self._template.tokenizer, self._template.style
-        parser = HarmonyParser if style.kind == "harmony" else TaggedParser
-        grammar = self._grammar(request, offered, opening, answer) if tools or request.schema is not None else None
-        return PreparedChat(prompt, parser(tokenizer, style, opening, offered, request.stop), grammar)
+        tools, offer = self._tools(request)
+        prompt = self._render(request, tools)
+        kind = HarmonyParser if style.kind == "harmony" else TaggedParser
+        parser = kind(tokenizer, style, prompt.opening, offer.tools, stop)
+        grammar = self._grammar(request, offer, prompt) if tools or request.schema is not None else None
+        if (budget := request.reasoning_budget) is not None:
+            if type(budget) is not int or budget < 0:
+                raise HotsetError(f"The reasoning budget is {budget!r:.40}. Give a whole number of tokens.")
+            if style.thinks or style.kind == "harmony":
+                closer = tokenizer.encode(END if style.kind == "harmony" else END_THINK, special=True)
+                grammar = Budget(grammar, parser, budget, closer, tokenizer.size)
 
-    def _render(self, request: ChatRequest, tools: Mapping[str, Tool]) -> tuple[list[int], Opening, str]:
+        def remember(reply: Mapping[str, Any], tokens: list[int]) -> None:
+            self._remember(prompt, read_messages([reply])[0], tokens)
+
+        return PreparedChat(prompt.ids(), parser, grammar, remember)
+
+    def warm(self) -> None:
+        """Build every table now, for they hold the GIL for many rounds. What fails will fail again when it is used."""
+        with suppress(HotsetError):
+            self._template.tokenizer.encode("")
+            self.prepare(ChatRequest(messages=[Message("user")], schema={"type": "object"}))
+
+    def _tools(self, request: ChatRequest) -> tuple[Mapping[str, Tool], Offer]:
+        """Those for the prompt, where even the ruled-out ones stay so that tool_choice costs no cached tokens."""
+        tools = read_tools(request.tools)
+        offer = read_tool_choice(request.tool_choice, tools)
+        openers = self._template.style.openers
+        if not offer.tools and openers and openers[0] not in self._template.tokenizer.tags:
+            return {}, offer  # a call that is spelled out has no token to forbid
+        return tools, offer
+
+    def _render(self, request: ChatRequest, tools: Mapping[str, Tool]) -> _Prompt:
         template = self._template
         messages, begun = read_messages(request.messages), Message("assistant")
+        if template.style.thinks:
+            messages = list(map(split_think, messages))
         if request.prefill and messages[-1].role == "assistant" and not messages[-1].tool_calls:
-            begun = split_think(messages.pop()) if template.style.thinks else messages.pop()
-        variables = _reasoning_variables(request.reasoning) | read_variables(request.variables)
-        if any(message.reasoning_content for message in messages):
-            variables.setdefault("preserve_thinking", True)  # or each new user turn would change the older ones
-        text = template.render(messages, tools, variables)
+            begun = messages.pop()
+        variables = _reasoning_variables(request.reasoning) | read_variables(request.chat_template_kwargs)
+        # Qwen's and GLM's names for it. Unless reasoning is kept, each new user turn changes the older ones.
+        keep = variables.get("preserve_thinking", True) and not variables.get("clear_thinking")
+        variables = {"preserve_thinking": keep, "clear_thinking": not keep} | variables
+
+        key, echo, text = None, None, None
+        if keep and (head := template.head(messages, tools, variables)) is not None:
+            keys = list(accumulate(messages, chained, initial=digest(b"", [head])))
+            key = keys[-1]
+            echo, text = self._resume(messages, keys[1:], tools, variables)
+        if text is None:
+            text = template.render(messages, tools, variables)
         reasoning, answer = map(template.shield.text, (begun.reasoning_content, begun.content))
         if template.style.kind == "harmony":
             ending, opening = _harmony_ending(reasoning, answer)
         else:
             may_think = variables.get("enable_thinking") is not False
             ending, opening = _tagged_ending(text, reasoning, answer, template.style.thinks, may_think)
-        return template.shield.encode(text + ending), opening, begun.content
+        self._vet(text := text + ending)
+        return _Prompt(echo, template.shield.encode(text), key, opening, begun)
 
-    def _grammar(
-        self, request: ChatRequest, offered: Mapping[str, Tool], opening: Opening, answer: str
-    ) -> "Grammar | NoCalls | None":
-        from hotset.text.grammar import Demand, Grammar, NoCalls
+    def _resume(
+        self, messages: list[Message], keys: list[bytes], tools: Mapping[str, Tool], variables: Mapping[str, Any]
+    ) -> tuple[Echo, str] | tuple[None, None]:
+        """The latest remembered reply among the messages, and the text that follows it."""
+        for at in reversed(range(len(messages))):
+            if echo := self._echoes.get(keys[at]):
+                text = self._template.render_after(at, messages, tools, variables)
+                return (None, None) if text is None else (echo, text)
+        return None, None
 
+    def _remember(self, prompt: _Prompt, reply: Message, tokens: list[int]) -> None:
+        if prompt.key is None or not (reply.content or reply.tool_calls):  # it may have been cut in mid-thought
+            return
+        begun = prompt.begun
+        reasoning = begun.reasoning_content + reply.reasoning_content
+        whole = Message("assistant", begun.content + reply.content, reasoning, reply.tool_calls)
+        tokens = tokens[:-1] if tokens[-1] in self._template.tokenizer.end_tokens else tokens
+        self._echoes.add(Echo(chained(prompt.key, whole), prompt.echo, array("i", prompt.rest + tokens)))
+
+    def _grammar(self, request: ChatRequest, offer: Offer, prompt: _Prompt) -> Constraint | None:
         tokenizer, style = self._template.tokenizer, self._template.style
         if request.schema is not None:
             if not isinstance(request.schema, Mapping):
                 raise HotsetError('The response format\'s schema must be a JSON object, like {"type": "object"}.')
             self._template.shield.value(request.schema)  # refuses deep nesting, and what JSON cannot hold
-        elif not offered and style.kind != "harmony":
-            openers = [tokenizer.tags[tag] for tag in style.openers if tag in tokenizer.tags]
-            return NoCalls(openers, tokenizer.size) if openers else None
-        named = request.tool_name is not None
-        must_call = named or request.tool_choice == "required"
-        demand = Demand(list(offered.values()), must_call, request.parallel_calls and not named, request.schema)
-        return Grammar(self._compiler, demand, opening, answer)
+        elif not offer.tools and style.kind != "harmony":
+            return NoCalls([tokenizer.tags[tag] for tag in style.openers if tag in tokenizer.tags], tokenizer.size)
+        parallel = request.parallel_tool_calls and not offer.once
+        demand = Demand(list(offer.tools.values()), offer.required, parallel, request.schema)
+        return Grammar(self._compiler, demand, prompt.opening, prompt.begun.content)
 
     @cached_property
-    def _compiler(self) -> "Compiler":
-        from hotset.text.grammar import Compiler
-
+    def _compiler(self) -> Compiler:
         return Compiler(self._template.tokenizer, self._template.style)
-
-
-def _callable(request: ChatRequest, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
-    """The others stay in the prompt, so that a change of tool_choice costs no cached tokens."""
-    if request.tool_choice not in ("auto", "none", "required"):
-        raise HotsetError(f"tool_choice is {request.tool_choice!r:.40}. Use auto, none, required or a function.")
-    if request.tool_name is not None:
-        if not isinstance(request.tool_name, str) or request.tool_name not in tools:
-            raise HotsetError(f"tool_choice names {request.tool_name!r:.80}, which is not in tools. Add it there.")
-        return {request.tool_name: tools[request.tool_name]}
-    if request.tool_choice == "required" and not tools:
-        raise HotsetError("tool_choice requires a call, but there are no tools. Add one, or use auto.")
-    return {} if request.tool_choice == "none" else tools
 
 
 def _reasoning_variables(reasoning: bool | str | None) -> dict[str, Any]:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
+from typing import Protocol
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
-from hotset.text.reply import Opening
+from hotset.text.reply import Opening, ReplyParser
 from hotset.text.rules import ANY_OBJECT, Rules
 from hotset.text.style import (
     CALL,
@@ -32,6 +33,19 @@ from hotset.text.tools import Schema, Tool
 Mask = NDArray[np.uint32]  # [ceil(vocabulary / 32)], a row of Window.masks
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Constraint(Protocol):
+    """One reply's state. Ask for `mask()` before each token, and `accept` each token that is kept."""
+
+    @property
+    def breach(self) -> str | None:
+        """Why the reply is not of the form that was demanded, if it is not."""
+
+    def mask(self) -> Mask | None:
+        """None when nothing is forbidden."""
+
+    def accept(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -126,10 +140,7 @@ class _Phase(Enum):
 
 
 class Grammar:
-    """One reply's state. Ask for `mask()` before each token, and `accept` each token that is kept.
-
-    If a token breaks the grammar, or llguidance reaches a limit, `error` says so and nothing more is forbidden.
-    """
+    """If a token breaks it, or llguidance reaches a limit, `error` says so and nothing more is forbidden."""
 
     def __init__(self, compiler: Compiler, demand: Demand, opening: Opening, answer: str = "") -> None:
         """`answer` is the supplied beginning of the answer."""
@@ -152,8 +163,11 @@ class Grammar:
             if self.error:
                 raise HotsetError("The last assistant message does not begin as the response format asks. Remove it.")
 
+    @property
+    def breach(self) -> str | None:
+        return self.error if self._demand.binding else None
+
     def mask(self) -> Mask | None:
-        """None when nothing is forbidden."""
         binding = self._demand.binding
         if self._phase is _Phase.OFF or not (binding or self._phase is _Phase.BOUND):
             return None
@@ -174,7 +188,10 @@ class Grammar:
         elif self._phase is _Phase.BOUND or (
             self._phase is _Phase.UNDECIDED and self._demand.binding and token != tags.get(THINK)
         ):
+            waiting = self._phase is _Phase.UNDECIDED and self._tokenizer.piece(token).isspace()
             self._consume([token])
+            if waiting and self._phase is _Phase.BOUND:  # GLM breaks the line before it thinks
+                self._phase = _Phase.UNDECIDED
             if self._harmony and token == tags[MESSAGE] and self._phase is _Phase.BOUND and self._matcher.is_stopped():
                 self._phase = _Phase.FREE
         elif self._phase is not _Phase.OFF:
@@ -232,9 +249,9 @@ class Grammar:
 
 
 class NoCalls:
-    """Stands in for a `Grammar` when tools are in the prompt but may not be called: it forbids the opening tokens."""
+    """For when tools are in the prompt but may not be called: it forbids the opening tokens."""
 
-    error: str | None = None
+    breach = None
 
     def __init__(self, openers: Sequence[int], size: int) -> None:
         self._mask = _all_but(openers, size)
@@ -244,6 +261,36 @@ class NoCalls:
 
     def accept(self, token: int) -> None:
         """Every position has the same mask."""
+
+
+class Budget:
+    """Closes the reasoning once it has had its tokens, and otherwise leaves the reply to `inner`."""
+
+    def __init__(
+        self, inner: Constraint | None, parser: ReplyParser, tokens: int, closer: list[int], size: int
+    ) -> None:
+        self._inner, self._parser, self._tokens, self._closer, self._size = inner, parser, tokens, closer, size
+        self._written = 0  # of the closer
+
+    @property
+    def breach(self) -> str | None:
+        return self._inner.breach if self._inner else None
+
+    def mask(self) -> Mask | None:
+        if self._spent:
+            return _bits([self._closer[self._written]], self._size)
+        return self._inner.mask() if self._inner else None
+
+    def accept(self, token: int) -> None:
+        """Before the parser is told of the token."""
+        if self._spent:
+            self._written = (self._written + 1) % len(self._closer)
+        if self._inner:
+            self._inner.accept(token)
+
+    @property
+    def _spent(self) -> bool:
+        return self._parser.thinking and self._parser.reasoning_tokens >= self._tokens
 
 
 def _bits(tokens: Sequence[int], size: int) -> Mask:

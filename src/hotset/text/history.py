@@ -9,7 +9,7 @@ from typing import Any
 from hotset.host.errors import HotsetError
 from hotset.text.messages import Message, ToolCall
 from hotset.text.shield import Shield
-from hotset.text.style import CALL, END_CALL, END_THINK, THINK, Style
+from hotset.text.style import CALL, END_CALL, END_KEY, END_THINK, END_VALUE, KEY, THINK, VALUE, Style
 from hotset.text.tools import Tool, dump, parse_object
 
 Turn = dict[str, Any]  # a message as a template sees it, shielded
@@ -158,6 +158,8 @@ class History:
 
     def _spell(self, content: str, functions: list[Turn]) -> str:
         """Calls as the model writes them, for a template that does not."""
+        if self._style.kind == "glm":
+            return "\n".join(filter(None, [content, *(_glm_call(one["name"], one["arguments"]) for one in functions)]))
         calls = []
         for function in functions:
             fields = [f'"name": {dump(function["name"])}', f'"arguments": {function["arguments"]._written}']
@@ -179,10 +181,21 @@ class History:
     def _explain(self, definitions: list[Turn]) -> str:
         listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
         explanation = f"# Tools\n\nYou can call these functions:\n{listing}"
+        if self._style.kind == "glm":
+            return f"{explanation}\n\nTo call one, write:\n{_glm_call('function_name', {'parameter_name': 'value'})}"
         if self._style.kind not in ("json", "xml"):
             return explanation
         example = '{"name": "function_name", "arguments": {"parameter_name": "value"}}'
         return f"{explanation}\n\nTo call one, write:\n{CALL}\n{example}\n{END_CALL}"
+
+
+def _glm_call(name: str, arguments: Mapping[str, Any]) -> str:
+    values = {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for key, value in arguments.items()
+    }
+    pairs = "".join(f"{KEY}{key}{END_KEY}\n{VALUE}{value}{END_VALUE}\n" for key, value in values.items())
+    return f"{CALL}{name}\n{pairs}{END_CALL}"
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

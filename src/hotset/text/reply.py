@@ -4,10 +4,10 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from hotset.text.messages import ToolCall
+from hotset.text.parts import Call, Part, Reasoning, Text
 from hotset.text.stream import Finder
 from hotset.text.style import (
     CHANNEL,
@@ -15,39 +15,18 @@ from hotset.text.style import (
     END_CALL,
     END_FUNCTION,
     END_THINK,
+    END_VALUE,
     FUNCTION,
     MESSAGE,
     START,
     THINK,
+    VALUE,
     Scanner,
     Style,
     Tag,
 )
 from hotset.text.tokenizer import Tokenizer, without_surrogates
-from hotset.text.tools import Tool, missing_closers, parse_arguments, parse_json_calls, parse_xml_calls
-
-
-@dataclass(frozen=True)
-class Reasoning:
-    text: str
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True)
-class Call:
-    """Sent whole, once it has been read, so `arguments` is always a valid JSON object."""
-
-    index: int
-    id: str
-    name: str
-    arguments: str
-
-
-Event = Reasoning | Text | Call
+from hotset.text.tools import Tool, missing_closers, parse_arguments, parse_glm_calls, parse_json_calls, parse_xml_calls
 
 
 class Opening(Enum):
@@ -96,23 +75,34 @@ class ReplyParser(ABC):
     ) -> None:
         self.calls: list[Call] = []
         self.stop_string: str | None = None
+        self.reasoning_tokens = 0
         self._tokenizer, self._style, self._tools = tokenizer, style, tools
         self._scanner = Scanner(tokenizer, style, calls=bool(tools), starts_text=opening is Opening.FRESH)
         self._finder = Finder([stop] if isinstance(stop, str) else stop)
         self._thought, self._answer = _Trimmer(opening is Opening.MID_THOUGHT), _Trimmer(started=True)
-        self._events: list[Event] = []
+        self._events: list[Part] = []
         self._ended = False  # by the model, not by a limit
+        self._pushed = self._claimed = 0  # tokens; those between the two may yet turn out to be answer text
         self._open(opening)
+
+    @property
+    @abstractmethod
+    def thinking(self) -> bool:
+        """Whether the next token is reasoning."""
 
     @property
     def stopped(self) -> bool:
         return self.stop_string is not None
 
-    def push(self, token: int) -> list[Event]:
+    def push(self, token: int) -> list[Part]:
         self._ended = token in self._tokenizer.end_tokens
-        return self._read([] if self._ended else self._scanner.push(token))
+        if self._ended:
+            return []
+        self._pushed += 1
+        self.reasoning_tokens += self.thinking
+        return self._read(self._scanner.push(token))
 
-    def finish(self) -> list[Event]:
+    def finish(self) -> list[Part]:
         events = self._read(self._scanner.finish())
         if not self.stopped:
             self._close()
@@ -128,14 +118,20 @@ class ReplyParser(ABC):
     @abstractmethod
     def _close(self) -> None: ...
 
-    def _read(self, parts: list[str]) -> list[Event]:
+    def _read(self, parts: list[str]) -> list[Part]:
         for part in parts:
             if not self.stopped:
                 self._take(part)
         events, self._events = self._events, []
         return events
 
+    def _claim(self) -> range:
+        """The tokens since the last claim."""
+        span, self._claimed = range(self._claimed, self._pushed), self._pushed
+        return span
+
     def _reason(self, text: str) -> None:
+        self._claim()
         if text := self._thought.push(text):
             self._events.append(Reasoning(text))
 
@@ -145,15 +141,16 @@ class ReplyParser(ABC):
         text, self.stop_string, _ = self._finder.push(text)
         # Templates put their own line breaks between text and calls, so those are not part of the text.
         if text := self._answer.push(text) + (self._answer.release() if self.stopped or not self._tools else ""):
-            self._events.append(Text(text))
+            self._events.append(Text(text, self._claim()))
 
     def _flush_answer(self, keep_space: bool) -> None:
         text, space = self._answer.push(self._finder.finish()), self._answer.release()
         if text := text + (space if keep_space else ""):
-            self._events.append(Text(text))
+            self._events.append(Text(text, self._claim()))
 
     def _call(self, calls: Sequence[ToolCall]) -> None:
         self._flush_answer(keep_space=self._style.kind == "granite" and not self.calls)
+        self._claim()
         for call in calls:
             name, arguments = map(without_surrogates, (call.name, call.arguments))  # from escapes in its JSON
             self.calls.append(Call(len(self.calls), f"call_{os.urandom(12).hex()}", name, arguments))
@@ -177,6 +174,10 @@ class TaggedParser(ReplyParser):
         self._drafts: list[ToolCall] = []
         self._draft_text = ""
 
+    @property
+    def thinking(self) -> bool:
+        return self._thinking
+
     def _take(self, part: str) -> None:
         tag = part if isinstance(part, Tag) else None
         if self._opener:
@@ -185,6 +186,7 @@ class TaggedParser(ReplyParser):
             self._thinking, self._may_think, self._lead = True, False, ""
         elif tag == END_THINK and (self._thinking or self._may_think):
             self._thinking, self._may_think, self._lead, self._skip_space = False, False, "", True
+            self._claim()
         elif tag in self._style.openers:
             self._opener, self._body, self._may_think = tag, [], False
         else:
@@ -202,9 +204,12 @@ class TaggedParser(ReplyParser):
         elif text := self._lead + (text.lstrip() if self._skip_space else text):
             self._may_think, self._skip_space, self._lead = False, False, ""
             self._say(text)
+        else:
+            self._claim()
 
     def _drop_drafts(self) -> None:
-        self._reason(self._draft_text)
+        if self._drafts:
+            self._reason(self._draft_text)
         self._drafts, self._draft_text = [], ""
 
     def _take_in_call(self, part: str, tag: str | None) -> None:
@@ -219,12 +224,19 @@ class TaggedParser(ReplyParser):
         else:
             first = self._opener != FUNCTION and part.strip() and not any(map(str.strip, self._body))
             self._body.append(part)
-            if first and part.lstrip()[0] not in "{[<`":  # the tag was only mentioned
+            if first and not self._may_start_call(part):  # the tag was only mentioned
                 self._settle(whole=False)
+
+    def _may_start_call(self, text: str) -> bool:
+        if self._style.kind == "glm":
+            return text[0] != " " and any(name[0] == text.lstrip()[0] for name in self._tools)
+        return text.lstrip()[0] in "{[<`"
 
     def _in_value(self) -> bool:
         """An argument may quote a tag."""
         body = "".join(self._body)
+        if self._style.kind == "glm":
+            return body.rfind(VALUE) > body.rfind(END_VALUE)
         if self._style.kind == "xml" and not body.lstrip().startswith("{"):
             return "<parameter=" in body and not body.rstrip().endswith((END_FUNCTION, "</parameter>"))
         return missing_closers(body) is None
@@ -233,6 +245,7 @@ class TaggedParser(ReplyParser):
         opener, body, self._opener = self._opener or "", "".join(self._body), None
         inner = (FUNCTION if opener == FUNCTION else "") + body.rstrip().removesuffix(END_CALL)
         parse = parse_xml_calls if inner.lstrip().startswith(FUNCTION) else parse_json_calls
+        parse = parse_glm_calls if self._style.kind == "glm" else parse
         calls = parse(inner, self._tools, whole)
         if not calls:
             self._write(opener + body + closer)
@@ -265,6 +278,10 @@ class HarmonyParser(ReplyParser):
         self._body: list[str] = []
         self._said = False
 
+    @property
+    def thinking(self) -> bool:
+        return self._channel == "analysis" and not self._recipient
+
     def _take(self, part: str) -> None:
         tag = part if isinstance(part, Tag) else None
         if tag in (END, START):
@@ -272,6 +289,7 @@ class HarmonyParser(ReplyParser):
             self._header += [part] if tag == START else []
         elif self._channel is None and tag == MESSAGE:
             header = "".join(self._header)
+            self._claim()
             recipient = _RECIPIENT.search(header)
             self._recipient = recipient[1] if recipient and self._tools else ""
             self._channel = "analysis" if "analysis" in _RECIPIENT.sub("", header) else "final"

@@ -10,11 +10,15 @@ from hotset.text.style import (
     CONSTRAIN,
     END_CALL,
     END_FUNCTION,
+    END_KEY,
     END_PARAMETER,
+    END_VALUE,
     FUNCTION,
+    KEY,
     MESSAGE,
     PARAMETER,
     START,
+    VALUE,
     Style,
 )
 from hotset.text.tools import Schema, Tool
@@ -25,6 +29,7 @@ _MAX_PROPERTIES = 64  # a rule's parameter has one bit for each
 _DEFINITIONS = ("$defs", "definitions")
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", *_DEFINITIONS}
 _XML_TEXT = r"xml_text[lazy]: /(?s:.*)<\/parameter>\n/"
+_GLM_TEXT = r"glm_text[lazy]: /(?s:.*)<\/arg_value>/"
 
 
 def _quote(text: str) -> str:
@@ -49,7 +54,7 @@ class Rules:
             start = self._harmony(calls, answer, may_answer)
         else:
             start = f"/\\n{{1,2}}/? ({' | '.join(filter(None, (calls and self._calls(calls, parallel), answer)))})"
-        return "\n".join([f"start: {start}", *self._lines, _XML_TEXT])
+        return "\n".join([f"start: {start}", *self._lines, _XML_TEXT, _GLM_TEXT])
 
     def _rule(self, body: str) -> str:
         name = f"rule{len(self._lines)}"
@@ -71,8 +76,11 @@ class Rules:
         if self._style.kind == "granite":
             more = f'(", " {call})*' if parallel else ""
             return f'{self._tag(self._style.openers[0])} "[" {call} {more} "]"'
-        block = self._rule(f'{self._tag(CALL)} "\\n" {call} "\\n" {self._tag(END_CALL)}')
-        return f'{block} ("\\n" {block})*' if parallel else block
+        if self._style.kind == "glm":  # 4.5 and 4.6 break the line between tags, and 4.7 does not
+            block, between = self._rule(f"{self._tag(CALL)} {call} {self._tag(END_CALL)}"), '"\\n"?'
+        else:
+            block, between = self._rule(f'{self._tag(CALL)} "\\n" {call} "\\n" {self._tag(END_CALL)}'), '"\\n"'
+        return f"{block} ({between} {block})*" if parallel else block
 
     def _harmony(self, calls: str | None, answer: str | None, may_answer: bool) -> str:
         """The rule of a message whose body is free ends with its header."""
@@ -89,6 +97,8 @@ class Rules:
     def _call(self, tool: Tool) -> str:
         if self._style.kind == "xml":
             return f'{_quote(f"{FUNCTION}{tool.name}>")} "\\n" {self._xml_arguments(tool)} {_quote(END_FUNCTION)}'
+        if self._style.kind == "glm":
+            return f'{_quote(tool.name)} "\\n"? {self._glm_arguments(tool)}'
         arguments = self._json_arguments(tool)
         if self._style.kind == "harmony":
             return f'{_quote(tool.name + " ")} {self._tag(CONSTRAIN)} "json" {self._tag(MESSAGE)} {arguments}'
@@ -110,19 +120,34 @@ class Rules:
             return f'({_quote(PARAMETER)} /[^<>\\n]+/ ">\\n" xml_text)*'
 
         def member(key: str) -> str:
-            head, types = _quote(f"{PARAMETER}{key}>\n"), tool.types(key)
-            choices = tool.properties[key].get("enum")
-            if isinstance(choices, list) and choices and all(isinstance(one, str) and one for one in choices):
-                value = " | ".join(map(_quote, choices))
-            elif not types or "string" in types:
-                return f"{head} xml_text"
-            else:  # Qwen's templates print scalars as Python does
-                python = ['"True"', '"False"'] * ("boolean" in types) + ['"None"'] * ("null" in types)
-                value = " | ".join([self._property(tool, key), *python])
-            tail = _quote(f"\n{END_PARAMETER}\n")
-            return f"{head} ({value}) {tail}"
+            head, tail = _quote(f"{PARAMETER}{key}>\n"), _quote(f"\n{END_PARAMETER}\n")
+            value = self._bare_value(tool, key)
+            return f"{head} ({value}) {tail}" if value else f"{head} xml_text"
 
         return self._any_order(tool, member, "")
+
+    def _glm_arguments(self, tool: Tool) -> str:
+        end = self._tag(END_VALUE)
+
+        def pair(key: str, value: str | None) -> str:
+            text = f"/(?s:.*)/ {end}" if END_VALUE in self._tags else "glm_text"
+            body = f"({value}) {end}" if value else text
+            return f'{self._tag(KEY)} {key} {self._tag(END_KEY)} "\\n"? {self._tag(VALUE)} {body} "\\n"?'
+
+        if not _has_plain_properties(tool):
+            return "({})*".format(pair(r"/[^<>\n]+/", None))
+        return self._any_order(tool, lambda key: pair(_quote(key), self._bare_value(tool, key)), "")
+
+    def _bare_value(self, tool: Tool, key: str) -> str | None:
+        """A value between tags, where a string has no quotes. None if it may be any text."""
+        types, choices = tool.types(key), tool.properties[key].get("enum")
+        if isinstance(choices, list) and choices and all(isinstance(one, str) and one for one in choices):
+            return " | ".join(map(_quote, choices))
+        if not types or "string" in types:
+            return None
+        # Qwen's templates print scalars as Python does.
+        python = ['"True"', '"False"'] * ("boolean" in types) + ['"None"'] * ("null" in types)
+        return " | ".join([self._property(tool, key), *python])
 
     def _property(self, tool: Tool, key: str) -> str:
         schema = {word: value for word, value in tool.properties[key].items() if word not in ("description", "title")}

@@ -57,6 +57,9 @@ class Shield:
             return [self.value(item, depth + 1) for item in value]
         raise HotsetError(f"A message, tool or variable holds a {type(value).__name__}. Pass only what JSON can hold.")
 
+    def starts_with_tag(self, rendered: str) -> bool:
+        return self._tags.match(rendered) is not None
+
     def encode(self, rendered: str) -> list[int]:
         parts = self._tokenizer.split(without_surrogates(rendered), self._tags)
         return self._tokenizer.encode_parts(unshield(part) if isinstance(part, str) else part for part in parts)

@@ -60,11 +60,11 @@ def _start_of_partial(text: str, target: str) -> int:
 class TextStream:
     """One completion. Its pieces, with `finish()`, join to the whole text, cut before the first stop string.
 
-    The text continues a prompt, so a leading space is kept, unless it `starts_text`, as a chat reply does.
+    The text continues a prompt, so a leading space is kept.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, starts_text: bool = False) -> None:
-        self._characters = Detokenizer(tokenizer, starts_text)
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+        self._characters = Detokenizer(tokenizer)
         self._finder = Finder([stop] if isinstance(stop, str) else stop)
         self.stop_string: str | None = None
 

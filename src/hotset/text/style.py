@@ -11,6 +11,7 @@ THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 GRANITE_CALL = "<|tool_call|>"
 FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
+KEY, END_KEY, VALUE, END_VALUE = GLM = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 START, CHANNEL, CONSTRAIN, MESSAGE, END = HARMONY = (
     "<|start|>",
     "<|channel|>",
@@ -25,11 +26,12 @@ class Style:
     """
     json     <tool_call>{"name": F, "arguments": {...}}</tool_call>
     xml      <tool_call><function=F><parameter=K>value</parameter></function></tool_call>
+    glm      <tool_call>F<arg_key>K</arg_key><arg_value>value</arg_value></tool_call>
     granite  an opener, then a JSON list of calls
     harmony  <|channel|>commentary to=functions.F <|constrain|>json<|message|>{...}<|call|>
     """
 
-    kind: Literal["json", "xml", "granite", "harmony"]
+    kind: Literal["json", "xml", "glm", "granite", "harmony"]
     openers: tuple[str, ...] = (CALL,)  # of a call; the model usually writes the first
     thinks: bool = False  # in a <think> block
     native: bool = True  # if not, the template knows no style of ours, and the prompt has to explain this one
@@ -47,6 +49,8 @@ def detect_style(source: str, tags: Mapping[str, int]) -> Style:
         return Style("granite", (CALL, GRANITE_CALL), thinks, name_last=True)
     if CALL in source and FUNCTION in source and PARAMETER in source:
         return Style("xml", (CALL, FUNCTION), thinks)  # Qwen3-Coder at times leaves out the outer tag
+    if all(tag in source for tag in (CALL, *GLM)):
+        return Style("glm", (CALL,), thinks)
     return Style("json", (CALL,), thinks, native=END_CALL in source and '"name' in source and "<arg_key" not in source)
 
 
@@ -61,6 +65,7 @@ class Scanner:
 
     def __init__(self, tokenizer: Tokenizer, style: Style, calls: bool, starts_text: bool) -> None:
         names = [*HARMONY] if style.kind == "harmony" else [*style.openers, END_CALL] if calls else []
+        names += GLM if calls and style.kind == "glm" else ()
         names += [tag for tag in (THINK, END_THINK) if style.thinks or tag in tokenizer.tags]
         self._by_id = {tokenizer.tags[name]: Tag(name) for name in names if name in tokenizer.tags}
         self._finder = Finder([name for name in names if name not in tokenizer.tags])

@@ -1,5 +1,6 @@
 """A conversation as token ids, by the model's own chat template."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from hotset.host.errors import HotsetError
 from hotset.text.history import Abilities, History, Turn, probe
-from hotset.text.messages import Message, Messages, read_messages
+from hotset.text.messages import Message, Messages, ToolCall, read_messages
 from hotset.text.shield import Shield, unshield
-from hotset.text.style import Style, detect_style
+from hotset.text.style import END_CALL, Style, detect_style
 from hotset.text.tokenizer import Tokenizer
-from hotset.text.tools import Tool, read_tools
+from hotset.text.tools import Tool, dump, read_tools
 
 if TYPE_CHECKING:
     import jinja2
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 # gpt-oss's template writes the header of a past call in another order than the model does.
 _HARMONY_CALL = re.compile(r"<\|start\|>assistant to=(functions\..+?)<\|channel\|>commentary json<\|message\|>")
 _HARMONY_CALL_AS_WRITTEN = r"<|start|>assistant<|channel|>commentary to=\1 <|constrain|>json<|message|>"
+
+# Stands for a reply, to show where the template ends it. No input can guess it.
+_STAND_IN = os.urandom(16).hex()
+_AFTER_ARGUMENT = re.compile(rf"[^<]{{0,8}}(?:(?=<\|call\|>)|(?:</\w+>\s*){{0,2}}{END_CALL})")
 
 
 class ChatTemplate:
@@ -62,6 +67,47 @@ class ChatTemplate:
             except HotsetError as error:
                 errors.append(error)
         raise errors[0]
+
+    def head(self, messages: Sequence[Message], tools: Mapping[str, Tool], variables: Mapping[str, Any]) -> str | None:
+        """What the template makes of the tools and variables. None if it moves them, or other text, as a chat grows."""
+        if not self._only_appends:
+            return None
+        opening = [Message("system", "a")] if messages and messages[0].role == "system" else []
+        return self._history([*opening, Message("user", "b")], tools, variables)
+
+    def render_after(
+        self, at: int, messages: Sequence[Message], tools: Mapping[str, Tool], variables: Mapping[str, Any]
+    ) -> str | None:
+        """The prompt from the tag that ends the reply `messages[at]`. None if there is no telling where that is."""
+        calls = messages[at].tool_calls if self._abilities.calls else ()
+        if len(calls) > 1 and not self._abilities.parallel_calls:
+            return None
+        marked = tuple(ToolCall(call.name, dump({"key": _STAND_IN}), call.id) for call in calls)
+        reply = Message("assistant", "" if calls else _STAND_IN, tool_calls=marked)
+        _, found, text = self.render([*messages[:at], reply, *messages[at + 1 :]], tools, variables).rpartition(
+            _STAND_IN
+        )
+        if calls:
+            if not (closers := _AFTER_ARGUMENT.match(text)):
+                return None
+            text = text[closers.end() :]
+        text = text.lstrip()
+        return text if found and self.shield.starts_with_tag(text) else None
+
+    def _history(
+        self, messages: Sequence[Message], tools: Mapping[str, Tool], variables: Mapping[str, Any]
+    ) -> str | None:
+        try:
+            return self.render(messages, tools, {**variables, "add_generation_prompt": False})
+        except HotsetError:
+            return None
+
+    @cached_property
+    def _only_appends(self) -> bool:
+        tools = read_tools([{"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}])
+        messages = [Message(role, role[0]) for role in ("system", "user", "assistant", "user")]
+        short, long = (self._history(messages[:count], tools, {}) for count in (2, 4))
+        return short is not None and long is not None and long.startswith(short)
 
     @cached_property
     def style(self) -> Style:

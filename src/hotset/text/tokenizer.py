@@ -195,6 +195,8 @@ class Tokenizer:
         named = {self.tags[name] for name in _END_NAMES if name in self.tags}
         if "<|return|>" in self.tags:  # in Harmony this one ends a message, and the turn goes on
             named.discard(self.tags.get("<|end|>", -1))
+        if "<|observation|>" in self.tags:  # GLM ends its turn by opening the next
+            named |= {self.tags[name] for name in ("<|observation|>", "<|user|>") if name in self.tags}
         listed = self._get("eos_token_ids", np.ndarray, np.empty(0)).tolist()
         return frozenset(end for end in (*named, *listed, *map(self._id, ("eos", "eot", "eom"))) if end is not None)
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from hotset.host.errors import HotsetError
 from hotset.text.messages import ToolCall
-from hotset.text.style import END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER
+from hotset.text.style import END_FUNCTION, END_KEY, END_PARAMETER, END_VALUE, FUNCTION, KEY, PARAMETER, VALUE
 
 Schema = Mapping[str, Any]
 
@@ -80,6 +80,39 @@ def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Tool]:
         definition = tool if "function" in tool else {"type": "function", "function": function}
         found[name] = Tool(name, parameters if isinstance(parameters, Mapping) else {}, definition)
     return found
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What `tool_choice` leaves the model."""
+
+    tools: Mapping[str, Tool]
+    required: bool = False
+    once: bool = False
+
+
+def read_tool_choice(choice: Any, tools: Mapping[str, Tool]) -> Offer:
+    """A word, one function, or `allowed_tools`, as either of OpenAI's APIs writes them."""
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = choice["allowed_tools"] if isinstance(choice.get("allowed_tools"), Mapping) else choice
+        names = [_chosen_name(one, tools) for one in _listed(allowed.get("tools"))]
+        tools, choice = {name: tools[name] for name in names}, allowed.get("mode")
+    elif isinstance(choice, Mapping):
+        name = _chosen_name(choice, tools)
+        return Offer({name: tools[name]}, required=True, once=True)
+    if choice not in (None, "auto", "none", "required"):
+        raise HotsetError(f"tool_choice is {choice!r:.40}. Use auto, none, required or a function.")
+    if choice == "required" and not tools:
+        raise HotsetError("tool_choice requires a call, but there are no tools. Add one, or use auto.")
+    return Offer({} if choice == "none" else tools, required=choice == "required")
+
+
+def _chosen_name(choice: Any, tools: Mapping[str, Tool]) -> str:
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else function
+    if not isinstance(name, str) or name not in tools:
+        raise HotsetError(f"tool_choice names {name or choice!r:.80}, which is not in tools. Add it there.")
+    return name
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -223,6 +256,24 @@ def _values(body: str, tool: Tool) -> Iterator[tuple[str, str]]:
             value = rest[head.end() : following.start() + 1 if following else len(rest)]
             yield key, value.removeprefix("\n").removesuffix("\n")
             head = following
+
+
+_GLM_NAME = re.compile(r"\s*([^\s<>]+)\s*")
+_GLM_PAIR = re.compile(
+    rf"{KEY}([^<>\n]+){END_KEY}\s*{VALUE}(.*?)(?:{END_VALUE}\s*+(?={KEY}|\Z)|\n?(?={KEY}[^<>\n]+{END_KEY})|\n?\Z)",
+    re.DOTALL,
+)
+
+
+def parse_glm_calls(text: str, tools: Mapping[str, Tool], whole: bool) -> list[ToolCall]:
+    """A name, then keys and bare values. A value whose closing tag is missing ends at the next key."""
+    if not whole or not (head := _GLM_NAME.match(text)):
+        return []
+    tool, at, values = tools.get(head[1]) or Tool(head[1], {}, {}), head.end(), {}
+    while pair := _GLM_PAIR.match(text, at):
+        key, at = pair[1].strip(), pair.end()
+        values[key] = _typed(pair[2], tool.types(key))
+    return [ToolCall(tool.name, dump(values))] if at == len(text) and (values or tool.name in tools) else []
 
 
 def _typed(text: str, types: set[str]) -> Any:

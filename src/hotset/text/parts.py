@@ -1,0 +1,75 @@
+"""What a reply is made of, and how the engine reads one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from hotset.text.stream import TextStream
+from hotset.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    span: range = field(default=range(0), compare=False)  # positions in the reply of the tokens that it stands for
+
+
+@dataclass(frozen=True)
+class Call:
+    """Sent whole, once it has been read, so `arguments` is always a valid JSON object."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+Part = Reasoning | Text | Call
+
+
+def joined(parts: Sequence[Part], kind: type[Reasoning] | type[Text]) -> str:
+    return "".join(part.text for part in parts if isinstance(part, kind))
+
+
+class Reader(Protocol):
+    """Push every generated token, the end token too, until there is a `stop_string`. Then call `finish()`."""
+
+    stop_string: str | None
+    reasoning_tokens: int
+
+    def push(self, token: int) -> list[Part]: ...
+
+    def finish(self) -> list[Part]: ...
+
+
+class PlainReader:
+    """A completion, all of which is text."""
+
+    reasoning_tokens = 0
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+        self.stop_string: str | None = None
+        self._end_tokens = tokenizer.end_tokens
+        self._stream = TextStream(tokenizer, stop)
+        self._shown = self._pushed = 0
+
+    def push(self, token: int) -> list[Part]:
+        if token in self._end_tokens:
+            return []
+        self._pushed += 1
+        return self._show(self._stream.push(token))
+
+    def finish(self) -> list[Part]:
+        return self._show(self._stream.finish())
+
+    def _show(self, text: str) -> list[Part]:
+        self.stop_string = self._stream.stop_string
+        if not text:
+            return []
+        span, self._shown = range(self._shown, self._pushed), self._pushed
+        return [Text(text, span)]
