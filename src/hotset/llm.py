@@ -4,8 +4,9 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,18 +15,17 @@ from hotset.engine import devices
 from hotset.engine.config import recommended_sampling, split_options
 from hotset.engine.engine import Engine
 from hotset.engine.errors import PromptTooLongError
-from hotset.engine.events import Grammar, Result, Sink
+from hotset.engine.events import Event, Grammar, Result, Sink
 from hotset.engine.options import checked, whole
 from hotset.engine.request import Request
 from hotset.engine.stream import Stream
 from hotset.host.errors import HotsetError
 from hotset.models import FAMILIES, load_model
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.chat import Chat, ChatRequest, PreparedChat
+from hotset.text.template import ChatTemplate
+from hotset.text.tokenizer import MAX_CHARACTERS, Tokenizer
 from hotset.weights.gguf import ModelFile
 from hotset.weights.locate import DEFAULT_MODEL, locate
-
-if TYPE_CHECKING:
-    from hotset.text.template import ChatTemplate
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,9 @@ class LLM:
             log.warning("--ctx %d is past the %d tokens that the model is made for.", self.context, self.model.context)
         self.tokenizer = Tokenizer(self._file)
         if self.config.chat_template is not None:
-            _ = self.template  # a broken one is refused before the weights are read
+            _ = self.chats  # a broken template is refused before the weights are read
         if first_prompt is not None:
-            self._any_ids(first_prompt)
+            self._prompt_ids(_chat_request(first_prompt, {}) if _is_chat(first_prompt) else first_prompt)
         self.engine = Engine(
             partial(devices.open_backend, self.model.plan, self.device, self.config),
             sample.logits,
@@ -77,10 +77,9 @@ class LLM:
         weakref.finalize(self, self.engine.close)
 
     @cached_property
-    def template(self) -> "ChatTemplate":
-        from hotset.text.template import ChatTemplate
-
-        return ChatTemplate(self._file, self.tokenizer, self.config.chat_template)
+    def chats(self) -> Chat:
+        vet = partial(_refuse_huge, self._label, self.tokenizer, self.context)
+        return Chat(ChatTemplate(self._file, self.tokenizer, self.config.chat_template), vet)
 
     def tokenize(self, text: str) -> list[int]:
         """Adds nothing, and text that spells a control token stays text."""
@@ -100,35 +99,36 @@ class LLM:
 
     def generate(self, prompt: str | Ids, **sampling: Any) -> Result:
         """Continue a prompt, with no template. A string gets the BOS token if the model asks for it."""
-        return self._stream(self._text_ids(prompt), sampling).result()
+        return self._stream(prompt, sampling).result()
 
-    def chat(self, messages: Messages, **sampling: Any) -> Result:
-        """Answer messages such as `[{"role": "user", "content": "Hi"}]`, through the chat template."""
-        return self._stream(self._chat_ids(messages), sampling, chat=True).result()
+    def chat(self, messages: Messages, **options: Any) -> Result:
+        """Answer messages such as `[{"role": "user", "content": "Hi"}]`, through the chat template.
 
-    def stream(self, prompt: str | Ids | Messages, **sampling: Any) -> Stream:
+        Besides sampling, the options are `tools`, `tool_choice`, `parallel_tool_calls`, `schema`, `reasoning`,
+        `reasoning_budget`, `chat_template_kwargs` and `prefill`.
+        """
+        return self._stream(_chat_request(messages, options), options).result()
+
+    def stream(self, prompt: str | Ids | Messages, **options: Any) -> Stream:
         """`generate`, or `chat` if given messages, as events with `text` and `tokens`. The last has the `result`."""
-        ids, chat = self._any_ids(prompt)
-        return self._stream(ids, sampling, chat=chat)
+        return self._stream(_chat_request(prompt, options) if _is_chat(prompt) else prompt, options)
 
     def submit(
         self,
-        prompt: str | Ids,
+        prompt: str | Ids | ChatRequest,
         sink: Sink,
         *,
-        chat: bool = False,
         grammar: Grammar | None = None,
         logprobs: int | None = None,
         **sampling: Any,
     ) -> Request:
-        """`generate` without waiting, for the server.
+        """`generate` or `chat` without waiting, for the server. A chat brings its own grammar.
 
-        `chat` says that the ids came from the template, so the reply starts a text and does not continue one.
         `logprobs` is how many of the likeliest tokens to report.
         Either this raises, or `sink` gets events on the engine's thread: progress, then tokens, and one that is `last`.
         """
         count = None if logprobs is None else checked("logprobs", logprobs, whole(0, MAX_LOGPROBS))
-        return self._start(self._text_ids(prompt), sink, sampling, chat=chat, grammar=grammar, logprobs=count)
+        return self._start(prompt, sink, sampling, grammar=grammar, logprobs=count)
 
     def close(self) -> None:
         """Release threads and memory. Open requests end with an error."""
@@ -140,31 +140,28 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _stream(self, prompt: list[int], options: Mapping[str, Any], **extras: Any) -> Stream:
+    def _stream(self, prompt: Any, options: Mapping[str, Any], **extras: Any) -> Stream:
         return Stream(lambda sink: self._start(prompt, sink, options, **extras))
 
-    def _start(self, prompt: list[int], sink: Sink, options: Mapping[str, Any], **extras: Any) -> Request:
+    def _start(self, prompt: Any, sink: Sink, options: Mapping[str, Any], **extras: Any) -> Request:
         sampling = self.sampling.updated(options)
         self._check_range("logit_bias", list(sampling.logit_bias or ()))
-        request = Request(prompt, sampling, self.context, self.tokenizer, sink, **extras)
+        if isinstance(prompt, ChatRequest):
+            chat = self.chats.prepare(prompt, sampling.stop)
+            prompt, sink = chat.prompt, partial(_watch_chat, chat, sink)
+            extras |= {"reader": chat.parser, "grammar": chat.grammar}
+        request = Request(self._prompt_ids(prompt), sampling, self.context, self.tokenizer, sink, **extras)
         self.engine.submit(request)
         return request
 
-    def _any_ids(self, prompt: Any) -> tuple[list[int], bool]:
-        """The ids, and whether they came from messages."""
-        chat = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        return self._chat_ids(prompt) if chat else self._text_ids(prompt), chat
-
-    def _chat_ids(self, messages: Any) -> list[int]:
-        if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
-            raise HotsetError('A chat needs a list of messages, such as [{"role": "user", "content": "Hi"}].')
-        return self._checked_ids(self.template.encode(messages))
-
-    def _text_ids(self, prompt: Any) -> list[int]:
-        if not isinstance(prompt, str):
-            return self._checked_ids(prompt)
-        ids, bos = self.tokenizer.encode(prompt), self.tokenizer.bos
-        return self._checked_ids([bos, *ids] if ids and self.tokenizer.add_bos and bos is not None else ids)
+    def _prompt_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, ChatRequest):
+            prompt = self.chats.prompt(prompt)
+        elif isinstance(prompt, str):
+            _refuse_huge(self._label, self.tokenizer, self.context, prompt)
+            ids, bos = self.tokenizer.encode(prompt), self.tokenizer.bos
+            prompt = [bos, *ids] if ids and self.tokenizer.add_bos and bos is not None else ids
+        return self._checked_ids(prompt)
 
     def _checked_ids(self, prompt: Any) -> list[int]:
         ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -188,3 +185,34 @@ class LLM:
                     f"{what} has the token id {token}, and those of {self._label} run from 0 to "
                     f"{self.model.vocabulary - 1}. Use this model's own tokenizer."
                 )
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _chat_request(messages: Any, options: dict[str, Any]) -> ChatRequest:
+    """Takes its own options out of `options`."""
+    if not _is_chat(messages):
+        raise HotsetError('A chat needs a list of messages, such as [{"role": "user", "content": "Hi"}].')
+    own = {entry.name: options.pop(entry.name) for entry in fields(ChatRequest) if entry.name in options}
+    return ChatRequest(**own | {"messages": messages})
+
+
+def _watch_chat(chat: PreparedChat, sink: Sink, event: Event) -> None:
+    """Passes an event on. A reply is remembered first, since its echo may arrive at once."""
+    if (result := event.result) is not None:
+        if chat.grammar is not None and (breach := chat.grammar.breach):
+            event = Event(error=HotsetError(f"The reply could not be held to the schema: {breach}. Simplify it."))
+        elif result.finish_reason != "cancelled" and result.stop_string is None:
+            chat.remember(result.message, result.tokens)
+    sink(event)
+
+
+def _refuse_huge(label: str, tokenizer: Tokenizer, context: int, text: str) -> None:
+    """Tokenising megabytes takes seconds. If a text's beginning overflows the context, the total is an estimate."""
+    sample = min(max(1 << 19, 8 * context), MAX_CHARACTERS)
+    if len(text) > 2 * sample or len(text) > MAX_CHARACTERS:
+        count = len(tokenizer.encode(text[:sample], special=True))
+        if count > context + 64:  # the cut may have split a word
+            raise PromptTooLongError(label, count * len(text) // sample, context)

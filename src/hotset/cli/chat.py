@@ -25,7 +25,7 @@ def chat(model: ModelFlag = None, stats: StatsFlag = False, **options: Any) -> N
             with suppress(ImportError):
                 import readline  # noqa: F401  gives input() editing and history
             print(HELP, file=sys.stderr)
-        history: list[dict[str, str]] = []
+        history: list[dict[str, Any]] = []
         while (line := read_line(interactive)) not in ("/exit", "/quit"):
             if line == "/clear":
                 history = []
@@ -39,7 +39,7 @@ def chat(model: ModelFlag = None, stats: StatsFlag = False, **options: Any) -> N
                     why = str(error) or "\nStopped."
                     print(f"{why} That turn is left out; /clear starts afresh.", file=sys.stderr)
                     continue
-                history = [*asked, {"role": "assistant", "content": result.text}]
+                history = [*asked, result.message]
                 if stats:
                     print_stats(result.stats)
 

@@ -12,12 +12,18 @@ Rows = Sequence[tuple[str, str]]
 
 
 def print_reply(stream: "Stream") -> "Result":
-    """Shows the text as it comes."""
+    """Shows the text as it comes, and any reasoning on standard error."""
+    thinking = False
     with stream:
-        while (event := next(stream)).result is None:
-            print(event.text, end="", flush=True)
-    print(event.text, flush=True)
-    return event.result
+        while True:
+            event = next(stream)
+            thinking = thinking or bool(event.reasoning)
+            if thinking:
+                thinking = not (event.text or event.last)
+                print(event.reasoning, end="" if thinking else "\n\n", file=sys.stderr, flush=True)
+            print(event.text, end="\n" if event.last else "", flush=True)
+            if event.result is not None:
+                return event.result
 
 
 def table(rows: Rows) -> str:

@@ -33,6 +33,7 @@ def run(
         stream = llm.stream(asked)
         result = stream.result() if as_json else print_reply(stream)
     if as_json:
-        print(json.dumps({key: getattr(result, key) for key in ("text", "tokens", "finish_reason", "stats")}))
+        keys = ["text", "tokens", "finish_reason", "stats"] + ["reasoning"] * bool(result.reasoning)
+        print(json.dumps({key: getattr(result, key) for key in keys}))
     if stats:
         print_stats(result.stats)

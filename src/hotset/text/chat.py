@@ -14,6 +14,7 @@ from hotset.text.grammar import Budget, Compiler, Constraint, Demand, Grammar, N
 from hotset.text.history import split_think
 from hotset.text.messages import Message, Messages, read_messages
 from hotset.text.reply import HarmonyParser, Opening, ReplyParser, TaggedParser
+from hotset.text.shield import unshield
 from hotset.text.style import CHANNEL, END, END_THINK, MESSAGE, START, THINK
 from hotset.text.template import ChatTemplate, read_variables
 from hotset.text.tools import Offer, Schema, Tool, read_tool_choice, read_tools
@@ -56,13 +57,13 @@ class PreparedChat:
 @dataclass(frozen=True)
 class _Prompt:
     echo: Echo | None  # what it starts with
-    rest: list[int]
+    rest: "array[int]"
     key: bytes | None  # of its messages; None if its reply is not to be remembered
     opening: Opening
     begun: Message  # the supplied beginning of the reply
 
     def ids(self) -> list[int]:
-        return self.echo.ids() + self.rest if self.echo else self.rest
+        return (self.echo.ids() if self.echo else []) + self.rest.tolist()
 
 
 class Chat:
@@ -90,7 +91,7 @@ class Chat:
                 raise HotsetError(f"The reasoning budget is {budget!r:.40}. Give a whole number of tokens.")
             if style.thinks or style.kind == "harmony":
                 closer = tokenizer.encode(END if style.kind == "harmony" else END_THINK, special=True)
-                grammar = Budget(grammar, parser, budget, closer, tokenizer.size)
+                grammar = Budget(grammar, kind(tokenizer, style, prompt.opening, {}, ()), budget, closer, tokenizer)
 
         def remember(reply: Mapping[str, Any], tokens: list[int]) -> None:
             self._remember(prompt, read_messages([reply])[0], tokens)
@@ -137,8 +138,8 @@ class Chat:
         else:
             may_think = variables.get("enable_thinking") is not False
             ending, opening = _tagged_ending(text, reasoning, answer, template.style.thinks, may_think)
-        self._vet(text := text + ending)
-        return _Prompt(echo, template.shield.encode(text), key, opening, begun)
+        self._vet(unshield(text := text + ending))
+        return _Prompt(echo, array("i", template.shield.encode(text)), key, opening, begun)
 
     def _resume(
         self, messages: list[Message], keys: list[bytes], tools: Mapping[str, Tool], variables: Mapping[str, Any]
@@ -157,7 +158,7 @@ class Chat:
         reasoning = begun.reasoning_content + reply.reasoning_content
         whole = Message("assistant", begun.content + reply.content, reasoning, reply.tool_calls)
         tokens = tokens[:-1] if tokens[-1] in self._template.tokenizer.end_tokens else tokens
-        self._echoes.add(Echo(chained(prompt.key, whole), prompt.echo, array("i", prompt.rest + tokens)))
+        self._echoes.add(Echo(chained(prompt.key, whole), prompt.echo, prompt.rest + array("i", tokens)))
 
     def _grammar(self, request: ChatRequest, offer: Offer, prompt: _Prompt) -> Constraint | None:
         tokenizer, style = self._template.tokenizer, self._template.style

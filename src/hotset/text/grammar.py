@@ -1,10 +1,11 @@
 """Which tokens may come next, when a reply must be JSON or must call tools correctly. Reasoning stays free."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
-from typing import Protocol
+from typing import Protocol, Self
 
 import llguidance
 import numpy as np
@@ -46,6 +47,8 @@ class Constraint(Protocol):
         """None when nothing is forbidden."""
 
     def accept(self, token: int) -> None: ...
+
+    def fork(self) -> Self: ...
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,13 @@ class Grammar:
         elif self._phase is not _Phase.OFF:
             self._watch(self._scanner.push(token))
 
+    def fork(self) -> Self:
+        """A copy that can be told of drafts."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        other._scanner = copy.deepcopy(self._scanner, {id(self._tokenizer): self._tokenizer})
+        return other
+
     def _watch(self, parts: list[str]) -> None:
         """Follows free text to where the grammar starts, which may be inside a token."""
         for at, part in enumerate(parts):
@@ -262,14 +272,19 @@ class NoCalls:
     def accept(self, token: int) -> None:
         """Every position has the same mask."""
 
+    def fork(self) -> Self:
+        return self
+
 
 class Budget:
     """Closes the reasoning once it has had its tokens, and otherwise leaves the reply to `inner`."""
 
     def __init__(
-        self, inner: Constraint | None, parser: ReplyParser, tokens: int, closer: list[int], size: int
+        self, inner: Constraint | None, parser: ReplyParser, tokens: int, closer: list[int], tokenizer: Tokenizer
     ) -> None:
-        self._inner, self._parser, self._tokens, self._closer, self._size = inner, parser, tokens, closer, size
+        """The parser is for this alone."""
+        self._inner, self._parser, self._tokens, self._closer = inner, parser, tokens, closer
+        self._tokenizer = tokenizer
         self._written = 0  # of the closer
 
     @property
@@ -278,15 +293,21 @@ class Budget:
 
     def mask(self) -> Mask | None:
         if self._spent:
-            return _bits([self._closer[self._written]], self._size)
+            return _bits([self._closer[self._written]], self._tokenizer.size)
         return self._inner.mask() if self._inner else None
 
     def accept(self, token: int) -> None:
-        """Before the parser is told of the token."""
         if self._spent:
             self._written = (self._written + 1) % len(self._closer)
+        self._parser.push(token)
         if self._inner:
             self._inner.accept(token)
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._inner = self._inner.fork() if self._inner else None
+        other._parser = copy.deepcopy(self._parser, {id(self._tokenizer): self._tokenizer})
+        return other
 
     @property
     def _spent(self) -> bool:
