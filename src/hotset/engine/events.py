@@ -26,10 +26,7 @@ class Result:
     @property
     def message(self) -> dict[str, Any]:
         """The reply as the next of a chat's messages."""
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in self.tool_calls
-        ]
+        calls = [call.as_listed() for call in self.tool_calls]
         extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
@@ -51,7 +48,7 @@ class Logprobs(NamedTuple):
 
 @dataclass(slots=True)
 class Event:
-    """One step of a reply. A request's last event, and no other, has `result` or `error`."""
+    """One round's part of a reply, which may be several tokens. Only the last has `result` or `error`."""
 
     parts: list[Part] = field(default_factory=list)  # lag the tokens while a character, stop or call is incomplete
     tokens: list[int] = field(default_factory=list)
@@ -85,3 +82,6 @@ class Grammar(Protocol):
 
     def accept(self, token: int) -> object:
         """Told of every token that is drawn, the end token too."""
+
+    def fork(self) -> "Grammar":
+        """One in the same state, that can be told of drafts without changing this one."""

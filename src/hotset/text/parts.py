@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from hotset.text.stream import TextStream
 from hotset.text.tokenizer import Tokenizer
@@ -27,6 +27,10 @@ class Call:
     id: str
     name: str
     arguments: str
+
+    def as_listed(self) -> dict[str, Any]:
+        """As an entry of a message's `tool_calls`."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 Part = Reasoning | Text | Call
