@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstring>
 
+#include "trace.hpp"
+
 namespace hotset {
 namespace {
 
@@ -48,6 +50,7 @@ Doorbell::Report Doorbell::serve(uint32_t round, int rows, int first, int stop, 
 }
 
 bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patience) const {
+  const trace::Span span("wait for the card");
   // Time passes in small steps only, so that being stopped or suspended does not count against the card.
   constexpr Clock::duration kLongestStep = std::chrono::milliseconds(10);
   for (auto before = Clock::now(); patience.count() > 0 && read_flag(*box_.voided) != round;) {
@@ -63,6 +66,7 @@ bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patienc
 }
 
 void Doorbell::stage(int layer) {
+  const trace::Span span("staging", layer);
   constexpr size_t kPiece = 128 << 10;
   const Mail& mail = box_.mail[layer];
   const size_t size = strides_[layer], pieces = (size + kPiece - 1) / kPiece;

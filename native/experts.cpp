@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "trace.hpp"
+
 namespace hotset {
 
 using Layer = Directory::Layer;
@@ -74,6 +76,7 @@ int Experts::sort_uses(const Layer& layer, const int32_t* ids, int uses) {
 
 // inner = silu(gate x) * up x
 void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
+  const trace::Span span("gate/up");
   const int hidden = layer.hidden(), width = layer.width(), slots = std::ssize(uses_);
   inputs_.reset(rows, std::span(layer.parts).first(2));
   for_rows(pool_, rows, hidden, [&](int row, int) { inputs_.set(row, x + size_t(row) * hidden); });
@@ -107,6 +110,7 @@ void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
 
 // floats = down inner
 void Experts::contract(const Layer& layer) {
+  const trace::Span span("down");
   down_inputs_.resize(uses_.size());
   for (int slot = 0; slot < std::ssize(uses_); ++slot) down_inputs_[slot] = inner_.row(slot, layer.parts[kDown]);
 

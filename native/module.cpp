@@ -6,6 +6,7 @@ void bind_pool(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
 void bind_runner(nanobind::module_& module);
 void bind_doorbell(nanobind::module_& module);
+void bind_instruments(nanobind::module_& module);
 }  // namespace hotset
 
 NB_MODULE(_native, module) {
@@ -14,4 +15,5 @@ NB_MODULE(_native, module) {
   hotset::bind_experts(module);
   hotset::bind_runner(module);
   hotset::bind_doorbell(module);
+  hotset::bind_instruments(module);
 }

@@ -4,6 +4,8 @@
 #include <string>
 #include <utility>
 
+#include "trace.hpp"
+
 namespace hotset {
 namespace {
 
@@ -126,7 +128,10 @@ void Pool::serve(int thread) {
     if (job_.closing.load()) return;
     end = job_.end.load();
     // If the host has gone on to another job since, its `begin` is at or past this `end`.
-    if (const uint64_t begin = job_.begin.load(relaxed); begin < end) work(thread, begin, end);
+    if (const uint64_t begin = job_.begin.load(relaxed); begin < end) {
+      const trace::Span span("work", thread);
+      work(thread, begin, end);
+    }
   }
 }
 

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <cmath>
 
+#include "trace.hpp"
+
 namespace hotset {
 namespace {
 
@@ -121,7 +123,12 @@ Runner::Cost Runner::run(const Window& window) {
   window_ = window;
   cost_ = {};
   for (const ops::Op& op : ops_) {
-    std::visit([this](const auto& one) { apply(one); }, op);
+    std::visit(
+        [this](const auto& one) {
+          const trace::Span span(typeid(one).name());
+          apply(one);
+        },
+        op);
     double& term = std::holds_alternative<ops::RunExperts>(op) ? cost_.experts
                    : std::holds_alternative<ops::Sample>(op)   ? cost_.sampling
                                                                : cost_.dense;

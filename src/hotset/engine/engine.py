@@ -5,9 +5,10 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from hotset.backends.base import Backend, Outcome
 from hotset.engine.config import Config
@@ -22,14 +23,16 @@ from hotset.engine.stats import Counters, Stopwatch, Tally
 from hotset.engine.windows import build_window, gather_masks
 from hotset.host.errors import HotsetError
 from hotset.plan.ops import Buffer
+from hotset.plan.window import Window
 
 log = logging.getLogger(__name__)
 
 State = Literal["ok", "failed", "closed"]
+T = TypeVar("T")
 
 
 class Engine:
-    """`submit`, `counters`, `close`, `state` and `failure` are for any thread. The rest is the host thread's alone."""
+    """`submit`, `visit`, `counters`, `close`, `state` and `failure` are for any thread. The rest is the host's."""
 
     def __init__(
         self,
@@ -47,6 +50,8 @@ class Engine:
         self._config = config
         self._labels = labels
         self._inbox: SimpleQueue[Request | None] = SimpleQueue()  # None only wakes the thread
+        self._visits: SimpleQueue[tuple[Callable[[Backend], Any], Future[Any]]] = SimpleQueue()
+        self.observer: Callable[[Window, Stopwatch, bool], None] | None = None  # of each round, and if it only decoded
         self._outbox: list[tuple[Request, Event]] = []
         self._lock = threading.Lock()  # for `state`, `_open` and `_refused`
         self._open: set[Request] = set()
@@ -78,6 +83,16 @@ class Engine:
                 raise QueueFullError(f"{len(self._open)} requests are open already. Retry soon, or raise --max-queue.")
             self._open.add(request)
             self._inbox.put(request)
+
+    def visit(self, job: Callable[[Backend], T]) -> T:
+        """Runs an instrument's job on the host thread, between rounds, and waits for its result."""
+        result: Future[T] = Future()
+        self._visits.put((job, result))
+        self._inbox.put(None)
+        while not wait([result], timeout=0.5).done:
+            if not self._thread.is_alive() and not result.done():
+                raise self._stopped_error()
+        return result.result()
 
     def counters(self) -> Counters:
         """Takes no lock, so figures read in mid-round may be a round apart."""
@@ -138,6 +153,12 @@ class Engine:
     def _serve(self, backend: Backend) -> None:
         try:
             while not self._closing:
+                while not self._visits.empty():
+                    job, result = self._visits.get()
+                    try:
+                        result.set_result(job(backend))
+                    except Exception as error:
+                        result.set_exception(error)
                 watch = Stopwatch()
                 self._take_requests()
                 if self._scheduler.running or self._scheduler.waiting:
@@ -212,6 +233,8 @@ class Engine:
                 self._decode.add_drafts(count, tokens - 1)
         total = self._decode if pure else self._prefill
         total.add(yielded if pure else len(window), wall, watch.seconds, outcome.counters)
+        if self.observer:
+            self.observer(window, watch, pure)
         for request, _ in batch:
             if request.over:
                 self._finish(request, events.get(request) or Event())

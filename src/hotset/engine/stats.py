@@ -24,12 +24,14 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
+        self.laps: list[tuple[str, float, float]] = []
         self.began = self._mark = perf_counter()
 
     def lap(self, term: str) -> None:
         """Put the time since the last lap down to `term`."""
         now = perf_counter()
         self.seconds[term] = self.seconds.get(term, 0.0) + now - self._mark
+        self.laps.append((term, self._mark, now))
         self._mark = now
 
     def take(self, seconds: Mapping[str, float]) -> None:
