@@ -80,7 +80,9 @@ def _index(model: Decoder, branch: Branch, heads: ops.Heads, rope: ops.Rope, blo
         raise builder.unsupported(f"an indexer that picks {budget} tokens in blocks of {block}")
     heads = replace(heads, index_width=width, block=block)
     source, blocks = Buffer("index", (count + 1) * width), Buffer("blocks", budget // block, integer=True)
-    query, key = (builder.tensor(f"{prefix}.{part}_proj", n * width, model.hidden) for part, n in (("q", count), ("k", 1)))
+    query, key = (
+        builder.tensor(f"{prefix}.{part}_proj", n * width, model.hidden) for part, n in (("q", count), ("k", 1))
+    )
     query_norm, key_norm = (model.norm(f"{prefix}.{part}_norm", width=width) for part in "qk")
     builder.add(
         ops.Project(branch.source, source, (query, key), branch.norm),

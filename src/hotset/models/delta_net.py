@@ -35,7 +35,10 @@ def delta_net(model: Decoder, branch: Branch, *, sigmoid: bool = False) -> None:
     taps = builder.vector(name("ssm_conv1d"), qkv.width, builder.count("ssm.conv_kernel", most=MOST_TAPS))
     rates = builder.vector(name("ssm_a"), values, suffix="")
     shifts = builder.vector(name("ssm_dt"), values, suffix=".bias")
-    norm, output = model.norm(name("ssm_norm"), width=width), builder.tensor(name("ssm_out"), model.hidden, result.width)
+    norm, output = (
+        model.norm(name("ssm_norm"), width=width),
+        builder.tensor(name("ssm_out"), model.hidden, result.width),
+    )
     builder.add(
         ops.Project(branch.source, raw, (mixed,), branch.norm),
         ops.Project(branch.source, gates, (z, b, a), branch.norm),
