@@ -2,7 +2,8 @@
 """Compare hotset with llama.cpp on the CPU, on Granite files that llama.cpp made.
 
 Each round runs each engine alone in a new process, with the same number of threads. After a warm-up it reads a prompt
-of random tokens and decodes from its end. hotset then decodes beside busy processes on half of its cores.
+of random tokens, decodes from its end, and decodes from a context that is all but empty. llama.cpp does each with and
+without flash attention, and keeps the faster. hotset then decodes beside busy processes on half of its cores.
 """
 
 import json
@@ -24,6 +25,7 @@ from hotset.weights.gguf import ModelFile
 from peer import add_granite_options, granite, make_parser, output_of, tool
 from report import interleaved, print_table, ratios, spread
 
+PHASES = ("decode", "decode after the prompt", "prefill")
 RIVALS = ("on the first half", "on the second half", "unpinned")
 SHORT_PROMPT = 16
 RAM_MARGIN = 400e6
@@ -54,17 +56,18 @@ def time_hotset(model: Path, prompt: int, tokens: int) -> Run:
     with LLM(model, device="cpu", spec="off") as llm:
         endless = dict.fromkeys(llm.tokenizer.end_tokens, -100)
 
-        def speeds(length: int) -> Run:
+        def speeds(length: int) -> tuple[float, float]:
             ids = draws.choices(range(llm.model.vocabulary), k=length)  # new each time, so none of it is cached
             result = llm.generate(ids, max_tokens=tokens + 1, temperature=0, logit_bias=endless)
-            return {"prefill": result.stats["prefill_tok_s"], "decode": result.stats["decode_tok_s"]}
+            return result.stats["decode_tok_s"], result.stats["prefill_tok_s"]
 
         speeds(prompt)
-        run = speeds(prompt) | {"ram": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
-        run["quiet"] = speeds(SHORT_PROMPT)["decode"]
+        run = dict(zip(PHASES[1:], speeds(prompt), strict=True))
+        run["ram"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        run["decode"] = speeds(SHORT_PROMPT)[0]
         for name, taken in zip(RIVALS, (cpus[:half], cpus[len(cpus) - half :], [None] * half), strict=True):
             with busy_processes(taken):
-                run[name] = speeds(SHORT_PROMPT)["decode"]
+                run[name] = speeds(SHORT_PROMPT)[0]
     return run
 
 
@@ -75,10 +78,11 @@ def time_hotset_apart(model: Path, prompt: int, tokens: int) -> Run:
 
 def time_peer(bench: Path, model: Path, prompt: int, tokens: int) -> Run:
     def speed(*sizes: object) -> float:
-        (test,) = json.loads(output_of(bench, "-m", model, "-t", len(pool_cpus()), "-r", 1, "-o", "json", *sizes))
-        return test["avg_ts"]
+        flags = ["-m", model, "-t", len(pool_cpus()), "-fa", "0,1", "-r", 1, "-o", "json"]
+        return max(test["avg_ts"] for test in json.loads(output_of(bench, *flags, *sizes)))
 
-    return {"prefill": speed("-p", prompt, "-n", 0), "decode": speed("-p", 0, "-n", tokens, "-d", prompt)}
+    decode = ["-p", 0, "-n", tokens]
+    return dict(zip(PHASES, (speed(*decode), speed(*decode, "-d", prompt), speed("-p", prompt, "-n", 0)), strict=True))
 
 
 def kv_bytes(model: Path, tokens: int) -> int:
@@ -93,7 +97,7 @@ def kv_bytes(model: Path, tokens: int) -> int:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    add_granite_options(parser, ["q4_k_m", "q8_0"])
+    add_granite_options(parser, ["q4_k_m", "q4_0", "q8_0", "iq3_xxs"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prompt", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=64)
@@ -109,11 +113,10 @@ def main() -> None:
             print(f"{name}, {engine}: {json.dumps(runs[engine][-1])}", file=sys.stderr, flush=True)
         ours, theirs = ({key: [run[key] for run in each] for key in each[0]} for each in runs.values())
         speed_rows += [
-            [name, key, spread(ours[key]), spread(theirs[key]), ratios(ours[key], theirs[key])]
-            for key in ("decode", "prefill")
+            [name, key, spread(ours[key]), spread(theirs[key]), ratios(ours[key], theirs[key])] for key in PHASES
         ]
         limit = model.stat().st_size + kv_bytes(model, args.prompt + args.tokens) + RAM_MARGIN
-        kept = [ratios(ours[rival], ours["quiet"]) for rival in RIVALS]
+        kept = [ratios(ours[rival], ours["decode"]) for rival in RIVALS]
         hotset_rows.append([name, *kept, f"{max(ours['ram']) / 1e6:.0f}", f"{limit / 1e6:.0f}"])
 
     print_table(["file", "phase", "hotset tok/s", "llama.cpp tok/s", "ratio"], speed_rows)
