@@ -14,7 +14,7 @@ from hotset.engine.events import Event, Grammar, Logprobs, Progress, Result, Sin
 from hotset.engine.pages import Lease
 from hotset.engine.stats import Tally, ratio
 from hotset.host.errors import HotsetError
-from hotset.text.stream import TextStream
+from hotset.text.parts import Call, Part, PlainReader, Reader, Reasoning, Text, joined
 from hotset.text.tokenizer import Tokenizer
 
 Mask = NDArray[np.uint32]
@@ -46,7 +46,7 @@ class Request:
         tokenizer: Tokenizer,
         sink: Sink,
         *,
-        chat: bool = False,
+        reader: Reader | None = None,
         grammar: Grammar | None = None,
         logprobs: int | None = None,
         scores: NDArray[np.float32] | None = None,
@@ -72,8 +72,8 @@ class Request:
         self._end = context if sampling.max_tokens is None else min(context, len(prompt) + sampling.max_tokens)
         self._grammar = grammar
         self._logprobs = logprobs
-        self._stream = TextStream(tokenizer, sampling.stop, starts_text=chat)
-        self._texts: list[str] = []
+        self._reader = reader or PlainReader(tokenizer, sampling.stop)
+        self._parts: list[Part] = []
         self._computed = 0  # rows of the prompt
         self._submitted = perf_counter()
         self._first_token: float | None = None
@@ -159,11 +159,13 @@ class Request:
         """Make `event` the last."""
         if self.error is not None:
             return Event(error=self.error)
-        self._texts.append(self._stream.finish())
-        event.text += self._texts[-1]
-        reason = "stop" if self._stream.stopped else self.finish_reason or "cancelled"
-        text, tokens = "".join(self._texts), self.tokens[self.prompt_length :]
-        event.result = Result(text, tokens, reason, self._stats(labels), self._stream.stop_string)
+        self._add_parts(event, self._reader.finish())
+        parts, stop = self._parts, self._reader.stop_string
+        calls = [part for part in parts if isinstance(part, Call)]
+        reason = "stop" if stop is not None else self.finish_reason or "cancelled"
+        reason = "tool_calls" if calls and reason == "stop" else reason
+        tokens, stats = self.tokens[self.prompt_length :], self._stats(labels)
+        event.result = Result(joined(parts, Text), tokens, reason, stats, stop, joined(parts, Reasoning), calls)
         return event
 
     def _accept(self, drawn: list[int], logits: NDArray[np.float32] | None) -> Event:
@@ -173,18 +175,17 @@ class Request:
         drafts, self.drafts = self.drafts, []
         for index, token in enumerate(drawn):
             event.tokens.append(token)
-            event.text += self._append(token)
+            self._add_parts(event, self._append(token))
             if logits is not None and self._logprobs is not None:
                 logprobs.append(find_logprobs(logits[index], token, self._logprobs))
             if index == len(drafts) or token != drafts[index] or self.finish_reason or self.error:
                 break
             self.lease.length += 1
         event.logprobs = logprobs or None
-        self._texts.append(event.text)
         self._last_token = perf_counter()
         return event
 
-    def _append(self, token: int) -> str:
+    def _append(self, token: int) -> list[Part]:
         self.tokens.append(token)
         self.edits.add(token)
         if self._grammar is not None and self.error is None:
@@ -192,15 +193,16 @@ class Request:
                 self._grammar.accept(token)
             except Exception as error:
                 self._blame_grammar(error)
-        if token in self.end_tokens:
-            self.finish_reason = "stop"
-            return ""
-        text = self._stream.push(token)
-        if self._stream.stopped:
+        parts = self._reader.push(token)
+        if token in self.end_tokens or self._reader.stop_string is not None:
             self.finish_reason = "stop"
         elif not self.left:
             self.finish_reason = "length"
-        return text
+        return parts
+
+    def _add_parts(self, event: Event, parts: list[Part]) -> None:
+        event.parts += parts
+        self._parts += parts
 
     def _blame_grammar(self, error: Exception) -> None:
         self.error = error if isinstance(error, HotsetError) else HotsetError(f"The grammar failed: {error!r}")
@@ -212,6 +214,7 @@ class Request:
             "prompt_tokens": self.prompt_length,
             "cached_tokens": self.cached,
             "generated_tokens": self.generated,
+            "reasoning_tokens": self._reader.reasoning_tokens,
             "diverged_at": self.diverged_at,
             "pauses": self.pauses,
             "queue_ms": 1e3 * ((began or perf_counter()) - self._submitted),

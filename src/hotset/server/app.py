@@ -1,71 +1,102 @@
-"""`/health` and streamed `/v1/completions`."""
+"""The routes."""
 
-import asyncio
-import json
-import secrets
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from hotset.engine.config import Sampling
-from hotset.engine.errors import EngineStoppedError, QueueFullError
-from hotset.engine.events import Event
-from hotset.host.errors import HotsetError
+from hotset.engine.errors import PromptTooLongError
 from hotset.llm import LLM
+from hotset.server.body import read_body
+from hotset.server.chat import ChatBody
+from hotset.server.completions import CompletionBody
+from hotset.server.errors import ApiError, as_api_error
+from hotset.server.exchange import Exchange, Service
+from hotset.server.guard import Access, guarded
+from hotset.server.job import Body
+from hotset.server.messages import MessagesBody
+from hotset.server.responses import ResponsesBody
+from hotset.server.wire import Json, json_response
 
-STATUSES: dict[type, int] = {QueueFullError: 429, EngineStoppedError: 503}
+APIS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/messages": MessagesBody,
+    "/v1/responses": ResponsesBody,
+}
 
 
-def error_body(error: Exception) -> dict[str, object]:
-    return {"error": {"message": str(error)}}
+def make_app(service: Service, access: Access) -> ASGIApp:
+    llm, card = service.llm, _model_card(service.llm)
 
+    def generate(kind: type[Body]) -> Callable[[Request], Awaitable[ASGIApp]]:
+        async def endpoint(request: Request) -> ASGIApp:
+            return Exchange(service, kind, request)
 
-def make_app(llm: LLM) -> Starlette:
-    async def health(request: Request) -> Response:
-        return JSONResponse({"status": llm.engine.state}, 200 if llm.engine.state == "ok" else 503)
+        return endpoint
 
-    async def completions(request: Request) -> Response:
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
+    async def count_tokens(request: Request) -> Response:
         try:
-            body = await request.json()
-            if not isinstance(body, dict) or body.get("stream") is not True:
-                raise HotsetError('Send a JSON object with "prompt" and "stream": true.')
-            sampling: dict[str, Any] = {name: body.get(name) for name in Sampling.options()}
-            running = llm.submit(
-                body.get("prompt", ""), lambda event: loop.call_soon_threadsafe(events.put_nowait, event), **sampling
-            )
-        except (HotsetError, ValueError, RecursionError) as error:
-            return JSONResponse(error_body(error), STATUSES.get(type(error), 400))
-        head = {
-            "id": f"cmpl-{secrets.token_hex(12)}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": llm.model.name,
-        }
+            data = await read_body(request)
+            return json_response({"input_tokens": await service.prepare(lambda: _count(llm, data))})
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except Exception as error:
+            return service.metrics.refusal(request, as_api_error(error))
 
-        async def chunks() -> AsyncIterator[str]:
-            try:
-                while True:
-                    event = await events.get()
-                    if event.error is not None:
-                        yield f"data: {json.dumps(error_body(event.error))}\n\n"
-                        return
-                    if event.text or event.last:
-                        reason = event.result.finish_reason if event.result else None
-                        choice = {"index": 0, "text": event.text, "logprobs": None, "finish_reason": reason}
-                        yield f"data: {json.dumps(head | {'choices': [choice]})}\n\n"
-                    if event.last:
-                        yield "data: [DONE]\n\n"
-                        return
-            finally:
-                running.cancel()
+    async def models(request: Request) -> Response:
+        # Codex cannot read the list without `models`. An entry there would replace its own instructions.
+        paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+        return json_response({"object": "list", "data": [card], "models": [], **paging})
 
-        return StreamingResponse(chunks(), media_type="text/event-stream")
+    async def model(request: Request) -> Response:
+        return json_response(card)
 
-    return Starlette(routes=[Route("/health", health), Route("/v1/completions", completions, methods=["POST"])])
+    async def health(request: Request) -> Response:
+        return json_response({"status": service.state}, 200 if service.state == "ok" else 503)
+
+    async def metrics(request: Request) -> Response:
+        return service.metrics.response()
+
+    async def no_route(request: Request, error: Exception) -> Response:
+        status, headers = (error.status_code, error.headers) if isinstance(error, HTTPException) else (404, None)
+        message = f"There is no {request.method:.20} {request.scope['path']:.100} here. POST to {', '.join(APIS)}."
+        return service.metrics.refusal(request, ApiError(status, message, headers))
+
+    routes = [
+        *(Route(path, generate(kind), methods=["POST"]) for path, kind in APIS.items()),
+        Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/metrics", metrics),
+    ]
+    return guarded(Starlette(routes=routes, exception_handlers={HTTPException: no_route}), access, service.metrics)
+
+
+def _count(llm: LLM, data: bytes) -> int:
+    try:
+        return len(llm.chats.prompt(MessagesBody.parse(data).chat()))
+    except PromptTooLongError as error:
+        return error.tokens
+
+
+def _model_card(llm: LLM) -> Json:
+    """OpenAI's fields and Anthropic's, with the context under each name that clients look for."""
+    name, now = llm.model.name, time.time()
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(now),
+        "owned_by": "hotset",
+        "type": "model",
+        "display_name": name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now)),
+        "lifecycle": "active",
+        **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens", "max_tokens"), llm.context),
+    }
