@@ -24,8 +24,9 @@ Doorbell::Report Doorbell::serve(uint32_t round, int rows, int first, int stop, 
     term += now - since;
     since = now;
   };
-  for (int layer = first; layer < stop; ++layer) {
-    Mail& mail = box_.mail[layer];
+  for (int record = first; record < stop; ++record) {
+    Mail& mail = box_.mail[record];
+    const int layer = std::min(record, static_cast<int>(strides_.size()) - 1);
     report.served = report.served && await_request(mail, round, patience);
     lap(report.waiting);
     if (!report.served) {
@@ -35,7 +36,7 @@ Doorbell::Report Doorbell::serve(uint32_t round, int rows, int first, int stop, 
     }
     uint32_t wants = read_flag(mail.asked);
     if (wants & WANTS_STAGING) {
-      stage(layer);
+      stage(layer, mail);
       raise_flag(mail.staged, round);
       lap(report.staging);
     }
@@ -65,10 +66,9 @@ bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patienc
   return false;
 }
 
-void Doorbell::stage(int layer) {
+void Doorbell::stage(int layer, const Mail& mail) {
   const trace::Span span("staging", layer);
   constexpr size_t kPiece = 128 << 10;
-  const Mail& mail = box_.mail[layer];
   const size_t size = strides_[layer], pieces = (size + kPiece - 1) / kPiece;
   pool_.run(mail.pulls * static_cast<int>(pieces), [&](int task, int) {
     size_t place = task / pieces, start = task % pieces * kPiece;

@@ -18,7 +18,7 @@ class Doorbell {
 
   // Host memory that the card has mapped. The caller owns it.
   struct Mailbox {
-    Mail* mail;           // [layer]
+    Mail* mail;           // as mailbox.h says
     uint32_t* voided;     // the last round that the card gave up on
     const float* inputs;  // [row][hidden]
     float* answer;        // [row][hidden]
@@ -34,13 +34,13 @@ class Doorbell {
   Doorbell(Pool& pool, Experts& experts, Mailbox mailbox, int top_k, std::vector<size_t> strides)
       : pool_(pool), experts_(experts), box_(mailbox), top_k_(top_k), strides_(std::move(strides)) {}
 
-  // Serves layers [first, stop) of a round. It gives up if the card has, or is silent for `patience`; either way the
+  // Serves mail [first, stop) of a round. It gives up if the card has, or is silent for `patience`; either way the
   // card is left with nothing to wait for.
   Report serve(uint32_t round, int rows, int first, int stop, Clock::duration patience);
 
  private:
   bool await_request(Mail& mail, uint32_t round, Clock::duration patience) const;
-  void stage(int layer);
+  void stage(int layer, const Mail& mail);
 
   Pool& pool_;
   Experts& experts_;

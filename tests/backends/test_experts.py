@@ -3,10 +3,16 @@
 import numpy as np
 import pytest
 
-from hotset.backends.reference import swiglu
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
-from support.fragments import ROUNDING, assert_within, float_error, product_error, results, with_reference
+from support.fragments import (
+    ROUNDING,
+    assert_within,
+    experts_error,
+    float_error,
+    results,
+    with_reference,
+)
 
 
 def route(tensors, router, top_k, renormalise=True):
@@ -40,19 +46,6 @@ def test_the_lower_id_wins_a_tie(make_backend, tensors):
     for ids in got[1:]:
         assert ids.tolist() == [*range(ids[0], 21, 3), ids[7], ids[7] + 3]
         assert max(ids[0], ids[7]) < 3
-
-
-def experts_error(op, x, ids, weights):
-    """The products' bounds, carried through silu (whose slope is at most 1.1) and summed."""
-    total = np.zeros(x.shape)
-    for index, expert in enumerate(op.experts):
-        gate, up = (x.astype(np.float64) @ part.floats().T for part in expert[:2])
-        gate_error, up_error = (product_error(x, part) for part in expert[:2])
-        inner_error = np.hypot(1.1 * gate_error * up, swiglu(gate, up_error))
-        # Those are seven spreads wide already, and product_error takes seven of what it is given.
-        error = product_error(swiglu(gate, up), expert.down, inner_error / 7)
-        total += np.square((np.abs(weights) * (ids == index)).sum(1, keepdims=True) * error)
-    return abs(op.scale) * np.sqrt(total)
 
 
 def check_experts(backends, op, random, rows, outliers=False):

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotset.experts.hot_set import EMPTY, HALF_LIFE, HotSet, share_slots
-from hotset.experts.split import Rate, balanced_pulls, streaming_pays
-from hotset.experts.streaming import schedule_streaming
+from hotset.experts.split import Rate, balanced_pulls, pool_cost, pooled_count, streams_ahead
+from hotset.experts.streaming import admit
 
 
 def make_hot_set(sizes, experts, budget, least=2):
@@ -52,23 +52,36 @@ def test_a_rate_follows_measurements_but_not_one_stall():
     assert rate.value == pytest.approx(5e9, rel=0.2)
 
 
-def test_only_longer_prompts_stream():
-    assert [streaming_pays(rows, 8, 8 / 128, 0.5) for rows in (9, 24, 100, 2048)] == [False, False, True, True]
+def test_only_longer_prompts_stream_ahead():
+    assert [streams_ahead(rows, 8 / 128) for rows in (9, 100, 1000, 2048)] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("pool_rate", [1e-3, 0.5, 2, 1e3])
+def test_pool_and_link_end_a_wide_layer_together(pool_rate):
+    uses = np.sort(np.random.default_rng(0).geometric(0.2, 60))
+    times = [max(pool_cost(uses[:count]).sum() / pool_rate, len(uses) - count) for count in range(len(uses) + 1)]
+    assert times[pooled_count(uses, 1, pool_rate)] <= min(times) + 1
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.sampled_from([1, 2]), min_size=1, max_size=6), st.integers(2, 12), st.integers(0, 150))
-def test_streaming_puts_each_expert_in_its_slot_when_it_is_used(sizes, experts, budget):
-    hot_set = make_hot_set(sizes, experts, budget)
-    held = hot_set.owner.copy()
-    schedule = schedule_streaming(hot_set)
-    for layer, batches in enumerate(schedule.batches):
-        used = []
-        for index, batch in enumerate(batches or [None]):
-            if batch:
-                held[batch.slots] = layer * experts + np.array(batch.experts)
-            now = np.flatnonzero(schedule.placements[layer, :, 1] == index)
-            assert held[schedule.placements[layer, now, 0]].tolist() == (layer * experts + now).tolist()
-            used += now.tolist()
-        assert sorted(used) == list(range(experts))
-    assert ((hot_set.owner == held) | (hot_set.owner == EMPTY)).all()
+@given(st.lists(st.sampled_from([1, 2]), min_size=1, max_size=6), st.integers(2, 12), st.integers(0, 150), st.data())
+def test_arrivals_take_the_worst_slots_that_are_not_busy(sizes, experts, budget, data):
+    hot_set, layer = make_hot_set(sizes, experts, budget), data.draw(st.integers(0, len(sizes) - 1))
+    hot_set.observe(np.array(data.draw(st.lists(st.integers(0, len(sizes) * experts - 1))), int), 1)
+    [size_class] = [each for each in hot_set.classes if layer in each.layers]
+    table, before = hot_set.slot_table()[layer], hot_set.owner.copy()
+    wanted = np.flatnonzero(table == EMPTY)
+    taken = admit(hot_set, size_class, layer, wanted, table, ahead=False)
+    spared = sorted(set(size_class.slots) - set(table) - set(taken))
+    assert set(taken) <= set(size_class.slots) - set(table)
+    assert hot_set.slot_table()[layer, wanted[: len(taken)]].tolist() == taken.tolist()
+    assert len(taken) == len(wanted) or not spared
+    assert all(hot_set.scores[before[taken]] <= hot_set.scores[before[spared]].min(initial=np.inf))
+
+
+def test_streaming_ahead_spares_the_layers_still_to_come():
+    hot_set = make_hot_set([1] * 3, 8, 12)
+    hot_set.observe(np.arange(8), 1)
+    table = hot_set.slot_table()
+    taken = admit(hot_set, hot_set.classes[0], 1, np.arange(4, 8), table[1], ahead=True)
+    assert sorted(taken) == table[0, :4].tolist()

@@ -54,11 +54,12 @@ def open_device(kind, *, refuse=None):
     return card, device
 
 
-def open_cuda(kind, plan, capacity, *, cached=1.0, workers=1, refuse=None, **options):
+def open_cuda(kind, plan, capacity, *, cached=1.0, workers=1, refuse=None, deterministic=False, **options):
     """`cached` is the share of the experts that the card has room for."""
     card, device = open_device(kind, refuse=refuse)
     budget = None if cached == 1 else int(cached * plan.expert_bytes)
-    layout = replace(plan_card(plan, card, model_context=64, expert_cache=budget), capacity=capacity)
+    layout = plan_card(plan, card, model_context=64, expert_cache=budget, deterministic=deterministic)
+    layout = replace(layout, capacity=capacity)
     return CudaBackend(plan, card, layout, Placement(None, (None,) * workers), device=device, **options)
 
 

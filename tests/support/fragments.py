@@ -3,7 +3,7 @@
 import numpy as np
 
 from hotset.backends.base import Capacity
-from hotset.backends.reference import ReferenceBackend
+from hotset.backends.reference import ReferenceBackend, swiglu
 from hotset.plan import ops
 from hotset.plan.ops import PAGE_TOKENS, Buffer, Plan
 from hotset.plan.window import Window, greedy_draws
@@ -88,7 +88,7 @@ def run_on(backend, inputs, window=None):
 
 def with_reference(make_backend, plan_ops, rows, pages=1):
     """The backend under test and the reference, for the same plan."""
-    plan, capacity = Plan(tuple(plan_ops)), Capacity(rows, rows, pages)
+    plan, capacity = Plan(tuple(plan_ops)), Capacity(rows, rows, pages, pages)
     return make_backend(plan, capacity), ReferenceBackend(plan, capacity)
 
 
@@ -138,6 +138,19 @@ def product_error(x, weight, x_error=0):
         squares = squares + (largest / 254) ** 2
     spread = np.sqrt(squares @ np.square(weight.floats(), dtype=np.float64).T)
     return float_error(x, weight) + 7 * spread
+
+
+def experts_error(op, x, ids, weights):
+    """The products' bounds, carried through silu (whose slope is at most 1.1) and summed."""
+    total = np.zeros(x.shape)
+    for index, expert in enumerate(op.experts):
+        gate, up = (x.astype(np.float64) @ part.floats().T for part in expert[:2])
+        gate_error, up_error = (product_error(x, part) for part in expert[:2])
+        inner_error = np.hypot(1.1 * gate_error * up, swiglu(gate, up_error))
+        # Those are seven spreads wide already, and product_error takes seven of what it is given.
+        error = product_error(swiglu(gate, up), expert.down, inner_error / 7)
+        total += np.square((np.abs(weights) * (ids == index)).sum(1, keepdims=True) * error)
+    return abs(op.scale) * np.sqrt(total)
 
 
 def assert_within(got, expected, bound):

@@ -62,6 +62,7 @@ def _choose_card(name: str, model: Model, config: Config, isa: str, available: i
         ctx=config.ctx,
         vram=config.vram,
         expert_cache=config.expert_cache,
+        deterministic=config.deterministic,
     )
     device = Device(isa, plan_for_card(name, model.plan, layout, config, available), card)
     log.info("Using %s, %s.", device.name, card.name)
@@ -86,6 +87,5 @@ def open_backend(plan: Plan, device: Device, config: Config) -> Backend:
         placement,
         device.isa,
         pcie_frac=config.pcie_frac,
-        deterministic=config.deterministic,
         transport=config.transport,
     )

@@ -1,13 +1,12 @@
 """Who deals with an expert that is not on the card: the link, which brings it over, or the pool."""
 
-import math
-
 import numpy as np
 from numpy.typing import NDArray
 
 # Some misses are always pulled, or the hot set would never adapt; and some are not, or the pool's rate would go stale.
 LEAST_PULLED, MOST_PULLED = 0.1, 0.95
-LOCALITY = 0.5  # a window misses about this share of what it would if routing were uniform
+STREAMING_USES = 32  # rows an expert, on average, from which nearly all are used and the pool is of little help
+ROWS_A_READ = 6  # the pool multiplies an expert by this many rows in about the time that it takes to read it
 
 
 class Rate:
@@ -39,10 +38,17 @@ def balanced_pulls(share: float, most: int) -> NDArray[np.float64]:
     return np.asarray(np.clip(best, LEAST_PULLED * misses, MOST_PULLED * misses))
 
 
-def streaming_pays(rows: int, narrow: int, used_share: float, link_share: float) -> bool:
-    """Whether to stream every absent expert once for `rows` rows, instead of running them in windows of `narrow`.
+def streams_ahead(rows: int, used_share: float) -> bool:
+    """Whether a wide window sends every absent expert unasked. One row uses `used_share` of a layer's experts."""
+    return rows * used_share >= STREAMING_USES
 
-    One row uses `used_share` of a layer's experts. Costs are in units of the time that streaming takes.
-    """
-    window = (1 - (1 - used_share) ** narrow) * LOCALITY * link_share
-    return math.ceil(rows / narrow) * window * 2 > 1  # the card's own part about doubles a narrow window
+
+def pool_cost(uses: NDArray[np.integer]) -> NDArray[np.float64]:
+    """For experts that these many rows chose, in units of the time that the pool takes to read one."""
+    return 1 + uses / ROWS_A_READ
+
+
+def pooled_count(uses: NDArray[np.integer], link_rate: float, pool_rate: float) -> int:
+    """How many of a wide window's absent experts, the least used first, the pool can finish before the link does."""
+    left = np.arange(len(uses))[::-1] + 0.5
+    return int(np.count_nonzero(np.cumsum(pool_cost(uses)) / pool_rate <= left / link_rate))

@@ -22,12 +22,18 @@ SHARED_LIMITS = dict.fromkeys([75, 86, 90, 120], 48 << 10)
 
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
-    """The widest variants that a 30B model needs, and each format's unpacking."""
-    shape = QWEN3_30B | {"layers": 1, "experts": 16, "vocabulary": 320}
-    plan = load_model(ModelFile.open(write_hollow(tmp_path_factory.mktemp("kernels") / "30b.gguf", **shape))).plan
-    with closing(open_cuda("emulated", plan, Capacity(rows=16, outputs=8, pages=1), cached=0.5)) as backend:
-        widest = {each for each in backend.kernels() if dict(each.defines).get("BATCH", 8) == 8}
-    return widest | {kernel("embed", FORMAT=name) for name in FORMATS}
+    """The widest variants that a 30B model needs, the kernels of later families, and each format's unpacking."""
+
+    def needed(family, kv="f16", **shape):
+        path = write_hollow(tmp_path_factory.mktemp("kernels") / "model.gguf", family, **shape)
+        plan = load_model(ModelFile.open(path), kv=kv, mtp=True).plan
+        with closing(open_cuda("emulated", plan, Capacity(16, 8, 1, 1, 2), cached=0.5)) as backend:
+            return {each for each in backend.kernels() if dict(each.defines).get("BATCH", 8) == 8}
+
+    widest = needed("qwen3moe", **QWEN3_30B | {"layers": 1, "experts": 16, "vocabulary": 320})
+    later = needed("qwen4exp", "q8_0", mtp=True, head=256, delta_head=128, index_head=128) | needed("gpt-oss")
+    later = {each for each in later if each.name not in ("project", "matmul", "experts_up")}
+    return widest | later | {kernel("embed", FORMAT=name) for name in FORMATS}
 
 
 def test_no_kernel_is_left_out(kernels):

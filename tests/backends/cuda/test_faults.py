@@ -99,12 +99,15 @@ def test_a_doorbell_that_keeps_failing_gives_way_to_the_plain_transport(kind, ca
 def test_a_chore_is_done_once_and_a_narrow_window_launches_nothing_after_it(kind, case, rows):
     calls, ids = [], np.arange(rows, dtype=np.int32)
     window = Window(ids, ids, 0 * ids, ids[:1], ids[-1:], greedy_draws(1))
+
+    def noted(call, *args, **options):
+        calls.append("driver")
+        return call(*args, **options)
+
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25)) as backend:
         device = backend._device
-        for name in ("upload", "replay", "launch"):
-            setattr(
-                device, name, partial(lambda call, *args: calls.append("driver") or call(*args), getattr(device, name))
-            )
+        for name in ("replay", "launch"):
+            setattr(device, name, partial(noted, getattr(device, name)))
         backend.run_with(window, lambda: calls.append("chore"))
     assert calls.count("chore") == 1
     assert calls.index("chore") == (len(calls) - 1 if rows == 1 else 0)

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from hotset.experts import split
 from hotset.plan.window import Window, greedy_draws
 from support.cards import feed, open_cuda, row_errors
 
@@ -66,12 +67,25 @@ def test_deterministic_bits_do_not_depend_on_cache_or_width(kind, quantised):
     np.testing.assert_array_equal(run(1, [12, 8, 8, 8, 7, 5]), wanted)
 
 
-def test_a_short_prompt_runs_as_narrow_windows(kind, make_case):
+def test_a_short_prompt_sends_only_what_it_needs_and_shares_with_the_pool(kind, make_case):
     case = make_case(experts=64, top_k=2, layers=1)
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25, pcie_frac=0.25)) as backend:
         logits, counters = feed(backend, case.plan, case.tokens, [21])
-    assert counters["pool_bytes"] > 0  # which streaming never uses
+    misses = (counters["expert_uses"] - counters["expert_hits"]) * case.plan.expert_layers[0].experts[0].nbytes
+    assert counters["pool_bytes"] + counters["link_bytes"] == misses
+    assert counters["pool_bytes"] == pytest.approx(0.75 * misses, rel=0.1)
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
+
+
+@pytest.mark.parametrize("cached", [0, 0.3, 0.8])
+def test_a_long_prompt_sends_experts_ahead_of_the_routing(kind, case, cached, monkeypatch):
+    monkeypatch.setattr(split, "STREAMING_USES", 1)
+    with closing(open_cuda(kind, case.plan, case.capacity, cached=cached)) as backend:
+        logits, counters = feed(backend, case.plan, case.tokens, [30, 16])
+        after, _ = feed(backend, case.plan, case.tokens, [1, 1])
+    assert counters["pool_bytes"] == 0 < counters["link_bytes"]
+    assert row_errors(logits, case.logits).max() < FLOAT_ERROR
+    assert row_errors(after, case.logits).max() < FLOAT_ERROR
 
 
 @pytest.mark.parametrize("lengths", [(3, 2), (40, 1, 7)])

@@ -1,6 +1,7 @@
 """Each op on a card against the reference. Up to eight rows take int8 activations, and more take f16 throughout."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -141,9 +142,11 @@ def test_experts(on_card, tensors, formats, options):
         ids = np.array([random.permutation(16)[:3] for _ in range(rows)])
         ids[1::2, 1] = -1
         inputs = {op.source: x, op.ids: ids, op.weights: random.uniform(0.1, 1, ids.shape), op.target: 0 * x}
-        # Three roundings of inputs, the last of values that are products: int8 moves those by about 1%.
-        int8 = rows <= 8 and FORMATS[formats[0]].quantised
-        assert row_errors(*results(backends, inputs, op.target)).max() < (0.025 if int8 else 4 * HALF)
+        got, expected = results(backends, inputs, op.target)
+        if FORMATS[formats[0]].quantised and (rows <= 8 or options):  # int8, which the pool takes too
+            assert_within(got, expected, fragments.experts_error(op, x, ids, inputs[op.weights]))
+        else:
+            assert row_errors(got, expected).max() < 4 * HALF
 
 
 def attention(queries, kv, width, rope=None, *norms):
@@ -162,6 +165,30 @@ def test_attention_over_chunks_and_scattered_pages(on_card, tensors, queries, kv
         window = window_of(([0] * rows, start, pages), outputs=[])
         got, expected = results(backends, {store.qkv: qkv}, attend.target, window)
         assert_within(got, expected, 4 * HALF)  # the scores' softmax is f16, on values of up to 4 or so
+        start += rows
+
+
+@pytest.mark.parametrize(
+    "options", [{"quantised": True}, {"window": 70, "gated": True}, {"block": 4, "index_width": 64, "quantised": True}]
+)
+def test_quantised_sliding_and_sparse_attention(on_card, kind, tensors, options):
+    heads = ops.Heads(0, 3, 1, 64, **options)
+    qkv, rope = Buffer("qkv", 3 * heads.query_stride + 128), ops.Rope(np.zeros(1, np.float32), adjacent=True)
+    blocks = Buffer("blocks", 10, integer=True) if heads.block else None
+    attend = ops.Attend(qkv, Buffer("y", 192), heads, 0.125, tensors.of(np.array([-9.0, 1, 4])), blocks)
+    index = [ops.Index(Buffer("index", 128), blocks, heads, rope, tensors.norm(64), tensors.norm(64))] if blocks else []
+    backends, pages, start = on_card([*index, ops.RopeStore(qkv, heads, rope), attend], 600, 80), range(80)[::-1], 0
+    for rows in (1, 2, 37, 100, 5, *((600, 600, 600, 300, 8) if kind == "real" else ())):
+        inputs = {qkv: tensors.random.standard_normal((rows, qkv.width)).astype(np.float16)}
+        # Keys of one sign, so that no score is cut to 0, and of few values, so that f16 holds their means exactly.
+        inputs |= {op.source: tensors.random.integers(1, 64, (rows, 128)) for op in index}
+        window = window_of(([0] * rows, start, pages), outputs=[])
+        got, expected = results(backends, inputs, attend.target, replace(window, sliding_pages=window.pages))
+        same = np.ones(rows, bool)
+        if blocks:  # a block's key is rounded to f16, which can tip a near tie
+            same = np.equal(*(backend.read(blocks, rows) for backend in backends)).all(axis=1)
+        assert same.mean() > 0.95
+        assert_within(got[same], expected[same], 8 * HALF)
         start += rows
 
 

@@ -22,6 +22,7 @@ from hotset.backends.cuda.device import Mapped, Stream
 from hotset.backends.cuda.launch import SOURCES, codebooks_header
 
 HERE = Path(__file__).parent
+BUILT = HERE.parents[2] / "build" / "emulator"
 CARD = Card(0, "an emulated card", 86, free=8 << 30, total=8 << 30, processors=1)
 
 
@@ -29,19 +30,21 @@ CARD = Card(0, "an emulated card", 86, free=8 << 30, total=8 << 30, processors=1
 def _folder():
     if platform.machine() != "x86_64" or " avx2 " not in Path("/proc/cpuinfo").read_text():
         pytest.skip("the emulated card needs an x86-64 processor with AVX2")
-    sources = [path for folder in (SOURCES, HERE) for path in sorted(folder.iterdir()) if path.is_file()]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    folder = HERE.parents[2] / "build" / "emulator" / digest
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "codebooks.h").write_text(codebooks_header())
-    ctypes.CDLL(_build(folder / "fibres.so", "-O2", HERE / "fibres.cpp"), ctypes.RTLD_GLOBAL)
-    return folder
+    BUILT.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=BUILT, delete=False) as file:
+        file.write(codebooks_header())
+    Path(file.name).replace(BUILT / "codebooks.h")
+    ctypes.CDLL(_build("fibres", "-O2", HERE / "fibres.cpp"), ctypes.RTLD_GLOBAL)
+    return BUILT
 
 
-def _build(library, *arguments):
+def _build(name, *arguments):
+    """Reuses what an earlier run built from the same text."""
+    flags = ["-std=c++20", "-shared", "-fPIC", "-march=x86-64-v3", "-ffp-contract=off", "-fno-strict-aliasing"]
+    text = subprocess.run(["c++", *flags, *arguments, "-E", "-P"], check=True, stdout=subprocess.PIPE).stdout
+    library = BUILT / f"{name}-{hashlib.sha256(text + repr((flags, arguments)).encode()).hexdigest()[:16]}.so"
     if not library.exists():
-        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-            flags = ["-std=c++20", "-shared", "-fPIC", "-march=x86-64-v3", "-ffp-contract=off", "-fno-strict-aliasing"]
+        with tempfile.TemporaryDirectory(dir=BUILT) as scratch:
             subprocess.run(["c++", *flags, *arguments, "-o", f"{scratch}/out.so"], check=True)
             Path(scratch, "out.so").replace(library)
     return library
@@ -52,8 +55,7 @@ def _library(kernel):
     # Like a card, it stops at a misaligned access.
     flags = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{_folder()}"]
     flags += [*kernel.flags, f"-DNAME={kernel.name}", f'-DSOURCE="{SOURCES / kernel.name}.cu"', HERE / "entry.cpp"]
-    name = "-".join([kernel.name, *(str(value) for _, value in kernel.defines)])
-    library = ctypes.CDLL(_build(_folder() / f"{name}.so", *flags))
+    library = ctypes.CDLL(_build(kernel.name, *flags))
     library.parameter_kinds.restype = ctypes.c_char_p
     return library
 

@@ -44,7 +44,7 @@ u64 now_ns();
 void nap();
 
 extern "C" {
-float expf(float), exp2f(float), logf(float), sqrtf(float), fabsf(float), floorf(float), rintf(float);
+float expf(float), exp2f(float), logf(float), log1pf(float), sqrtf(float), fabsf(float), floorf(float), rintf(float);
 float fminf(float, float), fmaxf(float, float), fmaf(float, float, float);
 void sincosf(float, float*, float*);
 }

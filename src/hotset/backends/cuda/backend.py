@@ -1,31 +1,32 @@
 """The CUDA backend: chooses how a window runs, and owns the card for as long as it is open."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.backends.base import Backend, Outcome
+from hotset.backends.base import Backend, Drafts, Outcome
 from hotset.backends.cuda.cards import Card
-from hotset.backends.cuda.dense_ops import BATCHES
 from hotset.backends.cuda.device import Device
 from hotset.backends.cuda.launch import Kernel, Launch
 from hotset.backends.cuda.layout import CardLayout
 from hotset.backends.cuda.mailbox import MAX_NARROW
 from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.narrow import NarrowRunner
+from hotset.backends.cuda.products import BATCHES
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.wide import WideRunner
-from hotset.experts.split import streaming_pays
 from hotset.host.placement import Placement
 from hotset.plan.ops import Buffer, Embed, Plan, Pool
 from hotset.plan.window import Window
 
 
 class CudaBackend(Backend):
-    """`device` stands in for the card's driver, and is closed with the backend."""
+    """`device` stands in for the card's driver, and is closed with the backend.
+
+    To be `deterministic`, the card computes every expert itself, so its layout must have been planned for that.
+    """
 
     def __init__(
         self,
@@ -36,7 +37,6 @@ class CudaBackend(Backend):
         isa: str | None = None,
         *,
         pcie_frac: float | None = None,
-        deterministic: bool = False,
         transport: str = "auto",
         device: Device | None = None,
     ) -> None:
@@ -44,13 +44,15 @@ class CudaBackend(Backend):
             from hotset.backends.cuda.driver import Driver
 
             device = Driver(card)
-        self.capacity, self._plan, self._device, self._deterministic = layout.capacity, plan, device, deterministic
+        self.capacity, self._plan, self._device = layout.capacity, plan, device
+        link_share = 1.0 if layout.deterministic else pcie_frac
         self._on: Residence
         try:
             self._on = Residence(device, plan, layout)
             self._on.load_experts(placement, isa)
-            self._narrow = NarrowRunner(self._on, pcie_frac=pcie_frac, deterministic=deterministic, transport=transport)
-            self._wide = WideRunner(self._on)
+            self._narrow = NarrowRunner(self._on, link_share=link_share, transport=transport)
+            self._wide = WideRunner(self._on, link_share=link_share)
+            self._on.pin()
             if plan.sample and isinstance(plan.ops[0], Embed):
                 device.prepare(self.kernels())
             device.finish()
@@ -60,31 +62,45 @@ class CudaBackend(Backend):
 
     def kernels(self) -> set[Kernel]:
         """All that any window can need."""
-        launches: list[Launch] = []
+        on, launches = self._on, list[Launch]()
         for rows in BATCHES:
-            shape = self._on.shape(rows, rows)
-            launches += [launch for segment in self._narrow.segments(shape) for launch in segment]
-        shape = self._on.shape(self.capacity.rows, 1, (range(self.capacity.rows),))
-        launches += [step for step in self._wide.steps(shape, None) if isinstance(step, Launch)]
-        return {launch.kernel for launch in launches + self._on.sampling(shape)}
+            for steps in (0, 2) if self._plan.draft else (0,):
+                launches += [each for part in self._narrow.segments(on.shape(rows, rows), steps) for each in part]
+        shape = on.shape(self.capacity.rows, 1, (range(self.capacity.rows),))
+        launches += [launch for op in self._plan.all_ops for launch in self._wide.launches(op, shape)]
+        return {launch.kernel for launch in launches + on.sampling(self._plan.sample, shape)}
 
     def run(self, window: Window) -> Outcome:
         return self._run(window, None)
 
     def run_with(self, window: Window, chore: Callable[[], None]) -> Outcome:
-        return self._run(window, chore) if len(window) <= self._narrow.width else super().run_with(window, chore)
+        return self._run(window, chore) if len(window) <= MAX_NARROW else super().run_with(window, chore)
 
     def _run(self, window: Window, chore: Callable[[], None] | None) -> Outcome:
         meter = Meter()
-        if self._goes_wide(len(window)):
-            self._wide.run(window, meter)
-        elif len(window) <= self._narrow.width:
+        if len(window) <= MAX_NARROW:
             self._narrow.run(window, meter, chore)
         else:
-            self._run_in_pieces(window, meter)
-        tokens = self._on.tokens[: len(window.outputs) if self._plan.sample else 0].copy()
+            self._wide.run(window, meter)
+        tokens = self._on.tokens[0, : len(window.outputs) if self._plan.sample else 0].copy()
         meter.lap("python")
         return Outcome(tokens, meter.seconds, meter.counters)
+
+    def draft(self, window: Window, steps: int, least: float = 0.0) -> Drafts:
+        """A narrow window's chain is one graph, which runs to its end whatever the chances are."""
+        if len(window) > MAX_NARROW:
+            return super().draft(window, steps, least)
+        self._narrow.run(window, Meter(), steps=steps if len(window.outputs) else 1)
+        return self._drafts(len(window.outputs), steps)
+
+    def draft_once(self, window: Window) -> Drafts:
+        if len(window) <= MAX_NARROW:
+            return self.draft(window, 1)
+        self._wide.run(window, Meter(), draft=True)
+        return self._drafts(len(window.outputs), 1)
+
+    def _drafts(self, outputs: int, steps: int) -> Drafts:
+        return Drafts(self._on.tokens[:steps, :outputs].T.copy(), self._on.chances[:steps, :outputs].T.copy())
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
         values = np.empty((rows, buffer.width), np.int32 if buffer.integer else np.float32)
@@ -97,14 +113,16 @@ class CudaBackend(Backend):
         )
 
     def read_page(self, page: int, pool: Pool = Pool.FULL) -> NDArray[np.uint8]:
-        storage = self._on.storage
-        data = np.empty(storage.page_bytes, np.uint8)
-        self._device.download(data, storage.pages + page * storage.page_bytes)
+        data = np.empty(self._on.storage.page_bytes[pool], np.uint8)
+        self._device.download(data, self._on.storage.page(page, pool))
         return data
 
     def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
+        self._device.upload(self._on.storage.page(page, pool), np.ascontiguousarray(data))
+
+    def copy_page(self, source: int, target: int, pool: Pool = Pool.FULL) -> None:
         storage = self._on.storage
-        self._device.upload(storage.pages + page * storage.page_bytes, np.ascontiguousarray(data))
+        self._device.copy(storage.page(target, pool), storage.page(source, pool), storage.page_bytes[pool])
 
     def claim_thread(self) -> None:
         if self._on.offload:
@@ -118,35 +136,3 @@ class CudaBackend(Backend):
         self._device.close()
         if hasattr(self, "_on") and self._on.offload:
             self._on.offload.close()
-
-    def _goes_wide(self, rows: int) -> bool:
-        """The two ways differ in their last bits, so under `deterministic` the choice follows from the rows alone."""
-        if rows <= self._narrow.width:
-            return False
-        if not isinstance(self._plan.ops[0], Embed):  # a fragment's rows are in its buffers, and cannot be cut up
-            return True
-        if rows <= MAX_NARROW or self._deterministic:
-            return rows > MAX_NARROW
-        if not (self._on.slots and self._on.offload):
-            return rows > 2 * MAX_NARROW
-        return streaming_pays(rows, MAX_NARROW, self._on.slots.top_k / self._on.slots.experts, self._narrow.link_share)
-
-    def _run_in_pieces(self, window: Window, meter: Meter) -> None:
-        """Each piece leaves its logits and tokens at the start of their buffers, so they are gathered meanwhile."""
-        on, sample = self._on, self._plan.sample
-        logits, row_bytes = (on.storage[sample.logits], 4 * sample.logits.width) if sample else (0, 0)
-        tokens = np.empty(len(window.outputs), np.int32)
-        for start in range(0, len(window), self._narrow.width):
-            rows = slice(start, start + self._narrow.width)
-            first, stop = np.searchsorted(window.outputs, [rows.start, rows.stop]).tolist()
-            by_row = {name: getattr(window, name)[rows] for name in ("tokens", "positions", "first_page")}
-            piece = replace(
-                window, **by_row, outputs=window.outputs[first:stop] - np.int32(start), draws=window.draws[first:stop]
-            )
-            self._narrow.run(piece, meter)
-            if sample and stop > first:
-                tokens[first:stop] = on.tokens[: stop - first]
-                self._device.copy(on.storage.kept_logits + first * row_bytes, logits, (stop - first) * row_bytes)
-        if sample and len(tokens):
-            on.tokens[: len(tokens)] = tokens
-            self._device.copy(logits, on.storage.kept_logits, len(tokens) * row_bytes)

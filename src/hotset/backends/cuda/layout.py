@@ -8,8 +8,7 @@ from hotset.backends.cpu.experts import blob_layout
 from hotset.backends.cuda import sizes
 from hotset.backends.cuda.cards import Card
 from hotset.backends.cuda.launch import blocks
-from hotset.backends.cuda.mailbox import MAX_CHOICES, MAX_EXPERTS
-from hotset.backends.cuda.missing import missing_features
+from hotset.backends.cuda.mailbox import MAX_CHOICES, MAX_EXPERTS, MAX_NARROW
 from hotset.experts.hot_set import SizeClass, share_slots
 from hotset.host.errors import HotsetError
 from hotset.plan import ops
@@ -37,26 +36,35 @@ class CardLayout:
     kv_bytes: int
     scratch_bytes: int
     cache_bytes: int
+    cache_budget: int  # from which `size_classes` gives that
     cached_experts: int
+    ring_bytes: int
+    deterministic: bool
     host_bytes: int  # RAM for what is not on the card
     host_tables: tuple[Tensor, ...]  # embeddings, which the card reads from RAM a row at a time
 
 
-def size_classes(plan: Plan, budget: int) -> list[SizeClass]:
-    """The slots that `budget` bytes give. Each class has room for one row's experts however small the budget is."""
+def least_slots(op: ops.Experts, deterministic: bool) -> int:
+    """One row's experts; or a whole narrow window's, if the pool may compute none."""
+    return min(len(op.experts), op.ids.width * (MAX_NARROW if deterministic else 1))
+
+
+def size_classes(plan: Plan, budget: int, deterministic: bool = False) -> list[SizeClass]:
+    """The slots that `budget` bytes give. Each class has its least however small the budget is."""
     if not (layers := plan.expert_layers):
         return []
     strides = [blob_layout(op).stride for op in layers]
-    return share_slots(strides, len(layers[0].experts), budget, least=layers[0].ids.width)
+    return share_slots(strides, len(layers[0].experts), budget, least_slots(layers[0], deterministic))
 
 
 def slots_bytes(classes: list[SizeClass]) -> int:
     return sum(len(size_class.slots) * size_class.slot_bytes for size_class in classes)
 
 
-def ring_bytes(plan: Plan) -> int:
-    """Pinned RAM through which everything else reaches the card: one row's experts at least, and one in each half."""
-    least = max((max(op.ids.width, 2) * blob_layout(op).stride for op in plan.expert_layers), default=0)
+def ring_bytes(plan: Plan, deterministic: bool) -> int:
+    """Pinned RAM through which everything else reaches the card: the least slots' worth, and an expert in each half."""
+    needs = (max(least_slots(op, deterministic), 2) * blob_layout(op).stride for op in plan.expert_layers)
+    least = max(needs, default=0)
     return max(least, min(RING_BYTES, sizes.padded(2 * plan.expert_bytes + MIB)))
 
 
@@ -68,12 +76,17 @@ def plan_card(
     ctx: int | None = None,
     vram: int | None = None,
     expert_cache: int | None = None,
+    deterministic: bool = False,
 ) -> CardLayout:
     _check_shapes(plan)
     margin = DESKTOP_MARGIN if vram is None else 0
     budget = card.free - margin if vram is None else min(card.free, vram - card.driver_bytes)
-    least_cache, full_cache = (slots_bytes(size_classes(plan, size)) for size in (0, 1 << 60))
-    wanted_cache = full_cache if expert_cache is None else slots_bytes(size_classes(plan, expert_cache))
+
+    def cache_from(size: int) -> int:
+        return slots_bytes(size_classes(plan, size, deterministic))
+
+    least_cache, full_cache, ring = cache_from(0), cache_from(1 << 60), ring_bytes(plan, deterministic)
+    wanted_cache = full_cache if expert_cache is None else cache_from(expert_cache)
     dense = sizes.offsets(map(sizes.tensor_bytes, plan.dense_tensors))[-1]
 
     def capacity(rows: int, context: int) -> Capacity:
@@ -110,7 +123,10 @@ def plan_card(
             + ", give it more of the card, or use --device cpu."
         )
 
-    classes = size_classes(plan, min(wanted_cache, room - kv(context)))
+    cache_budget = min(full_cache if expert_cache is None else expert_cache, room - kv(context))
+    while (excess := cache_from(cache_budget) - (room - kv(context))) > 0:  # a small class got more than its share
+        cache_budget -= max(excess, MIB)
+    classes = size_classes(plan, cache_budget, deterministic)
     cache = slots_bytes(classes)
     if expert_cache is not None and cache < wanted_cache:
         log.warning("--expert-cache is cut to %d MiB, which is what the card has room for.", cache // MIB)
@@ -122,30 +138,32 @@ def plan_card(
         kv_bytes=kv(context),
         scratch_bytes=scratch(rows, context),
         cache_bytes=cache,
+        cache_budget=cache_budget,
+        ring_bytes=ring,
+        deterministic=deterministic,
         cached_experts=sum(len(size_class.slots) for size_class in classes),
-        host_bytes=(full_cache if cache < full_cache else 0) + sum(table.nbytes for table in tables) + ring_bytes(plan),
+        host_bytes=(full_cache if cache < full_cache else 0) + sum(table.nbytes for table in tables) + ring,
         host_tables=tables,
     )
 
 
 def _untied_embeddings(plan: Plan) -> tuple[Tensor, ...]:
-    multiplied = {weight for op in plan.ops if isinstance(op, ops.Project) for weight in op.weights}
-    return tuple(op.table for op in plan.ops if isinstance(op, ops.Embed) and op.table not in multiplied)
+    multiplied = {weight for op in plan.all_ops if isinstance(op, ops.Project) for weight in op.weights}
+    tables = dict.fromkeys(op.table for op in plan.all_ops if isinstance(op, ops.Embed))
+    return tuple(table for table in tables if table not in multiplied)
 
 
 def _check_shapes(plan: Plan) -> None:
     matrices = [tensor for tensor in plan.dense_tensors if len(tensor.shape) > 1]
     matrices += [matrix for op in plan.expert_layers for matrix in op.experts[0]]
     faults = [f"{m.name} has rows of {m.shape[1]}, not a multiple of 32" for m in matrices if m.shape[1] % 32]
-    faults += [
-        f"heads are {h.width} wide, not a multiple of 32 up to 256"
-        for h in plan.stores
-        if h.width % 32 or h.width > 256
-    ]
+    widths = [width for heads in plan.stores for width in (heads.width, heads.index_width)]
+    widths += [op.width for op in plan.ops if isinstance(op, ops.DeltaRule)]
+    faults += [f"heads are {n} wide, not a multiple of 32 up to 256" for n in widths if n % 32 or n > 256]
+    faults += [f"its indexer has blocks of {h.block}, not a multiple of 4" for h in plan.stores if h.block % 4]
     for op in plan.expert_layers:
         if len(op.experts) > MAX_EXPERTS or op.ids.width > MAX_CHOICES:
             limits = f"{MAX_CHOICES} and {MAX_EXPERTS}"
             faults.append(f"it chooses {op.ids.width} of {len(op.experts)} experts; the limits are {limits}")
-    faults += [f"they lack {feature}" for feature in missing_features(plan)]
     if faults:
         raise HotsetError(f"The card's kernels cannot run this model: {faults[0]}. Use --device cpu.")

@@ -3,6 +3,7 @@
 import numpy as np
 
 MAX_NARROW = 8
+MAX_STEPS = MAX_NARROW - 1  # of a chain of drafts
 MAX_CHOICES = 16
 MAX_PAIRS = MAX_NARROW * MAX_CHOICES
 MAX_EXPERTS = 1024

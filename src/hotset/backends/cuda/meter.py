@@ -10,11 +10,11 @@ class Meter:
         self.counters: dict[str, float] = defaultdict(float)
         self._since = perf_counter()
 
-    def lap(self, term: str) -> None:
+    def lap(self, term: str) -> float:
         """The time since the last lap was spent on `term`."""
-        now = perf_counter()
-        self.seconds[term] += now - self._since
-        self._since = now
+        before, self._since = self._since, perf_counter()
+        self.seconds[term] += self._since - before
+        return self._since - before
 
     def timed_elsewhere(self, **seconds: float) -> None:
         """Native code timed what happened since the last lap."""

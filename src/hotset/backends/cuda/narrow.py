@@ -2,21 +2,23 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
-from hotset.backends.cuda.dense_ops import Shape, dense_launches
+from hotset.backends.cuda.dense_ops import dense_launches
 from hotset.backends.cuda.expert_ops import narrow_launches
+from hotset.backends.cuda.inputs import Shape
 from hotset.backends.cuda.launch import Launch
-from hotset.backends.cuda.mailbox import LAST_ROUND, MAX_NARROW, MAX_PAIRS
+from hotset.backends.cuda.mailbox import LAST_ROUND, MAX_PAIRS
 from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.offload import Offload
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.slots import Slots
 from hotset.experts.split import Rate, balanced_pulls, fixed_pulls
-from hotset.plan.ops import Experts
+from hotset.plan.ops import Experts, Op, Route
 from hotset.plan.window import Window
 
 log = logging.getLogger(__name__)
@@ -30,34 +32,30 @@ class Captured:
 
     graphs: list[object]
     sampling: list[Launch]
+    requests: list[tuple[int, int, int]]  # what the host is to serve, in order: rows, and a range of mail records
 
 
 class NarrowRunner:
-    def __init__(self, on: Residence, *, pcie_frac: float | None, deterministic: bool, transport: str) -> None:
+    """`steps` is 0 for a pass of the model, or else the length of a chain of drafts."""
+
+    def __init__(self, on: Residence, *, link_share: float | None, transport: str) -> None:
         self._on, self._device = on, on.device
-        self._captured: dict[tuple[int, int, bool], Captured] = {}
+        self._captured: dict[tuple[int, int, int, bool], Captured] = {}
         self._body_done = self._device.event()
         self._round, self._voids = 0, 0
-        self._pairs = sum(op.ids.width for op in on.plan.expert_layers)  # a row
+        self._pairs = sum(op.ids.width for op in on.plan.ops if isinstance(op, Experts))  # a row
         self._may_give_up = transport == "auto"
         # A launch that blocks would wait for a graph that is waiting for its caller.
         blocking = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0")
         self.plain = transport == "plain" or (transport == "auto" and blocking)
-        self.width = MAX_NARROW
         self._link, self._pool = Rate(), Rate()
-        self._pool_seconds = 0.0  # in this round
-        self._fixed_share = 1.0 if deterministic else pcie_frac
-        self._published_share = -1.0
+        self._pool_seconds, self._link_bytes = 0.0, 0  # in this round
+        self._fixed_share, self._published_share = link_share, -1.0
         if on.slots and on.offload:
-            layers = range(on.slots.hot_set.layers)
-            self._strides = np.array([on.slots.size_class(layer).slot_bytes for layer in layers])
-            self._first_keys = np.array(layers)[:, None] * on.slots.experts
-            if deterministic:  # every expert of a window must find a slot, and a place in the ring if it needs one
-                room = min(
-                    min(len(on.slots.size_class(layer).slots), on.offload.most_pulls(layer, self._strides[layer]))
-                    for layer in layers
-                )
-                self.width = MAX_NARROW if room >= on.slots.experts else min(MAX_NARROW, int(room) // on.slots.top_k)
+            layers = np.minimum(np.arange(len(on.offload.mail)), on.slots.hot_set.layers - 1)  # by mail record
+            self._strides = np.array([on.slots.size_class(layer).slot_bytes for layer in layers.tolist()])
+            self._first_keys = layers[:, None] * on.slots.experts
+            self._publish(on.slots)
 
     @property
     def link_share(self) -> float:
@@ -66,51 +64,64 @@ class NarrowRunner:
             return self._fixed_share
         return self._link.value / (self._link.value + self._pool.value)
 
-    def segments(self, shape: Shape) -> list[list[Launch]]:
+    def segments(self, shape: Shape, steps: int = 0) -> list[list[Launch]]:
         """The launches, cut after each one that rings the doorbell."""
         on, segments = self._on, [list[Launch]()]
-        for op in on.plan.ops:
-            if isinstance(op, Experts) and on.slots:
-                ring, *rest = narrow_launches(op, on.storage, shape, on.slots, on.offload)
-                segments[-1].append(ring)
-                segments.append(rest)
-            else:
-                segments[-1] += dense_launches(op, on.storage, shape)
+        if not steps:
+            self._extend(segments, on.plan.ops, shape)
+        for step in range(steps):
+            if step:
+                launch, shape = on.next_draft(shape)
+                segments[-1].append(launch)
+            self._extend(segments, on.draft_ops(shape), shape)
+            segments[-1] += on.sampling(on.plan.draft_sample, shape)
         return segments
 
-    def run(self, window: Window, meter: Meter, chore: Callable[[], None] | None = None) -> None:
+    def _extend(self, segments: list[list[Launch]], ops: Sequence[Op], shape: Shape) -> None:
+        on, routed = self._on, len(segments[-1])
+        for op in ops:
+            if isinstance(op, Experts) and on.slots:
+                # The bell rings as soon as the routing is known, so that the pool works beside a shared expert.
+                ring, *rest = narrow_launches(op, on.storage, shape, on.slots, on.offload)
+                segments[-1:] = [*segments[-1][:routed], ring], segments[-1][routed:] + rest
+                routed = len(segments[-1])
+            else:
+                segments[-1] += dense_launches(op, on.storage, shape)
+                if isinstance(op, Route):
+                    routed = len(segments[-1])
+
+    def run(self, window: Window, meter: Meter, chore: Callable[[], None] | None = None, steps: int = 0) -> None:
         """`chore` is called after the last launch, since every call to the driver lets other threads take the GIL."""
-        if self._attempt(window, meter, self.plain, chore):
+        if self._attempt(window, steps, meter, self.plain, chore):
             self._voids = 0
             return
         # A void round wrote only what running it again rewrites, but a slot may lack the bytes that were to be staged.
         on = self._on
-        if on.slots and on.offload and on.offload.staged(len(on.offload.mail) - 1):
+        if on.slots and on.offload and on.offload.staged(on.slots.hot_set.layers - 1):
             on.slots.clear()
         self._voids += 1
         if self._may_give_up and self._voids >= _VOIDS_BEFORE_GIVING_UP:
             log.warning("The card's doorbell keeps timing out, as it does under a profiler. Using the plain transport.")
             self.plain = True
-        self._attempt(window, meter, plain=True)
+        if not steps:  # a draft has overwritten its input, and may be as wrong as it likes
+            self._attempt(window, steps, meter, plain=True)
 
-    def _attempt(self, window: Window, meter: Meter, plain: bool, chore: Callable[[], None] | None = None) -> bool:
+    def _attempt(
+        self, window: Window, steps: int, meter: Meter, plain: bool, chore: Callable[[], None] | None = None
+    ) -> bool:
         """False if the round was void, which it never is on the plain transport."""
-        on, device, rows = self._on, self._device, len(window)
-        captured = self._capture(rows, len(window.outputs), plain and on.offload is not None)
-        self._round = self._round % LAST_ROUND + 1
-        on.inputs.send(window, self._round)
-        meter.lap("python")
-        if on.slots and on.offload:
-            self._publish(on.slots, rows)
-            meter.lap("commit")
+        on, device = self._on, self._device
+        captured = self._capture(len(window), len(window.outputs), steps, plain and on.offload is not None)
+        self._round, self._pool_seconds = self._round % LAST_ROUND + 1, 0.0
+        on.send(window, self._round)
 
         *early, last = captured.graphs
-        for layer, graph in enumerate(early):
+        for graph, request in zip(early, captured.requests, strict=False):
             device.replay(graph)
             meter.lap("python")
             device.finish()
             meter.lap("gpu_wait")
-            self._serve(rows, layer, layer + 1, meter)
+            self._serve(*request, meter)
         device.replay(last)
         device.record(self._body_done)
         for launch in captured.sampling:
@@ -118,30 +129,34 @@ class NarrowRunner:
         if chore:
             chore()
         meter.lap("python")
-        served = plain or on.offload is None or self._serve(rows, 0, len(on.offload.mail), meter)
+        served = plain or all([self._serve(*request, meter) for request in captured.requests])  # noqa: C419
+        if served and on.slots and on.offload:  # while the card runs the head
+            self._learn(on.slots, on.offload, captured, 0 if steps else len(window), meter)
+            meter.lap("commit")
         device.await_event(self._body_done)
         meter.lap("gpu_wait")
         device.finish()
         meter.lap("sampling")
 
-        if on.slots and on.offload:
+        if on.offload:
             if not served or on.offload.voided.view(np.uint32)[0] == self._round:
                 return False
-            self._absorb(on.slots, on.offload, rows, meter)
-            meter.lap("commit")
+            self._time_link(on.offload, meter)
         elif on.slots:
-            meter.count(expert_uses=rows * self._pairs, expert_hits=rows * self._pairs)
+            meter.count(expert_uses=len(window) * self._pairs, expert_hits=len(window) * self._pairs)
         return True
 
-    def _capture(self, rows: int, outputs: int, plain: bool) -> Captured:
-        if (key := (rows, outputs, plain)) not in self._captured:
-            shape = self._on.shape(rows, outputs)
-            segments, sampling = self.segments(shape), self._on.sampling(shape)
+    def _capture(self, rows: int, outputs: int, steps: int, plain: bool) -> Captured:
+        if (key := (rows, outputs, steps, plain)) not in self._captured:
+            on, shape = self._on, self._on.shape(rows, outputs)
+            segments, sampling = self.segments(shape, steps), [] if steps else on.sampling(on.plan.sample, shape)
             whole = [launch for segment in segments for launch in segment]
             self._device.load(launch.kernel for launch in whole + sampling)
-            self._captured[key] = Captured(
-                [self._device.capture(part) for part in (segments if plain else [whole])], sampling
-            )
+            graphs = [self._device.capture(part) for part in (segments if plain else [whole])]
+            first = len(on.plan.expert_layers) - 1 if steps else 0
+            rings = range(first, first + len(segments) - 1) if on.offload else ()
+            requests = [(outputs if steps and record > first else rows, record, record + 1) for record in rings]
+            self._captured[key] = Captured(graphs, sampling, requests if plain else _joined(requests))
         return self._captured[key]
 
     def _serve(self, rows: int, first: int, stop: int, meter: Meter) -> bool:
@@ -152,23 +167,37 @@ class NarrowRunner:
             self._round, rows, first, stop, 2 * offload.patience_ns
         )
         meter.timed_elsewhere(gpu_wait=waiting, expert_pool=computing, commit=staging)
-        self._pool_seconds = computing + (self._pool_seconds if first else 0.0)
+        self._pool_seconds += computing
         return served
 
-    def _publish(self, slots: Slots, rows: int) -> None:
+    def _learn(self, slots: Slots, offload: Offload, captured: Captured, tokens: int, meter: Meter) -> None:
+        """The last layer's pulls may not show in `hot_set.owner` yet, which can only make for a worse victim."""
+        totals = np.zeros((2, 3), np.int64)  # experts and bytes, by kind
+        for rows, first, stop in _joined(captured.requests):
+            mail = offload.mail[first:stop]
+            routed = mail["routed"][:, : rows * slots.top_k]
+            slots.hot_set.observe((routed + self._first_keys[first:stop])[routed >= 0], tokens)
+            totals += mail["kinds"].sum(axis=0), self._strides[first:stop] @ mail["kinds"]
+        (hits, pulls, pooled), (_, self._link_bytes, pool_bytes) = totals.tolist()
+        self._pool.observe(pool_bytes, self._pool_seconds)
+        meter.count(expert_uses=hits + pulls + pooled, expert_hits=hits, pool_bytes=pool_bytes)
+        self._publish(slots)
+
+    def _time_link(self, offload: Offload, meter: Meter) -> None:
+        spans = offload.mail["link_ns"]
+        seconds = int(spans.sum()) * 1e-9
+        spans[:] = 0
+        self._link.observe(self._link_bytes, seconds)
+        meter.count(link_bytes=self._link_bytes, link_seconds=seconds)
+
+    def _publish(self, slots: Slots) -> None:
         if abs((share := self.link_share) - self._published_share) > 0.01:
             slots.pull_counts[:] = (balanced_pulls if self._fixed_share is None else fixed_pulls)(share, MAX_PAIRS)
             self._published_share = share
-        slots.publish(rows)
+        slots.publish()
 
-    def _absorb(self, slots: Slots, offload: Offload, rows: int, meter: Meter) -> None:
-        kinds, routed = offload.mail["kinds"], offload.mail["routed"][:, : rows * slots.top_k]
-        slots.hot_set.observe((routed + self._first_keys)[routed >= 0], rows)
-        hits, pulls, pooled = kinds.sum(axis=0).tolist()
-        _, link_bytes, pool_bytes = (self._strides @ kinds).tolist()
-        link_seconds = int(offload.mail["link_ns"].sum()) * 1e-9
-        offload.mail["link_ns"] = 0
-        self._link.observe(link_bytes, link_seconds)
-        self._pool.observe(pool_bytes, self._pool_seconds)
-        meter.count(expert_uses=hits + pulls + pooled, expert_hits=hits)
-        meter.count(pool_bytes=pool_bytes, link_bytes=link_bytes, link_seconds=link_seconds)
+
+def _joined(requests: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """Neighbours with as many rows become one."""
+    groups = (list(group) for _, group in groupby(requests, lambda request: request[0]))
+    return [(*group[0][:2], group[-1][2]) for group in groups]

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from hotset import _native
 from hotset.backends.cpu.experts import HostExperts, blob_layout
 from hotset.backends.cpu.isa import choose_isa
-from hotset.backends.cuda.device import Device, Mapped, OutOfMemoryError
-from hotset.backends.cuda.mailbox import MAIL, MAX_NARROW
+from hotset.backends.cuda.device import Device, Mapped, OutOfMemoryError, Stream
+from hotset.backends.cuda.mailbox import MAIL, MAX_NARROW, MAX_STEPS
 from hotset.backends.cuda.ring import Ring
+from hotset.backends.cuda.sizes import POOL_ROWS
 from hotset.host.placement import Placement
-from hotset.plan.ops import Plan
+from hotset.plan.ops import Experts, Plan
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +33,18 @@ class Offload:
 
         # Mail by layer, a line for the void flag, the pool's inputs, its answer, and what wide windows chose.
         row_bytes = 4 * MAX_NARROW * layers[0].source.width
-        ends = np.cumsum(
-            [len(layers) * MAIL.itemsize, 128, row_bytes, row_bytes, 8 * len(layers) * len(layers[0].experts)]
-        )
+        records = len(layers) + (MAX_STEPS - 1) * any(isinstance(op, Experts) for op in plan.draft)
+        ends = np.cumsum([records * MAIL.itemsize, 128, row_bytes, row_bytes, 8 * len(layers) * len(layers[0].experts)])
         self.mailbox = device.allocate_mapped(int(ends[-1]))
         mail, self.voided, self.inputs, self.answer, uses = np.split(self.mailbox.array, ends[:-1])
         self.mail = mail.view(MAIL)
         self.uses = uses.view(np.int32).reshape(len(layers), -1, 2)  # [layer, expert, all rows and the last few]
+        wide = device.allocate_mapped(2 * POOL_ROWS * row_bytes // MAX_NARROW).array
+        self.wide_rows = wide.view(np.float32).reshape(2, POOL_ROWS, -1)  # the pool's inputs and answer, when wide
+        self._strides = [blob_layout(op).stride for op in layers]
         regions = (mail, self.voided, self.inputs, self.answer, ring.memory.array)
-        addresses, strides = [region.ctypes.data for region in regions], [blob_layout(op).stride for op in layers]
-        self.doorbell = _native.Doorbell(self.pool, self.experts.native, addresses, layers[0].ids.width, strides)
+        addresses = [region.ctypes.data for region in regions]
+        self.doorbell = _native.Doorbell(self.pool, self.experts.native, addresses, layers[0].ids.width, self._strides)
 
     def pin(self) -> None:
         """Pin as many layers as the system allows. Do it last: once it has refused, other allocations may fail too."""
@@ -65,6 +68,15 @@ class Offload:
 
     def most_pulls(self, layer: int, stride: int) -> int:
         return len(self._ring.memory.array) // stride if self.staged(layer) else self.uses.shape[1]
+
+    def send(self, layer: int, expert: int, target: int) -> None:
+        """Queue one expert on the copy stream."""
+        stride = self._strides[layer]
+        blob = self.experts.layers[layer][expert * stride : (expert + 1) * stride]
+        if self.staged(layer):
+            self._ring.send_array(target, blob)
+        else:
+            self._device.upload(target, blob, Stream.COPY)
 
     def address(self, view: NDArray[Any]) -> int:
         return self.mailbox.address_of(view)

@@ -1,30 +1,35 @@
 """A plan made resident: everything that both kinds of window run on."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hotset.backends.cuda import sizes
-from hotset.backends.cuda.dense_ops import Shape, sample_launch
 from hotset.backends.cuda.device import Device
-from hotset.backends.cuda.inputs import Inputs
-from hotset.backends.cuda.launch import Launch
-from hotset.backends.cuda.layout import CardLayout, ring_bytes
+from hotset.backends.cuda.inputs import Inputs, Shape, fields_at
+from hotset.backends.cuda.launch import Launch, kernel
+from hotset.backends.cuda.layout import CardLayout
+from hotset.backends.cuda.mailbox import MAX_STEPS
 from hotset.backends.cuda.offload import Offload
 from hotset.backends.cuda.ring import Ring
 from hotset.backends.cuda.slots import Slots
 from hotset.backends.cuda.storage import Storage
 from hotset.host.placement import Placement
-from hotset.plan.ops import Plan
+from hotset.plan.ops import Lookup, Op, Plan, RopeStore, Sample
+from hotset.plan.window import Window
 
 
 class Residence:
     def __init__(self, device: Device, plan: Plan, layout: CardLayout) -> None:
         self.device, self.plan = device, plan
-        self.ring = Ring(device, ring_bytes(plan))
+        self.ring = Ring(device, layout.ring_bytes)
         self.storage = Storage(device, plan, layout, self.ring)
-        self.inputs = Inputs(device, self.storage.inputs, sizes.input_bytes(plan, layout.capacity))
-        self._drawn = device.allocate_mapped(4 * layout.capacity.outputs)
-        self.tokens = self._drawn.array.view(np.int32)  # of the last window
-        self.slots = Slots(device, plan, layout.cache_bytes) if plan.expert_layers else None
+        self._inputs = Inputs(device, self.storage.inputs, sizes.input_bytes(plan, layout.capacity))
+        self._ngrams = [self.storage[op.target] for op in plan.ops if isinstance(op, Lookup)]
+        self._drawn = device.allocate_mapped(8 * MAX_STEPS * layout.capacity.outputs)
+        tokens, chances = self._drawn.array.reshape(2, MAX_STEPS, -1)
+        self.tokens, self.chances = tokens.view(np.int32), chances.view(np.float32)  # [step, output], of the last pass
+        self.slots = Slots(device, plan, layout) if plan.expert_layers else None
         self.offload: Offload | None = None
 
     def load_experts(self, placement: Placement, isa: str | None) -> None:
@@ -34,12 +39,41 @@ class Residence:
         if not self.slots.complete:
             self.offload = Offload(self.device, self.plan, self.ring, placement, isa)
         self.slots.fill(self.ring, self.offload.experts.layers if self.offload else None)
+
+    def pin(self) -> None:
         if self.offload:
             self.offload.pin()
 
-    def shape(self, rows: int, outputs: int, runs: tuple[range, ...] | None = None) -> Shape:
-        return Shape(rows, outputs, self.inputs.fields(rows, outputs), runs)
+    def send(self, window: Window, round_number: int) -> None:
+        self._inputs.send(window, round_number)
+        if len(window.ngrams):
+            for target in self._ngrams:
+                self.device.upload(target, np.ascontiguousarray(window.ngrams))
 
-    def sampling(self, shape: Shape) -> list[Launch]:
-        op = self.plan.sample
-        return [sample_launch(op, self.storage, shape, self._drawn.address)] if op and shape.outputs else []
+    def shape(self, rows: int, outputs: int, sequences: tuple[range, ...] | None = None) -> Shape:
+        return Shape(rows, outputs, fields_at(self.storage.inputs, rows, outputs), sequences)
+
+    def sampling(self, op: Sample | None, shape: Shape) -> list[Launch]:
+        if not (op and shape.outputs):
+            return []
+        at, fields = self.storage, shape.fields
+        tokens, chances = (self._drawn.address_of(array[shape.step]) for array in (self.tokens, self.chances))
+        inputs = (at[op.logits], op.logits.width, fields.draws, fields.extras, *at.temporaries(op))
+        return [
+            Launch(kernel("sample"), (shape.outputs,), 1024, (*inputs, at[op.tokens], tokens, at[op.chances], chances))
+        ]
+
+    def draft_ops(self, shape: Shape) -> Sequence[Op]:
+        """With no outputs, a draft is only there to fill its KV."""
+        ops = self.plan.draft
+        return ops if shape.outputs else ops[: 1 + max(i for i, op in enumerate(ops) if isinstance(op, RopeStore))]
+
+    def next_draft(self, last: Shape) -> tuple[Launch, Shape]:
+        """The launch that makes the window of a draft's next step, and that window's shape."""
+        sample, count, old = self.plan.draft_sample, last.outputs, last.fields
+        assert sample is not None
+        new = fields_at(self.storage.chain, count, count)._replace(round_number=old.round_number, pages=old.pages)
+        reads = (self.storage[sample.tokens], old.draws, old.outputs, old.positions, old.first_page)
+        writes = (new.draws, new.outputs, new.tokens, new.positions, new.first_page, new.sources)
+        launch = Launch(kernel("next_draft"), (1,), 32, (count, *reads, *writes))
+        return launch, Shape(count, count, new, step=last.step + 1)

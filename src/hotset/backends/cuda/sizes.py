@@ -4,15 +4,18 @@ from collections.abc import Iterable
 from itertools import accumulate
 
 from hotset.backends.base import MAX_EDITS, Capacity
+from hotset.backends.cuda.inputs import word_offsets
 from hotset.backends.cuda.launch import blocks
 from hotset.backends.cuda.mailbox import MAX_NARROW, TILE_ROWS
 from hotset.plan import ops
-from hotset.plan.ops import Buffer, Op, Plan
-from hotset.plan.window import DRAW, EDIT
+from hotset.plan.ops import PAGE_TOKENS, Buffer, Op, Plan
+from hotset.plan.window import EDIT
 from hotset.weights.tensor import Tensor
 
 MAX_SPLITS = 64  # of one row's attention
 SPLIT_ROWS = MAX_NARROW * MAX_SPLITS  # rows times splits that the partial results have room for
+INDEX_ROWS = 64  # whose blocks are scored at a time
+POOL_ROWS = 1024  # the widest window that the pool takes a share of
 
 
 def padded(size: int) -> int:
@@ -40,52 +43,50 @@ def tile_count(op: ops.Experts, rows: int) -> int:
     return pairs // TILE_ROWS + min(len(op.experts), pairs)
 
 
+def most_blocks(op: ops.Index, capacity: Capacity) -> int:
+    return capacity.pages * PAGE_TOKENS // op.heads.block
+
+
 def temporaries(op: Op, capacity: Capacity) -> list[int]:
     """What an op needs only while it runs. All ops share one stretch of memory for it."""
     rows = capacity.rows
     match op:
         case ops.Project():
+            rows = 0 if op.source.outputs_only else rows * op.streams
             return [2 * rows * op.weights[0].shape[1], 4 * rows]  # halves and factors
         case ops.Attend():
             return [4 * SPLIT_ROWS * op.heads.queries * (op.heads.width + 4)]
+        case ops.Index():
+            return [4 * min(rows, INDEX_ROWS) * most_blocks(op, capacity)]
         case ops.Route():
             return [4 * rows * op.router.shape[0]]
         case ops.Experts():
             pairs, (width, hidden) = rows * op.ids.width, op.experts[0].gate.shape
-            # gate and up, results; halves and factors of the source, and of the activation; order, tiles
-            floats = [8 * pairs * width, 4 * pairs * hidden]
-            return [
-                *floats,
-                2 * rows * hidden,
-                4 * rows,
-                2 * pairs * width,
-                4 * pairs,
-                4 * pairs,
-                12 * tile_count(op, rows),
-            ]
+            results = [8 * pairs * width, 4 * pairs * hidden]  # of gate and up, and of down
+            halves = [2 * rows * hidden, 4 * rows, 2 * pairs * width, 4 * pairs]  # and factors, for each of those
+            grouping = [4 * pairs, 12 * tile_count(op, rows)]  # order and tiles
+            return [*results, *halves, *grouping, 4 * min(rows, POOL_ROWS) * hidden]  # and the pool's answer
         case ops.Sample():
             return [4 * capacity.outputs * op.logits.width, 8 * capacity.outputs * op.logits.width]
     return []
 
 
 def temporary_bytes(plan: Plan, capacity: Capacity) -> int:
-    return max(offsets(temporaries(op, capacity))[-1] for op in plan.ops)
-
-
-def kept_logits_bytes(plan: Plan, capacity: Capacity) -> int:
-    """Where logits wait when a window is run as several narrow ones."""
-    return buffer_bytes(plan.sample.logits, capacity) if plan.sample else 0
+    return max(offsets(temporaries(op, capacity))[-1] for op in plan.all_ops)
 
 
 def input_bytes(plan: Plan, capacity: Capacity) -> int:
     """The largest window as `inputs.py` packs it. Sequences may share pages, so each may list them all."""
-    mask_bytes = 4 * blocks(plan.sample.logits.width, 32) if plan.sample else 0
-    each_output = 4 + DRAW.itemsize + mask_bytes
-    tables = 4 * capacity.pages * (capacity.outputs + MAX_NARROW)
-    return 64 + 12 * capacity.rows + capacity.outputs * each_output + tables + MAX_EDITS * EDIT.itemsize
+    masks = capacity.outputs * blocks(plan.sample.logits.width, 32) if plan.sample else 0
+    tables = capacity.pages * (capacity.outputs + MAX_NARROW) * (2 if plan.window else 1)
+    return 4 * (word_offsets(capacity.rows, capacity.outputs).pages + masks + tables) + MAX_EDITS * EDIT.itemsize
 
 
 def scratch_pieces(plan: Plan, capacity: Capacity) -> list[int]:
-    """Temporaries, kept logits, inputs, and then the plan's buffers."""
-    shared = [temporary_bytes(plan, capacity), kept_logits_bytes(plan, capacity), input_bytes(plan, capacity)]
+    """Temporaries, inputs, those of a draft's later steps, and then the plan's buffers."""
+    shared = [
+        temporary_bytes(plan, capacity),
+        input_bytes(plan, capacity),
+        4 * word_offsets(MAX_NARROW, MAX_NARROW).pages,
+    ]
     return shared + [buffer_bytes(buffer, capacity) for buffer in plan.buffers]

@@ -9,7 +9,7 @@ import numpy as np
 from hotset.backends.cpu.experts import blob_layout
 from hotset.backends.cuda import sizes
 from hotset.backends.cuda.device import Device, OutOfMemoryError
-from hotset.backends.cuda.layout import CODE_BYTES, MIB, size_classes, slots_bytes
+from hotset.backends.cuda.layout import CODE_BYTES, MIB, CardLayout, size_classes, slots_bytes
 from hotset.backends.cuda.mailbox import JOBS_BYTES, MAX_PAIRS
 from hotset.backends.cuda.ring import Bytes, Ring
 from hotset.experts.hot_set import EMPTY, HotSet, SizeClass
@@ -23,10 +23,10 @@ _READERS = 8
 class Slots:
     """Between rounds `hot_set.owner` and the card's own tables agree: the dispatch kernel writes both."""
 
-    def __init__(self, device: Device, plan: Plan, budget: int) -> None:
+    def __init__(self, device: Device, plan: Plan, layout: CardLayout) -> None:
         self._device, self._layers = device, plan.expert_layers
         self.experts, self.top_k = len(self._layers[0].experts), self._layers[0].ids.width
-        classes, base = _allocate(device, plan, budget)
+        classes, base = _allocate(device, plan, layout)
         keys, slots = len(self._layers) * self.experts, classes[-1].slots.stop
         self.complete = slots == keys
         self._class_of = {layer: index for index, each in enumerate(classes) for layer in each.layers}
@@ -37,7 +37,7 @@ class Slots:
 
         mirror = device.allocate_mapped(4 * slots)
         self.hot_set = HotSet(classes, self.experts, mirror.array.view(np.int32))
-        self.jobs, self.placements = device.allocate(JOBS_BYTES), device.allocate(8 * keys)
+        self.jobs = device.allocate(JOBS_BYTES)
         self.slot_of, self.owner, self.owner_mirror = (
             device.allocate(4 * keys),
             device.allocate(4 * slots),
@@ -61,7 +61,7 @@ class Slots:
     def address(self, layer: int, slot: int = 0) -> int:
         return self._origins[self._class_of[layer]] + slot * self.size_class(layer).slot_bytes
 
-    def policy_arguments(self, layer: int, rows: int) -> tuple[int, ...]:
+    def policy_arguments(self, layer: int) -> tuple[int, ...]:
         """For dispatch: scores, pull counts, victims, their count, and the cursor into them."""
         scores, pulls, cursors, victims, _ = self._table_addresses
         each = self.size_class(layer)
@@ -69,14 +69,15 @@ class Slots:
             scores,
             pulls,
             victims + 4 * each.slots.start,
-            self._victim_count(each, rows),
+            _victim_count(each),
             cursors + 4 * self._class_of[layer],
         )
 
-    def publish(self, rows: int) -> None:
+    def publish(self) -> None:
+        """For the next round. The card reads the tables when it has finished all that is queued."""
         self._scores[:] = self.hot_set.scores
         for each in self.hot_set.classes:
-            count = self._victim_count(each, rows)
+            count = _victim_count(each)
             self._victims[each.slots.start : each.slots.start + count] = self.hot_set.victims(each, count)
         self._device.upload(self._tables_address, self._tables)
 
@@ -100,9 +101,10 @@ class Slots:
                 else:
                     ring.send_array(target, blobs[op.layer][: count * stride])
 
-    def _victim_count(self, size_class: SizeClass, rows: int) -> int:
-        """Enough for a round in which nothing hits, or all slots. The kernel goes round the list again if need be."""
-        return min(len(size_class.slots), len(size_class.layers) * min(self.experts, rows * self.top_k))
+
+def _victim_count(size_class: SizeClass) -> int:
+    """Enough for any one layer, and for most rounds. The kernel goes round the list again if need be."""
+    return min(len(size_class.slots), max(MAX_PAIRS, len(size_class.slots) // 4))
 
 
 def _read_blobs(threads: ThreadPoolExecutor, op: Experts, stride: int, piece: Bytes, start: int) -> None:
@@ -115,12 +117,13 @@ def _read_blobs(threads: ThreadPoolExecutor, op: Experts, stride: int, piece: By
     list(threads.map(read, op.experts[start // stride :], piece.reshape(-1, stride)))
 
 
-def _allocate(device: Device, plan: Plan, budget: int) -> tuple[list[SizeClass], int]:
+def _allocate(device: Device, plan: Plan, layout: CardLayout) -> tuple[list[SizeClass], int]:
     """As much of the budget as the card gives, less the room that kernels and graphs will need."""
-    planned, least = (slots_bytes(size_classes(plan, size)) for size in (budget, 0))
+    budget = layout.cache_budget
+    planned, least = (slots_bytes(size_classes(plan, size, layout.deterministic)) for size in (budget, 0))
     reserved = device.allocate(CODE_BYTES)
     while True:
-        classes = size_classes(plan, budget)
+        classes = size_classes(plan, budget, layout.deterministic)
         size = slots_bytes(classes)
         try:
             base = device.allocate(sizes.padded(size))

@@ -8,33 +8,35 @@ from hotset.backends.cuda import sizes
 from hotset.backends.cuda.device import Device, OutOfMemoryError
 from hotset.backends.cuda.layout import CardLayout
 from hotset.backends.cuda.ring import Ring
-from hotset.plan.ops import Buffer, Heads, Norm, Op, Plan, Rope, RopeStore
+from hotset.plan.ops import Buffer, Index, Keeper, Norm, Op, Plan, Pool, Rope, RopeStore
 from hotset.weights.tensor import Tensor
+
+Placed = Buffer | Tensor | Keeper | Rope | None  # None is at address 0
 
 
 class Storage:
     """Allocates and loads them, and says where each is: `storage[buffer]`, `storage[tensor]`, and so on."""
 
     def __init__(self, device: Device, plan: Plan, layout: CardLayout, ring: Ring) -> None:
-        self._capacity = layout.capacity
-        self._addresses: dict[Buffer | Tensor | Heads | Rope, int] = {}
+        self.capacity = layout.capacity
+        self._addresses: dict[Placed, int] = {None: 0}
 
         def place(pieces: list[int]) -> list[int]:
             *starts, end = sizes.offsets(pieces)
             base = device.allocate(max(end, 1))
             return [base + start for start in starts]
 
-        self._temporary, self.kept_logits, self.inputs, *buffers = place(sizes.scratch_pieces(plan, self._capacity))
+        self._temporary, self.inputs, self.chain, *buffers = place(sizes.scratch_pieces(plan, self.capacity))
         self._addresses.update(zip(plan.buffers, buffers, strict=True))
 
         # A page holds all layers, one after another, so that it is saved and restored in one copy.
-        self.page_bytes = plan.page_bytes
-        [self.pages] = place([self._capacity.pages * self.page_bytes])
-        store = self.pages
-        for heads in plan.stores:
-            self._addresses[heads], store = store, store + heads.page_bytes
+        self.page_bytes = {pool: plan.bytes_of(pool) for pool in Pool}
+        starts = place([self.capacity.pages_of(pool) * self.page_bytes[pool] for pool in Pool])
+        self._pools = dict(zip(Pool, starts, strict=True))
+        for pool, start in self._pools.items():
+            self._addresses.update((keeper, start + offset) for keeper, offset in plan.places(pool).items())
 
-        ropes = list({op.rope: None for op in plan.ops if isinstance(op, RopeStore)})
+        ropes = list({op.rope: None for op in plan.all_ops if isinstance(op, RopeStore | Index)})
         for rope, address in zip(ropes, place([rope.frequencies.nbytes for rope in ropes]), strict=True):
             self._addresses[rope] = address
             device.upload(address, np.ascontiguousarray(rope.frequencies))
@@ -52,8 +54,20 @@ class Storage:
             else:
                 ring.send(address, tensor.nbytes, tensor.read_into)
 
-    def __getitem__(self, thing: Buffer | Tensor | Heads | Rope) -> int:
+    def __getitem__(self, thing: Placed) -> int:
         return self._addresses[thing]
+
+    def row(self, buffer: Buffer, row: int) -> int:
+        return self[buffer] + 4 * row * buffer.width
+
+    def page(self, page: int, pool: Pool) -> int:
+        return self._pools[pool] + page * self.page_bytes[pool]
+
+    def three(self, biases: tuple[Tensor, ...]) -> list[int]:
+        return [*map(self.__getitem__, biases), 0, 0, 0][:3]
+
+    def rope(self, rope: Rope) -> tuple[int | float, ...]:
+        return self[rope], len(rope.frequencies), rope.adjacent, float(rope.magnitude)
 
     def norm(self, norm: object) -> tuple[int, float]:
         """A kernel's `norm` and `eps` arguments; null if this is no Norm."""
@@ -61,4 +75,4 @@ class Storage:
 
     def temporaries(self, op: Op) -> list[int]:
         """In the order of `sizes.temporaries`."""
-        return [self._temporary + start for start in sizes.offsets(sizes.temporaries(op, self._capacity))[:-1]]
+        return [self._temporary + start for start in sizes.offsets(sizes.temporaries(op, self.capacity))[:-1]]

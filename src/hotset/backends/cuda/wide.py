@@ -1,109 +1,233 @@
-"""Runs a prefill chunk on tensor cores, while absent experts stream in on a second stream."""
+"""Runs a prefill chunk on tensor cores. Absent experts arrive in batches on a second stream, or go to the pool."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import pairwise
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hotset.backends.cuda.dense_ops import Shape, dense_launches
-from hotset.backends.cuda.device import Stream
-from hotset.backends.cuda.expert_ops import wide_batch, wide_closing, wide_opening
+from hotset.backends.cuda.dense_ops import dense_launches
+from hotset.backends.cuda.device import Device, Stream
+from hotset.backends.cuda.expert_ops import RECENT_ROWS, wide_answer, wide_batch, wide_closing, wide_opening
+from hotset.backends.cuda.inputs import Shape
 from hotset.backends.cuda.launch import Launch
 from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.offload import Offload
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.slots import Slots
-from hotset.experts.hot_set import HALF_LIFE
-from hotset.experts.streaming import Batch, Schedule, schedule_streaming
-from hotset.plan.ops import Experts
+from hotset.experts.hot_set import EMPTY
+from hotset.experts.split import Rate, pool_cost, pooled_count, streams_ahead
+from hotset.experts.streaming import admit, batch_size
+from hotset.plan.ops import Experts, Op, Sample
 from hotset.plan.window import Window
 
-# A launch; or a batch of a layer's experts, with the launches that use it.
-Step = Launch | tuple[int, Batch, list[Launch]]
+Ids = NDArray[np.intp]
 
 
 class WideRunner:
-    def __init__(self, on: Residence) -> None:
+    def __init__(self, on: Residence, *, link_share: float | None) -> None:
         self._on, self._device = on, on.device
-        self._used: dict[tuple[int, int], object] = defaultdict(self._device.event)  # by part of the borrowed slots
-        self._arrived, self._link_opened, self._body_done = (self._device.event() for _ in range(3))
+        self._body_done = self._device.event()
+        self._feeder = Feeder(on, on.slots, on.offload, link_share) if on.slots and on.offload else None
 
-    def steps(self, shape: Shape, schedule: Schedule | None) -> Iterator[Step]:
-        on = self._on
-        for op in on.plan.ops:
-            if not (isinstance(op, Experts) and on.slots):
-                yield from dense_launches(op, on.storage, shape)
-                continue
-            yield from wide_opening(op, on.storage, shape.rows, on.offload)
-            batches = schedule.batches[op.layer] if schedule else []
-            for index, batch in enumerate(batches):
-                yield op.layer, batch, wide_batch(op, on.storage, shape.rows, on.slots, index)
-            if not batches:
-                yield from wide_batch(op, on.storage, shape.rows, on.slots, 0)
-            yield wide_closing(op, on.storage, shape.rows)
+    def launches(self, op: Op, shape: Shape) -> Iterator[Launch]:
+        """As they are when no expert is absent."""
+        at, slots = self._on.storage, self._on.slots
+        if isinstance(op, Experts) and slots:
+            yield from wide_opening(op, at, shape.rows, None)
+            yield from wide_batch(op, at, shape.rows, slots, slots.slot_of + 4 * op.layer * slots.experts)
+            yield wide_closing(op, at, shape.rows)
+        else:
+            yield from dense_launches(op, at, shape)
 
-    def run(self, window: Window, meter: Meter) -> None:
-        on, device = self._on, self._device
-        shape = on.shape(len(window), len(window.outputs), _runs(window))
-        on.inputs.send(window, 0)
-        meter.lap("python")
-        schedule = None
-        if on.slots:
-            schedule = schedule_streaming(on.slots.hot_set)
-            device.upload(on.slots.placements, schedule.placements)
-            on.slots.send_owners()
-            meter.lap("commit")
-
-        device.record(self._link_opened, Stream.COPY)
-        for step in self.steps(shape, schedule):
-            if isinstance(step, Launch):
-                self._launch([step])
-            elif on.slots and on.offload:
-                self._stream(on.slots, on.offload, *step)
+    def run(self, window: Window, meter: Meter, draft: bool = False) -> None:
+        on, device, feeder = self._on, self._device, self._feeder
+        shape = on.shape(len(window), len(window.outputs), _sequences(window))
+        ops: Sequence[Op] = on.draft_ops(shape) if draft else on.plan.ops
+        on.send(window, 0)
+        if feeder:
+            feeder.begin(shape.rows, meter, draft)
+        for op in ops:
+            if feeder and isinstance(op, Experts):
+                feeder.run(op)
+            else:
+                _launch(device, self.launches(op, shape))
         device.record(self._body_done)
-        self._launch(on.sampling(shape))
+        _launch(device, on.sampling(ops[-1] if isinstance(ops[-1], Sample) else None, shape))
         meter.lap("python")
+        if feeder:
+            feeder.end()
         device.await_event(self._body_done)
         meter.lap("gpu_wait")
         device.finish()
         meter.lap("sampling")
-        if on.slots and on.offload and schedule:
-            self._absorb(on.slots, on.offload, schedule, len(window), meter)
-            meter.lap("commit")
-
-    def _launch(self, launches: list[Launch]) -> None:
-        self._device.load(launch.kernel for launch in launches)
-        for launch in launches:
-            self._device.launch(launch)
-
-    def _stream(self, slots: Slots, offload: Offload, layer: int, batch: Batch, launches: list[Launch]) -> None:
-        device, blobs = self._device, offload.experts.layers[layer]
-        first, stride = slots.address(layer), slots.size_class(layer).slot_bytes
-        device.order_after(self._used[batch.part], Stream.COPY)
-        for expert, slot in zip(batch.experts, batch.slots, strict=True):
-            blob = blobs[expert * stride : (expert + 1) * stride]
-            if offload.staged(layer):
-                self._on.ring.send_array(first + slot * stride, blob)
-            else:
-                device.upload(first + slot * stride, blob, Stream.COPY)
-        device.record(self._arrived, Stream.COPY)
-        device.order_after(self._arrived)
-        self._launch(launches)
-        device.record(self._used[batch.part])
-
-    def _absorb(self, slots: Slots, offload: Offload, schedule: Schedule, rows: int, meter: Meter) -> None:
-        recent = offload.uses[..., 1].ravel()
-        slots.hot_set.observe(np.repeat(np.arange(len(recent)), recent), min(rows, HALF_LIFE))
-        used = offload.uses[..., 0] > 0
-        meter.count(expert_uses=int(used.sum()), expert_hits=int(used.sum()))
-        for layer, batches in enumerate(schedule.batches):
-            streamed = [expert for batch in batches for expert in batch.experts]
-            meter.count(expert_hits=-int(used[layer, streamed].sum()))
-            meter.count(link_bytes=len(streamed) * slots.size_class(layer).slot_bytes)
-        meter.count(link_seconds=self._device.seconds_between(self._link_opened, self._arrived))
 
 
-def _runs(window: Window) -> tuple[range, ...]:
+@dataclass
+class Batch:
+    """Experts of one layer that the card computes together."""
+
+    table: NDArray[np.int32]  # pinned: each expert's slot, or EMPTY if it is not of this batch
+    sending: object
+    arrived: object
+    used: object
+    nbytes: int = 0  # that cross the link
+    opens: tuple[int, NDArray[np.bool_]] | None = None  # a layer not yet learnt from, and its residents
+
+
+class Feeder:
+    """Two batches are under way at a time: the link brings one while the card computes the other.
+
+    A long chunk uses nearly every expert, so all are sent ahead of the routing, and the link never waits for attention.
+    A short one waits for each layer's routing, sends only what it needs, and leaves the least used to the pool.
+    """
+
+    def __init__(self, on: Residence, slots: Slots, offload: Offload, link_share: float | None) -> None:
+        self._at, self._device, self._slots, self._offload = on.storage, on.device, slots, offload
+        tables = on.device.allocate_mapped(4 * 3 * slots.experts).array.view(np.int32).reshape(3, -1)
+        event = on.device.event
+        self._batches = cycle([Batch(table, event(), event(), event()) for table in tables[:2]])
+        self._pooled_table, self._table = tables[2], on.device.allocate(4 * slots.experts)
+        self._flying: deque[Batch] = deque()
+        self._routed = event()
+        self._link, self._pool, self._fixed_share = Rate(), Rate(), link_share
+        self._rows, self._meter, self._ahead = 0, Meter(), False
+
+    def begin(self, rows: int, meter: Meter, draft: bool) -> None:
+        slots = self._slots
+        self._rows, self._meter = rows, meter
+        self._ahead = not draft and streams_ahead(rows, slots.top_k / slots.experts)
+        slots.hot_set.observe(np.empty(0, np.intp), 0 if draft else min(rows, RECENT_ROWS))
+
+    def run(self, op: Experts) -> None:
+        device, at, rows = self._device, self._at, self._rows
+        _launch(device, wide_opening(op, at, rows, self._offload))
+        table = self._slots.hot_set.slot_table()[op.layer]
+        wanted, pooled = np.flatnonzero(table == EMPTY), np.empty(0, np.intp)
+        if not self._ahead:
+            device.record(self._routed)
+            self._await(self._routed)
+            self._retire(0)
+            counts = self._learn(op.layer, table != EMPTY)
+            table[counts == 0] = EMPTY
+            wanted, pooled = self._split(op, counts, wanted[counts[wanted] > 0])
+        compute = self._fetch_inputs(op, pooled) if len(pooled) else None
+
+        for index, batch in enumerate(self._bring(op, table, wanted)):
+            if index == 0 and self._ahead:
+                batch.opens = op.layer, table != EMPTY
+            if index == 1 and compute:  # the next batch would have to wait
+                compute()
+                compute = None
+        if compute:
+            compute()
+        if len(pooled):
+            self._pooled_table[:] = 0
+            self._pooled_table[pooled] = EMPTY
+            device.upload(self._table, self._pooled_table)
+            device.upload(wide_answer(op, at), self._offload.wide_rows[1, :rows])
+        _launch(device, [wide_closing(op, at, rows, self._table if len(pooled) else 0)])
+
+    def end(self) -> None:
+        self._retire(0)
+        self._slots.send_owners()
+        self._slots.publish()
+        self._meter.lap("commit")
+
+    def _bring(self, op: Experts, residents: NDArray[np.int32], wanted: Ids) -> Iterator[Batch]:
+        """Queues the layer's batches, of which the first includes its residents, and gives each once it is queued."""
+        device, slots = self._device, self._slots
+        size_class = slots.size_class(op.layer)
+        size, table = batch_size(len(wanted), size_class), residents
+        while True:
+            self._retire(1)
+            busy = np.concatenate([table, *(other.table for other in self._flying)])
+            taken = admit(slots.hot_set, size_class, op.layer, wanted[:size], busy, self._ahead)
+            if len(wanted) and not len(taken) and self._flying:
+                self._retire(0)
+                continue
+            arriving, wanted = np.split(wanted, [len(taken)])
+            self._meter.lap("commit")
+
+            batch = next(self._batches)
+            batch.table[:], batch.nbytes, batch.opens = table, len(taken) * size_class.slot_bytes, None
+            batch.table[arriving] = taken
+            device.record(batch.sending, Stream.COPY)
+            for expert, slot in zip(arriving.tolist(), taken.tolist(), strict=True):
+                self._offload.send(op.layer, expert, slots.address(op.layer, slot))
+            device.record(batch.arrived, Stream.COPY)
+            device.upload(self._table, batch.table)
+            device.order_after(batch.arrived)
+            _launch(device, wide_batch(op, self._at, self._rows, slots, self._table))
+            device.record(batch.used)
+            self._flying.append(batch)
+            yield batch
+            if not len(wanted):
+                return
+            table = np.full_like(table, EMPTY)
+
+    def _retire(self, most: int) -> None:
+        """Waits until no more than `most` batches are under way."""
+        self._meter.lap("python")
+        while len(self._flying) > most:
+            batch = self._flying.popleft()
+            self._await(batch.used)
+            if batch.opens:
+                self._learn(*batch.opens)
+            seconds = self._device.seconds_between(batch.sending, batch.arrived)
+            self._link.observe(batch.nbytes, seconds)
+            self._meter.count(link_bytes=batch.nbytes, link_seconds=seconds)
+
+    def _await(self, event: object) -> None:
+        self._meter.lap("python")
+        self._device.await_event(event)
+        self._meter.lap("gpu_wait")
+
+    def _learn(self, layer: int, resident: NDArray[np.bool_]) -> NDArray[np.int32]:
+        """Returns how many rows chose each expert."""
+        counts, recent = self._offload.uses[layer].T
+        self._slots.hot_set.observe(layer * len(recent) + np.repeat(np.arange(len(recent)), recent), 0)
+        self._meter.count(expert_uses=int((counts > 0).sum()), expert_hits=int((counts[resident] > 0).sum()))
+        return np.asarray(counts)
+
+    def _split(self, op: Experts, counts: NDArray[np.int32], absent: Ids) -> tuple[Ids, Ids]:
+        """Those for the link, and those for the pool."""
+        absent = absent[np.argsort(counts[absent], kind="stable")]
+        if self._rows > self._offload.wide_rows.shape[1]:
+            count = 0
+        elif self._fixed_share is None:
+            count = pooled_count(counts[absent], self._link.value, self._pool.value)
+        else:
+            count = round((1 - self._fixed_share) * len(absent))
+        return absent[count:], absent[:count]
+
+    def _fetch_inputs(self, op: Experts, pooled: Ids) -> Callable[[], None]:
+        """While the card is idle. Returns what computes the pool's share."""
+        offload, rows = self._offload, self._rows
+        x, answer = offload.wide_rows[:, :rows]
+        ids, weights = np.empty((rows, op.ids.width), np.int32), np.empty((rows, op.ids.width), np.float32)
+        for array, buffer in ((x, op.source), (ids, op.ids), (weights, op.weights)):
+            self._device.download(array, self._at[buffer])
+
+        def compute() -> None:
+            stride, counts = self._slots.size_class(op.layer).slot_bytes, offload.uses[op.layer, pooled, 0]
+            ids[~np.isin(ids, pooled, kind="table")], answer[:] = -1, 0
+            self._meter.lap("python")
+            offload.experts.native.run(op.layer, x, ids, weights, 1.0, answer)
+            self._pool.observe(stride * float(pool_cost(counts).sum()), self._meter.lap("expert_pool"))
+            self._meter.count(pool_bytes=stride * len(pooled))
+
+        return compute
+
+
+def _launch(device: Device, launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        device.load([launch.kernel])
+        device.launch(launch)
+
+
+def _sequences(window: Window) -> tuple[range, ...]:
     breaks = (np.diff(window.first_page) != 0) | (np.diff(window.positions) != 1)
     return tuple(range(*ends) for ends in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(window)]))

@@ -1,56 +1,77 @@
-// The Attend op, on tensor cores and with no shared memory. Defines: HEAD.
+// The Attend op, on tensor cores and with no shared memory. Defines: those of kv.cuh and sight.cuh.
 //
-// A run is `run_rows` adjacent rows of one sequence. Its (row, query head) items that share a KV head are cut into
-// tiles of 16, and a warp takes one tile over pages split, split + splits, ... So the order of sums depends on
-// positions alone. Grid: (tiles / warps a block, splits * KV heads, runs). With one split the result goes to `target`;
-// otherwise each split leaves HEAD sums, its largest score and its weight in `partials`, for merge_splits.
+// A run is `run_rows` adjacent rows of one sequence, and just one in a sparse layer. Its (row, query head) items that
+// share a KV head are cut into tiles of 16. A warp takes one tile, over every splits-th stretch of PAGE tokens, so the
+// order of sums depends on positions alone. Grid: (tiles / warps a block, splits * KV heads, runs). With one split the
+// result goes to `target`; otherwise each leaves HEAD sums, its largest score and its weight for merge_splits.
 #include "kv.cuh"
+#include "sight.cuh"
+
+// Four neighbouring tokens, which always share a page.
+struct Quad {
+  KvHead kv;
+  int token;
+};
 
 KERNEL(128)
-attend(const float* qkv, float* target, float* partials, int queries, int kv_heads, const int* positions,
-       const int* first_page, const int* pages, u8* store, u64 page_bytes, float scale, int run_rows, int splits) {
-  await_turn();
+attend(const float* qkv, float* target, float* partials, int queries, int query_stride, int kv_heads,
+       const int* positions, const int* first_page, const int* pages, u8* store, u64 page_bytes, float scale,
+       int run_rows, int splits, int reach, const int* blocks, const float* sinks) {
   constexpr int STEPS = HEAD / 32;
   constexpr float NOTHING = -3e38f;
-  int share = queries / kv_heads, items = run_rows * share, kv_head = blockIdx.y % kv_heads,
-      split = blockIdx.y / kv_heads;
+  int share = queries / kv_heads, items = run_rows * share;
+  int kv_head = blockIdx.y % kv_heads, split = blockIdx.y / kv_heads;
   // The last tiles have the most pages, so they start first.
   int tile = (gridDim.x - 1 - blockIdx.x) * (blockDim.x / 32) + warp_id(), first_row = blockIdx.z * run_rows;
-  if (16 * tile >= items) return;
-  int g = lane_id() / 4, t = lane_id() % 4;
-  int start = positions[first_row], last_page = (start + min(16 * tile + 15, items - 1) / share) / PAGE;
-  if (split > last_page) return;
-  pages += first_page[first_row];
+  int g = lane_id() / 4, t = lane_id() % 4, start = peek(positions + first_row);
+  Sight sight(start + min(16 * tile + 15, items - 1) / share, reach);
+  int earliest = Sight(start + 16 * tile / share, reach).first / PAGE, last_stretch = sight.last / PAGE;
+  int stretch = earliest + (split + splits - earliest % splits) % splits;
+  bool idle = 16 * tile >= items || stretch > last_stretch;
+  pages += peek(first_page + first_row);
+  blocks += u64(first_row) * reach;
+  auto warm = [&](int which) {
+    if (BLOCK == 0 && splits > 1 && which <= last_stretch)
+      KvHead(store, page_bytes, pages[which], kv_head).prefetch_all();
+  };
+  if (!idle) warm(stretch);
+  await_turn();
+  if (idle) return;
 
   int row[2], head[2];  // of items g and g + 8
+  auto query = [&](int h) {
+    return qkv + u64(row[h]) * (queries * query_stride + 2 * kv_heads * HEAD) + head[h] * query_stride;
+  };
   uint4 q[2][STEPS];
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     int item = min(16 * tile + 8 * h + g, items - 1);
     row[h] = first_row + item / share, head[h] = kv_head * share + item % share;
-    const float* x = qkv + (u64(row[h]) * (queries + 2 * kv_heads) + head[h]) * HEAD + 8 * t;
     auto pack = [](float low, float high) { return pack_halves(clamp_to_half(low), clamp_to_half(high)); };
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
-      float4 a = load4(x + 32 * s), b = load4(x + 32 * s + 4);
+      float4 a = load4(query(h) + 32 * s + 8 * t), b = load4(query(h) + 32 * s + 8 * t + 4);
       q[h][s] = {pack(a.x, a.y), pack(a.z, a.w), pack(b.x, b.y), pack(b.z, b.w)};
     }
   }
 
-  scale *= 1.44269504f;  // scores are in powers of two
+  scale *= LOG2_E;
   float sums[HEAD / 8][4] = {}, top[2] = {NOTHING, NOTHING}, weight[2] = {};
-  for (int page = split; page <= last_page; page += splits) {
-    const u16* keys = page_keys(store, page_bytes, pages[page], kv_head);
-    const u16* values = keys + PAGE * HEAD;
-    if (splits > 1)
-      for (int i = 32 * lane_id(); i < PAGE * HEAD; i += 32 * 32) prefetch(values + i);
+  for (; stretch <= last_stretch; stretch += splits) {
+    warm(stretch + splits);
+    auto quad = [&](int index) {
+      if constexpr (BLOCK == 0) return Quad{{store, page_bytes, pages[stretch], kv_head}, 4 * index};
+      int position = sight.position_of(min(stretch * PAGE + 4 * index, sight.last & ~3), blocks);
+      return Quad{{store, page_bytes, pages[position / PAGE], kv_head}, position % PAGE};
+    };
     // Keys are dealt out so that lane t ends up with the scores of tokens 8t to 8t + 7, which are one word of values.
+    const Quad keys[2] = {quad(g / 2 * 2), quad(g / 2 * 2 + 1)}, values[2] = {quad(2 * t), quad(2 * t + 1)};
     float scores[4][4] = {};
 #pragma unroll
     for (int j = 0; j < 4; ++j)
 #pragma unroll
       for (int s = 0; s < STEPS; ++s) {
-        uint4 k = *reinterpret_cast<const uint4*>(keys + (g / 2 * 8 + 2 * j + g % 2) * HEAD + 32 * s + 8 * t);
+        uint4 k = keys[j / 2].kv.eight_of_key(keys[j / 2].token + j % 2 * 2 + g % 2, 32 * s + 8 * t);
         mma(scores[j], q[0][s].x, q[1][s].x, q[0][s].y, q[1][s].y, k.x, k.y);
         mma(scores[j], q[0][s].z, q[1][s].z, q[0][s].w, q[1][s].w, k.z, k.w);
       }
@@ -58,11 +79,12 @@ attend(const float* qkv, float* target, float* partials, int queries, int kv_hea
     u32 p[2][4];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      int visible = start + row[h] - first_row + 1 - page * PAGE - 8 * t;
+      Sight own(start + row[h] - first_row, reach);
+      int from = own.first - stretch * PAGE - 8 * t, to = own.last - stretch * PAGE - 8 * t;
       float best = top[h], score[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        score[i] = i < visible ? scores[i / 2][2 * h + i % 2] * scale : minus_infinity();
+        score[i] = i >= from && i <= to ? scores[i / 2][2 * h + i % 2] * scale : minus_infinity();
         best = fmaxf(best, score[i]);
       }
       best = across_lanes<4>(best, Max());
@@ -79,10 +101,17 @@ attend(const float* qkv, float* target, float* partials, int queries, int kv_hea
       for (int n = 0; n < HEAD / 8; ++n) sums[n][2 * h] *= fade, sums[n][2 * h + 1] *= fade;
     }
 
-    // Tokens past the end weigh 0, and what is stored there is always finite.
+    // Tokens out of sight weigh 0, and what is stored there is always finite.
 #pragma unroll
     for (int n = 0; n < HEAD / 8; ++n) {
-      uint4 v = *reinterpret_cast<const uint4*>(values + (8 * n + g) * PAGE + 8 * t);
+      uint4 v;
+      if constexpr (BLOCK == 0 && !QUANTISED) {
+        v = values[0].kv.cell<uint4>(KV_CELLS + (8 * n + g) * PAGE + 8 * t);
+      } else {
+        uint2 low = values[0].kv.four_of_value(values[0].token, 8 * n + g);
+        uint2 high = values[1].kv.four_of_value(values[1].token, 8 * n + g);
+        v = {low.x, low.y, high.x, high.y};
+      }
       mma(sums[n], p[0][0], p[1][0], p[0][1], p[1][1], v.x, v.y);
       mma(sums[n], p[0][2], p[1][2], p[0][3], p[1][3], v.z, v.w);
     }
@@ -94,10 +123,14 @@ attend(const float* qkv, float* target, float* partials, int queries, int kv_hea
     if (16 * tile + 8 * h + g >= items) continue;
     u64 index = u64(row[h]) * queries + head[h];
     float* out = splits == 1 ? target + index * HEAD : partials + (index * splits + split) * (HEAD + 4);
-    float factor = splits == 1 ? 1.0f / total : 1.0f;
+    float factor = splits == 1 ? 1.0f / with_sink(total, top[h], sinks, head[h]) : 1.0f;
 #pragma unroll
-    for (int n = 0; n < HEAD / 8; ++n)
-      *reinterpret_cast<float2*>(out + 8 * n + 2 * t) = {sums[n][2 * h] * factor, sums[n][2 * h + 1] * factor};
+    for (int n = 0; n < HEAD / 8; ++n) {
+      int i = 8 * n + 2 * t;
+      float2 v = {sums[n][2 * h] * factor, sums[n][2 * h + 1] * factor};
+      if (splits == 1) v = {gated(v.x, query(h), query_stride, i), gated(v.y, query(h), query_stride, i + 1)};
+      *reinterpret_cast<float2*>(out + i) = v;
+    }
     if (splits > 1 && t == 0) out[HEAD] = top[h], out[HEAD + 1] = total;
   }
 }

@@ -20,11 +20,7 @@ struct Jobs {
   Job jobs[MAX_PAIRS];
 };
 
-// Wide windows: where an expert lies, and in which of its layer's batches it is there.
-struct Placement {
-  int slot, batch;
-};
-
+// Wide windows: up to TILE_ROWS pairs that chose one expert.
 constexpr int TILE_ROWS = 64;
 
 struct Tile {

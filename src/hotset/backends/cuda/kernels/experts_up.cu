@@ -29,8 +29,8 @@ DEVICE void pull(const Jobs* jobs, const u8* host, int staging, u8* slots, u64 s
 
 KERNEL(MATVEC_THREADS)
 experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 down_offset, int height,
-           const float* source, int top_k, float* inner, int pull_blocks, const u8* host, int staging,
-           const u32* round_number, Mail* mail, u32* voided, u64 patience_ns) {
+           const float* gate_bias, const float* up_bias, const float* source, int top_k, float* inner, int pull_blocks,
+           const u8* host, int staging, const u32* round_number, Mail* mail, u32* voided, u64 patience_ns) {
   using Gate = MatVec<GATE, WIDTH, BATCH, SPAN, AS_IS>;
   using Up = MatVec<UP, WIDTH, BATCH, SPAN, AS_IS>;
   __shared__ uint4 shared[larger<Gate::SHARED_BYTES, Up::SHARED_BYTES> / 16];
@@ -52,7 +52,10 @@ experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 
   if (index >= (phase ? jobs->pulls : jobs->hits)) return;
   const Job& job = jobs->jobs[phase ? jobs->hits + index : index];
   auto input = [&](int r) { return source + (BATCH == 1 ? 0 : job.pairs[r] / top_k) * WIDTH; };
-  auto output = [&](int r, int column, float value) { inner[(2 * job.pairs[r] + is_up) * height + column] = value; };
+  auto output = [&](int r, int column, float value) {
+    if (gate_bias) value += (is_up ? up_bias : gate_bias)[job.expert * height + column];
+    inner[(2 * job.pairs[r] + is_up) * height + column] = value;
+  };
   auto run = [&](auto product) {
     product.run(reinterpret_cast<u8*>(shared), slots + job.slot * slot_bytes + (is_up ? up_offset : 0), height,
                 block % blocks, job.count, nullptr, 0.0f, input, output);

@@ -52,8 +52,8 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #endif
 }
 
-// From sm_90 on, a graph's kernel starts while the one before it runs. Every thread calls this before it exits or
-// touches anything that earlier kernels write or read. The next kernel may then start in turn.
+// From sm_90 on, a graph's kernel starts while the one before it runs. Every thread calls this before it exits,
+// writes anything, or reads what that kernel writes. Only then may the next start, so all earlier ones have ended.
 DEVICE void await_turn() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");

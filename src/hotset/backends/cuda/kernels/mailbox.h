@@ -12,7 +12,7 @@ constexpr int MAX_PAIRS = MAX_NARROW * MAX_CHOICES;
 // The low bits of Mail::asked say what the card wants; it waits for nothing else.
 constexpr unsigned WANTS_POOL = 1, WANTS_STAGING = 2, WANT_BITS = 2;
 
-// One for each expert layer.
+// One for each expert layer. An MTP layer, which is the last, has one for each step of a chain.
 struct alignas(128) Mail {
   unsigned asked;                      // card: round << WANT_BITS | wants
   int hits, pulls, pooled;             // distinct experts of each kind

@@ -10,16 +10,17 @@ DEVICE int swizzle(int row, int group, int part) { return part ^ ((row >> 1 & 1)
 
 KERNEL(256)
 matmul(const u8* matrix, int height, int width, const uint4* halves, const float* factors, int rows, float* target,
-       int stride, float scale, int accumulate, const Tile* tiles, const int* order, int share,
-       const Placement* placements, int batch, u64 slot_bytes) {
+       int stride, float scale, int accumulate, const float* bias, const float* row_scales, const Tile* tiles,
+       const int* order, int share, const int* slot_of, u64 slot_bytes) {
   __shared__ uint4 weights[2][128][4], inputs[2][TILE_ROWS][4];  // [group][row][part]
   __shared__ int pairs[TILE_ROWS];
 
   int first = blockIdx.y * TILE_ROWS, count = min(TILE_ROWS, rows - first);
   if (tiles) {
     Tile tile = tiles[blockIdx.y];
-    if (tile.count == 0 || placements[tile.expert].batch != batch) return;
-    matrix += placements[tile.expert].slot * slot_bytes;
+    if (tile.count == 0 || slot_of[tile.expert] < 0) return;
+    matrix += slot_of[tile.expert] * slot_bytes;
+    if (bias) bias += tile.expert * height;
     first = tile.first, count = tile.count;
   }
   if (threadIdx.x < TILE_ROWS) {
@@ -75,13 +76,14 @@ matmul(const u8* matrix, int height, int width, const uint4* halves, const float
   for (int i = 0; i < 4; ++i) {
     if (top + 8 * i + g >= count) continue;
     int pair = pairs[top + 8 * i + g];
-    float factor = factors[pair / share] * scale;
+    float factor = factors[pair / share], row_scale = row_scales ? scale * row_scales[pair] : scale;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       int column = blockIdx.x * 128 + left + j / 2 * 8 + 2 * t + j % 2;
       if (column >= height) continue;
-      float &cell = target[u64(pair) * stride + column], sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-      cell = accumulate ? fmaf(sum, factor, cell) : sum * factor;
+      float& cell = target[u64(pair) * stride + column];
+      float sum = fmaf(sums[i / 2][j / 2][i % 2 * 2 + j % 2], factor, bias ? bias[column] : 0.0f);
+      cell = accumulate ? fmaf(sum, row_scale, cell) : sum * row_scale;
     }
   }
 }

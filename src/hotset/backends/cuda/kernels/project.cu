@@ -7,7 +7,8 @@ using Part = MatVec<F, WIDTH, BATCH, SPAN, BEFORE, F::quantised && !FLOAT_ONLY>;
 
 KERNEL(MATVEC_THREADS)
 project(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, int height1, int height2,
-        const float* source, float* target, int rows, const float* norm, float eps, float scale, int accumulate) {
+        const float* bias0, const float* bias1, const float* bias2, const float* source, int source_width,
+        float* target, int rows, const float* norm, float eps, float scale, int accumulate, const float* row_scales) {
   constexpr int BYTES =
       larger<Part<FORMAT0>::SHARED_BYTES, larger<Part<FORMAT1>::SHARED_BYTES, Part<FORMAT2>::SHARED_BYTES>>;
   __shared__ uint4 shared[BYTES / 16];
@@ -16,12 +17,15 @@ project(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, in
   int part = (block >= blocks0) + (block >= blocks0 + blocks1);
   block -= part == 0 ? 0 : part == 1 ? blocks0 : blocks0 + blocks1;
   target += part == 0 ? 0 : part == 1 ? height0 : height0 + height1;
+  const float* bias = part == 0 ? bias0 : part == 1 ? bias1 : bias2;
 
   int first = blockIdx.y * BATCH, stride = height0 + height1 + height2;
-  auto input = [&](int r) { return source + u64(first + r) * (BEFORE == SWIGLU ? 2 * WIDTH : WIDTH); };
+  auto input = [&](int r) { return source + u64(first + r) * source_width; };
   auto output = [&](int r, int column, float value) {
     float& cell = target[u64(first + r) * stride + column];
-    cell = accumulate ? fmaf(value, scale, cell) : value * scale;
+    float factor = row_scales ? scale * row_scales[first + r] : scale;
+    if (bias) value += bias[column];
+    cell = accumulate ? fmaf(value, factor, cell) : value * factor;
   };
   auto run = [&](auto product) {
     product.run(reinterpret_cast<u8*>(shared),

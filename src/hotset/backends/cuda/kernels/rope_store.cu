@@ -1,53 +1,30 @@
-// The RopeStore op. A warp takes one head of [q | k | v]. Grid: (heads / 4, rows). Defines: HEAD.
+// The RopeStore op. A warp takes one head of [q | k | v]. Grid: (heads / 4, rows). Defines: those of kv.cuh.
 #include "kv.cuh"
+#include "rope.cuh"
 
 KERNEL(128)
-rope_store(float* qkv, int queries, int kv_heads, const int* positions, const int* first_page, const int* pages,
-           u8* store, u64 page_bytes, const float* frequencies, int rotated, int adjacent, float magnitude,
-           const float* query_norm, float query_eps, const float* key_norm, float key_eps) {
+rope_store(float* qkv, int queries, int query_stride, int kv_heads, const int* positions, const int* first_page,
+           const int* pages, u8* store, u64 page_bytes, const float* frequencies, int pairs, int adjacent,
+           float magnitude, const float* query_norm, float query_eps, const float* key_norm, float key_eps) {
+  __shared__ float keys[4][HEAD];
+  int head = blockIdx.x * 4 + warp_id(), row = blockIdx.y, position = peek(positions + row);
+  int page = pages[peek(first_page + row) + position / PAGE];
   await_turn();
-  int head = blockIdx.x * 4 + warp_id(), heads = queries + 2 * kv_heads, row = blockIdx.y;
-  if (head >= heads) return;
-  float* x = qkv + (u64(row) * heads + head) * HEAD;
-  int position = positions[row], token = position % PAGE;
-  bool is_query = head < queries;
-  u16* keys = nullptr;
-  if (!is_query)
-    keys = page_keys(store, page_bytes, pages[first_page[row] + position / PAGE], (head - queries) % kv_heads);
-  if (head >= queries + kv_heads) {
-    for (int i = lane_id(); i < HEAD; i += 32)
-      keys[PAGE * HEAD + i * PAGE + token] = pack_halves(clamp_to_half(x[i]), 0);
-    return;
+  Rope rope{frequencies, pairs, adjacent, magnitude};
+  float* x = qkv + u64(row) * (queries * query_stride + 2 * kv_heads * HEAD);
+  if (head < queries) {
+    x += head * query_stride;
+    return norm_and_rotate<HEAD>(x, x, position, rope, query_norm, query_eps);
   }
-
-  const float* norm = is_query ? query_norm : key_norm;
-  float factor = 1.0f;
-  if (norm) {
-    float squares = 0.0f;
-    for (int i = lane_id(); i < HEAD; i += 32) squares = fmaf(x[i], x[i], squares);
-    factor = inverse_rms(across_lanes(squares, Sum()), HEAD, is_query ? query_eps : key_eps);
-    __syncwarp();  // every lane has read x before any rewrites it
-  }
+  head -= queries;
+  if (head >= 2 * kv_heads) return;
+  x += queries * query_stride + head * HEAD;
+  bool is_key = head < kv_heads;
+  if (is_key) norm_and_rotate<HEAD>(x, keys[warp_id()], position, rope, key_norm, key_eps);
+  KvHead kv(store, page_bytes, page, head % kv_heads);
+  float mine[HEAD / 32];
 #pragma unroll
-  for (int base = 0; base < HEAD / 2; base += 32) {
-    int pair = base + lane_id();
-    if (pair >= HEAD / 2) break;
-    bool apart = pair < rotated && !adjacent;
-    int i = apart ? pair : 2 * pair, j = apart ? pair + rotated : i + 1;
-    float a = x[i], b = x[j];
-    if (norm) a *= factor * norm[i], b *= factor * norm[j];
-    if (pair < rotated) {
-      float sine, cosine;
-      sincosf(position * frequencies[pair], &sine, &cosine);
-      float turned = fmaf(a, cosine, -b * sine) * magnitude;
-      b = fmaf(a, sine, b * cosine) * magnitude;
-      a = turned;
-    }
-    if (is_query) {
-      x[i] = a, x[j] = b;
-    } else {
-      u32 both = pack_halves(clamp_to_half(a), clamp_to_half(b));
-      keys[token * HEAD + i] = both, keys[token * HEAD + j] = both >> 16;
-    }
-  }
+  for (int n = 0; n < HEAD / 32; ++n) mine[n] = is_key ? keys[warp_id()][32 * n + lane_id()] : x[32 * n + lane_id()];
+#pragma unroll
+  for (int n = 0; n < HEAD / 32; ++n) kv.store(is_key, position % PAGE, 32 * n, mine[n]);
 }

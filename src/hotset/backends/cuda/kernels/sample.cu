@@ -1,20 +1,9 @@
 // The Sample op, as reference_sampling.py defines it. Grid: outputs.
 // Sums are of integers, so that the result does not depend on the order in which threads list the candidates.
-#include "common.cuh"
+#include "draws.cuh"
 
 constexpr int THREADS = 1024;
 constexpr float REACH = 20.0f;  // noise cannot lift a token that is further than this below the best
-
-struct Draw {
-  u64 seed;
-  float temperature, top_p, min_p;
-  int top_k, first_edit, edits, mask, position;
-};
-
-struct Edit {
-  int token;
-  float penalty, bias;
-};
 
 struct Candidate {
   float score;  // (logit - best) / temperature
@@ -58,11 +47,13 @@ DEVICE u32 floor_for(const Candidate* candidates, int count, u64 goal, Measure m
 // `extras` holds the word offsets, from itself, of the window's edits and masks.
 KERNEL(THREADS)
 sample(const float* logits, int vocabulary, const Draw* draws, const int* extras, float* edited, Candidate* candidates,
-       int* tokens, int* host_tokens) {
+       int* tokens, int* host_tokens, float* chances, float* host_chances) {
   __shared__ int count;
+  await_turn();
   Draw draw = draws[blockIdx.x];
   u64 offset = u64(blockIdx.x) * vocabulary;
   logits += offset, edited += offset, candidates += offset;
+  const float* plain = logits;
   if (threadIdx.x == 0) count = 0;
 
   if (draw.edits > 0 || draw.mask >= 0) {
@@ -116,4 +107,12 @@ sample(const float* logits, int vocabulary, const Draw* draws, const int* extras
     token = best_token(mine);
   }
   if (threadIdx.x == 0) tokens[blockIdx.x] = host_tokens[blockIdx.x] = token;
+
+  if (chances) {
+    float total = 0.0f, own = plain[token];  // a sum that overflows gives a chance of 0, as it should
+#pragma unroll 16
+    for (int t = threadIdx.x; t < vocabulary; t += THREADS) total += expf(plain[t] - own);
+    total = across_block<THREADS>(total, Sum());
+    if (threadIdx.x == 0) chances[blockIdx.x] = host_chances[blockIdx.x] = fmaxf(1.0f / total, 0.0f);
+  }
 }

@@ -1,13 +1,13 @@
 // Makes a wide window's inputs ready for tensor cores: each row as f16, scaled into range, and the factor that undoes
 // that. Grid: rows. Defines: BEFORE.
-#include "experts.cuh"
+#include "common.cuh"
 
 KERNEL(256)
-to_halves(const float* source, u32* halves, float* factors, int width, const float* norm, float eps, const int* ids,
-          const Placement* placements, int batch) {
+to_halves(const float* source, int source_width, u32* halves, float* factors, int width, const float* norm, float eps,
+          const int* ids, const int* slot_of) {
   // With `ids`, rows are (row, choice) pairs, and only those of this batch's experts are ready.
-  if (ids && (ids[blockIdx.x] < 0 || placements[ids[blockIdx.x]].batch != batch)) return;
-  const float* row = source + u64(blockIdx.x) * (BEFORE == SWIGLU ? 2 * width : width);
+  if (ids && (ids[blockIdx.x] < 0 || slot_of[ids[blockIdx.x]] < 0)) return;
+  const float* row = source + u64(blockIdx.x) * source_width;
   float top = 0.0f, squares = 0.0f, unused = 0.0f;
   for (int k = 4 * threadIdx.x; k < width; k += 4 * 256)
     top = fmaxf(top, largest(load_input<BEFORE>(row, k, width, norm, squares)));

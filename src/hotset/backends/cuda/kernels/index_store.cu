@@ -1,0 +1,33 @@
+// The first part of the Index op. A warp takes one head of [q | k]. Grid: (heads, rows). Defines: those of index.cuh.
+// Launched twice: once to rotate the queries and store the keys, and then with `pooling`, for the blocks that end here.
+#include "index.cuh"
+#include "rope.cuh"
+
+KERNEL(32)
+index_store(float* source, int queries, int pooling, const int* positions, const int* first_page, const int* pages,
+            u8* store, u64 page_bytes, const float* frequencies, int pairs, int adjacent, float magnitude,
+            const float* norm, float eps) {
+  __shared__ float mean[WIDTH];
+  await_turn();
+  int head = blockIdx.x, row = blockIdx.y, position = positions[row];
+  pages += first_page[row];
+  Rope rope{frequencies, pairs, adjacent, magnitude};
+  auto keep = [](u16* key, const float* values) {
+    for (int i = lane_id(); i < WIDTH; i += 32) key[i] = pack_halves(clamp_to_half(values[i]), 0);
+  };
+  if (!pooling) {
+    float* x = source + (u64(row) * (queries + 1) + head) * WIDTH;
+    if (head < queries) return norm_and_rotate<WIDTH>(x, x, position, rope, norm, eps);
+    return keep(token_key(store, page_bytes, pages, position), x);
+  }
+  if ((position + 1) % BLOCK) return;
+  const u16* keys = token_key(store, page_bytes, pages, position + 1 - BLOCK);
+  for (int i = lane_id(); i < WIDTH; i += 32) {
+    float sum = 0.0f;
+    for (int token = 0; token < BLOCK; ++token) sum += half_to_float(keys[token * WIDTH + i]);
+    mean[i] = sum / BLOCK;
+  }
+  __syncwarp();
+  norm_and_rotate<WIDTH>(mean, mean, position + 1 - BLOCK, rope, norm, eps);
+  keep(block_key(store, page_bytes, pages, position / BLOCK), mean);
+}

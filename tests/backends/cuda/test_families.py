@@ -1,0 +1,103 @@
+"""The families with sliding, recurrent and sparse layers on a card that holds a part of their experts."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from hotset.backends.reference import ReferenceBackend
+from hotset.models import load_model
+from hotset.plan.ops import Pool
+from hotset.plan.window import RUN
+from hotset.weights.gguf import ModelFile
+from support.cards import open_cuda
+from support.logits import capacity_for, row_errors, sequence_window
+from support.shapes import LATER_FAMILIES, RECURRENT, WITH_MTP
+from support.tiny import write_tiny
+
+FLOAT_ERROR = 3e-3
+TOKENS = np.random.default_rng(0).integers(0, 320, 100).tolist()  # past the window and the indexer's budget
+WIDTHS = [1, 3, 60, 1, 4, 24, 1]
+
+
+@pytest.fixture(scope="module")
+def plan_of(tmp_path_factory):
+    def make(family, kv="f16"):
+        mtp, path = family in WITH_MTP, tmp_path_factory.mktemp("families") / "tiny.gguf"
+        write_tiny(path, family, mtp=mtp, hidden=128, width=128, heads=2, kv_heads=1, delta_keys=1, delta_values=2)
+        return load_model(ModelFile.open(path), kv=kv, mtp=mtp).plan
+
+    return make
+
+
+def windows(plan, widths, **options):
+    starts = np.cumsum([0, *widths]).tolist()
+    for step, (start, width) in enumerate(zip(starts, widths, strict=False)):
+        source = 1 - step % 2 if step else -1
+        yield sequence_window(plan, TOKENS, start, start + width, source=source, target=step % 2, **options)
+
+
+def on_both(kind, plan, work, **options):
+    """What `work(backend)` gives on the card, and on the reference."""
+    capacity = capacity_for(plan, 128, 64, states=4)
+    with closing(open_cuda(kind, plan, capacity, cached=0.3, **options)) as backend:
+        return work(backend), work(ReferenceBackend(plan, capacity))
+
+
+def logits_of(backend, plan, window):
+    backend.run(window)
+    return backend.read(plan.sample.logits, len(window.outputs))
+
+
+def assert_close(got, wanted, limit=FLOAT_ERROR):
+    """f16 tips a near tie in a router or an indexer now and then, which moves that row by far more."""
+    errors = row_errors(got, wanted)
+    assert np.quantile(errors, 0.9) < limit, errors
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_logits_match_the_reference(kind, plan_of, family):
+    plan = plan_of(family)
+    got, wanted = on_both(kind, plan, lambda on: [logits_of(on, plan, window) for window in windows(plan, WIDTHS)])
+    for wide in (False, True):
+        assert_close(*(np.concatenate([part for part in parts if (len(part) > 8) == wide]) for parts in (got, wanted)))
+
+
+@pytest.mark.parametrize("family", WITH_MTP)
+def test_chains_of_drafts_match_the_reference(kind, plan_of, family):
+    plan = plan_of(family)
+
+    def work(backend):
+        chains = []
+        for window, steps in zip(windows(plan, [30, 20, 1, 4, 4], spare=8), (0, 2, 3, 0, 2), strict=True):
+            backend.run(window)
+            outputs = window.outputs[-1:][:steps]
+            following = np.array(TOKENS, np.int32)[window.positions + 1]
+            draft = replace(window, tokens=following, outputs=outputs, draws=window.draws[: len(outputs)])
+            drafts = backend.draft(draft, max(steps, 1))
+            if steps:
+                chains.append((drafts, backend.read(plan.draft_sample.logits, 1)))
+        return chains
+
+    for (got, logits), (wanted, wanted_logits) in zip(*on_both(kind, plan, work), strict=True):
+        np.testing.assert_array_equal(got.tokens, wanted.tokens)
+        np.testing.assert_allclose(got.chances, wanted.chances, rtol=10 * FLOAT_ERROR)
+        assert_close(logits, wanted_logits)
+
+
+@pytest.mark.parametrize("family", RECURRENT)
+def test_state_can_be_taken_back_copied_and_kept_in_mid_window(kind, plan_of, family):
+    plan = plan_of(family)
+    window = partial(sequence_window, plan, TOKENS)
+    with closing(open_cuda(kind, plan, capacity_for(plan, 64, 8, states=4), cached=0.3, deterministic=True)) as backend:
+        wanted = np.concatenate([logits_of(backend, plan, each) for each in windows(plan, [1] * 9)])
+        cut = replace(window(0, 4), runs=np.array([(1, -1, 0, 0, 0), (3, 0, 0, 1, 3)], RUN))
+        np.testing.assert_array_equal(logits_of(backend, plan, cut), wanted[:4])
+        backend.copy_page(1, 2, Pool.STATE)
+        for start, source, replay in ((1, 0, 0), (1, 1, 0), (3, 2, 2), (4, 1, 3)):
+            resumed = window(start, start + 4, source=source, replay=replay, target=3, tentative=2)
+            np.testing.assert_array_equal(logits_of(backend, plan, resumed), wanted[start : start + 4])
+        last = window(7, 8, source=3, replay=1, target=0)
+        np.testing.assert_array_equal(logits_of(backend, plan, last), wanted[7:8])
