@@ -22,12 +22,12 @@ class Attention {
   // Queries of one sequence that share a KV head. They are numbered row * group + head within the group.
   struct Tile {
     int first, count;
-    int spans;
-    int first_span;  // among all tiles' spans
+    int oldest, spans;  // the first span of the sequence that they see, and how many
+    int first_span;     // among all tiles' spans
   };
   struct Job;
 
-  int cut_tiles(const Window& window, int group);
+  int cut_tiles(Job& job);
   void attend_whole(const Job& job);
   void attend_split(const Job& job, int spans);
 
@@ -35,7 +35,7 @@ class Attention {
   const Kernels& kernels_;
   std::vector<Tile> tiles_;
   Scratch<float> partials_;
-  Scratch<uint16_t> halves_;
+  Scratch<uint16_t> halves_;  // by thread: a head being stored, or the pages of a span that are not read where they lie
 };
 
 }  // namespace hotset

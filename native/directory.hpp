@@ -14,9 +14,11 @@ struct Directory {
   enum Part { kGate, kUp, kDown };
 
   struct Layer {
-    std::array<Matrix, 3> parts;        // the formats and shapes that the layer's experts share; no data
-    std::array<size_t, 3> offsets;      // of each part in a blob
-    std::vector<const uint8_t*> blobs;  // by expert
+    std::array<Matrix, 3> parts;                    // the formats and shapes that the layer's experts share; no data
+    std::array<size_t, 3> offsets;                  // of each part in a blob
+    std::vector<const uint8_t*> blobs;              // by expert
+    std::array<std::vector<float>, 3> biases = {};  // of each part, [expert][row]; or empty
+    float limit = 0, slope = 0;                     // of ClampedSwiGlu, if that is the activation
 
     int hidden() const { return parts[kGate].columns; }
     int width() const { return parts[kGate].rows; }

@@ -12,6 +12,15 @@ namespace {
 // Threads write whole cache lines of a row, and successive rows fall in different sets.
 size_t padded(int floats) { return size_t(divide_up(floats, kTileRows) | 1) * kTileRows; }
 
+// Adds an expert's bias, if it has one, to a tile of `count` products.
+void add_bias(const Kernels& kernels, const Layer& layer, Directory::Part part, int expert, int tile, int count,
+              float* out, size_t stride) {
+  if (layer.biases[part].empty()) return;
+  const int rows = layer.parts[part].rows, first = tile * kTileRows;
+  const float* bias = &layer.biases[part][size_t(expert) * rows + first];
+  for (int i = 0; i < count; ++i) kernels.add_scaled(bias, 1, std::min(kTileRows, rows - first), out + i * stride);
+}
+
 }  // namespace
 
 void Experts::interleave(int index) {
@@ -97,8 +106,13 @@ void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
     alignas(64) float gates[kBatchRows][kTileRows], ups[kBatchRows][kTileRows];
     gate.multiply_tile(tile, {up.row(column), &gate_inputs_[first], count, gates[0], kTileRows});
     up.multiply_tile(tile, {next, &up_inputs_[first], count, ups[0], kTileRows});
+    add_bias(kernels_, layer, kGate, expert, tile, count, gates[0], kTileRows);
+    add_bias(kernels_, layer, kUp, expert, tile, count, ups[0], kTileRows);
+    const int size = std::min(kTileRows, width - column);
     for (int i = 0; i < count; ++i) {
-      kernels_.swiglu(gates[i], ups[i], std::min(kTileRows, width - column), inner + (first + i) * stride + column);
+      float* out = inner + (first + i) * stride + column;
+      layer.limit > 0 ? kernels_.clamped_swiglu(gates[i], ups[i], layer.limit, layer.slope, size, out)
+                      : kernels_.swiglu(gates[i], ups[i], size, out);
     }
   });
   inner_.reset(slots, std::span(layer.parts).last(1));
@@ -119,6 +133,7 @@ void Experts::contract(const Layer& layer) {
     const auto [expert, first, count] = batches_[unit / tiles];
     float* out = floats_.data() + first * stride + unit % tiles * kTileRows;
     layer.matrix(expert, kDown).multiply_tile(unit % tiles, {next, &down_inputs_[first], count, out, stride});
+    add_bias(kernels_, layer, kDown, expert, unit % tiles, count, out, stride);
   });
 }
 

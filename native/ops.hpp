@@ -1,6 +1,7 @@
 // The ops of plan/ops.py over raw memory, which Python owns and has sized for the backend's capacity.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <variant>
@@ -8,32 +9,60 @@
 
 #include "experts.hpp"
 #include "matrix.hpp"
+#include "window.hpp"
 
 namespace hotset::ops {
+
+constexpr int kMostTaps = 16;
+
+using Vector = std::vector<float>;  // an optional one is empty if absent
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 struct Buffer {
   void* data;
   int width;
   bool outputs_only;
+  int repeats = 1;  // rows here for each of the window's
 
   float* floats(int row) const { return static_cast<float*>(data) + size_t(row) * width; }
   int32_t* integers(int row) const { return static_cast<int32_t*>(data) + size_t(row) * width; }
 };
 
 struct Norm {
-  std::vector<float> weight;
+  Vector weight;
   float eps;
 };
 
-// One layer's part of the KV pool. In a page, each KV head has its keys and then its values, as Span describes.
+struct Rope {
+  Vector frequencies;
+  float magnitude;
+};
+
+// One layer's part of a KV pool. In a page, each KV head has its keys and then its values, as Span describes, and any
+// index keys follow. Quantised, a head is int8 keys [width][kPageTokens], their f16 scales [width / 32][kPageTokens],
+// int8 values [kPageTokens][width], and their scales [kPageTokens][width / 32].
 struct Heads {
   uint8_t* data;      // in page 0
   size_t page_bytes;  // over all layers
-  int queries, kv, width;
+  int queries, kv, width, window;
+  bool gated, quantised;
+  int index_width, block;
 
-  uint16_t* head(int page, int index) const {
-    return reinterpret_cast<uint16_t*>(data + page * page_bytes) + size_t(index) * 2 * kPageTokens * width;
+  int query_stride() const { return gated ? 2 * width : width; }
+  size_t head_bytes() const { return size_t(2) * kPageTokens * (quantised ? width / 32 * 34 : 2 * width); }
+  uint8_t* head(int page, int index) const { return data + page * page_bytes + index * head_bytes(); }
+  const int32_t* page_list(const Window& of, int row) const {
+    return (window ? of.sliding_pages : of.pages).data() + of.first_page[row];
   }
+};
+
+// One layer's part of the state slots.
+struct Slots {
+  uint8_t* data;
+  size_t stride;
+
+  float* operator[](int slot) const { return reinterpret_cast<float*>(data + slot * stride); }
 };
 
 struct Embed {
@@ -46,16 +75,17 @@ struct Project {
   Buffer source, target;
   std::vector<Matrix> weights;
   std::optional<Norm> norm;
-  bool swiglu;
+  bool swiglu, silu;
   float scale;
   bool accumulate;
+  Vector bias;
+  std::optional<Buffer> row_scales;
 };
 
 // target = [cosines | sines] of each row's position, times `magnitude`: once a window, for all layers that share a
 // rope.
 struct Angles {
-  std::vector<float> frequencies;
-  float magnitude;
+  Rope rope;
   Buffer target;
 };
 
@@ -70,14 +100,21 @@ struct Attend {
   Buffer qkv, target;
   Heads heads;
   float scale;
+  Vector sinks;
+  std::optional<Buffer> blocks;
 };
 
 struct Route {
+  enum Gating { kSoftmax, kSigmoid, kSigmoidByLogit };
+
   Buffer source;
-  Norm norm;
+  std::optional<Norm> norm;
   Matrix router;
   Buffer normed, ids, weights;
   bool renormalise;
+  int gating;
+  Vector bias, shared_gate;
+  std::optional<Buffer> shared_weight;
 };
 
 struct RunExperts {
@@ -93,8 +130,70 @@ struct Select {
 
 struct Sample {
   Buffer logits, tokens;
+  std::optional<Buffer> chances;
 };
 
-using Op = std::variant<Embed, Project, Angles, RopeStore, Attend, Route, RunExperts, Select, Sample>;
+struct Normalise {
+  Buffer source, target;
+  Norm norm;
+  int streams;
+};
+
+struct Add {
+  Buffer source, target;
+  std::optional<Norm> norm;
+  std::optional<Buffer> gates;
+  bool accumulate;
+};
+
+struct Mix {
+  Buffer source, gates, target;
+};
+
+struct Lookup {
+  Buffer target;
+};
+
+struct Recall {
+  Buffer memory, streams, normed;
+  Norm key_norm, query_norm, out_norm;
+};
+
+struct Join {
+  Buffer embedded, hidden, target;
+  Norm token_norm, hidden_norm;
+};
+
+struct Convolve {
+  Buffer source, target;
+  Slots slots;
+  Vector weights;  // [taps][width]
+  int dilation;
+  bool accumulate;
+};
+
+struct DeltaRule {
+  Buffer qkv, gates, target;
+  Slots slots;
+  int keys, values, width;
+  Vector rates, shifts;
+  Norm norm;
+  bool sigmoid;
+
+  float* logged(int slot, int row) const {
+    return slots[slot] + size_t(values) * width * width + size_t(row) * (qkv.width + 2 * values);
+  }
+};
+
+struct Index {
+  Buffer source, blocks;
+  Heads heads;
+  Rope rope;
+  bool adjacent;
+  Norm query_norm, key_norm;
+};
+
+using Op = std::variant<Embed, Project, Angles, RopeStore, Attend, Route, RunExperts, Select, Sample, Normalise, Add,
+                        Mix, Lookup, Recall, Join, Convolve, DeltaRule, Index>;
 
 }  // namespace hotset::ops

@@ -3,70 +3,12 @@
 #include <chrono>
 #include <cmath>
 
+#include "rope.hpp"
+
 namespace hotset {
 namespace {
 
-bool fits(const std::optional<ops::Norm>& norm, int width) { return !norm || std::ssize(norm->weight) == width; }
-
-bool fits(const ops::Heads& heads, const ops::Buffer& qkv) {
-  return heads.kv > 0 && heads.width > 0 && heads.queries > 0 && heads.queries % heads.kv == 0 && !qkv.outputs_only &&
-         qkv.width == (heads.queries + 2 * heads.kv) * heads.width;
-}
-
-template <class... Buffers>
-bool same_rows(const ops::Buffer& first, const Buffers&... rest) {
-  return ((first.outputs_only == rest.outputs_only) && ...);
-}
-
-bool fits(const ops::Embed& op) { return op.table.columns == op.target.width && !op.target.outputs_only; }
-
-bool fits(const ops::Project& op) {
-  int width = 0;
-  for (const Matrix& matrix : op.weights) {
-    if (matrix.columns * (op.swiglu ? 2 : 1) != op.source.width) return false;
-    width += matrix.rows;
-  }
-  return width > 0 && width == op.target.width && fits(op.norm, op.source.width) && !(op.norm && op.swiglu) &&
-         same_rows(op.source, op.target);
-}
-
-bool fits(const ops::Angles& op) { return 2 * std::ssize(op.frequencies) == op.target.width; }
-
-bool fits(const ops::RopeStore& op) {
-  const int width = op.heads.width;
-  return fits(op.heads, op.qkv) && op.angles.width <= width && fits(op.query_norm, width) && fits(op.key_norm, width);
-}
-
-bool fits(const ops::Attend& op) {
-  return fits(op.heads, op.qkv) && op.target.width == op.heads.queries * op.heads.width && same_rows(op.qkv, op.target);
-}
-
-bool fits(const ops::Route& op) {
-  const int width = op.source.width;
-  return fits(op.norm, width) && op.router.columns == width && op.normed.width == width && op.ids.width > 0 &&
-         op.ids.width <= op.router.rows && op.weights.width == op.ids.width &&
-         same_rows(op.source, op.normed, op.ids, op.weights);
-}
-
-bool fits(const ops::RunExperts& op) {
-  const auto& layers = op.experts->directory().layers;
-  return op.layer >= 0 && op.layer < std::ssize(layers) && op.source.width == layers[op.layer].hidden() &&
-         op.target.width == op.source.width && op.weights.width == op.ids.width &&
-         same_rows(op.source, op.ids, op.weights, op.target);
-}
-
-bool fits(const ops::Select& op) {
-  return op.source.width == op.target.width && !op.source.outputs_only && op.target.outputs_only;
-}
-
-bool fits(const ops::Sample& op) { return op.logits.outputs_only && op.tokens.outputs_only && op.tokens.width == 1; }
-
-bool all_below(std::span<const int32_t> values, int limit) {
-  return std::ranges::all_of(values, [&](int32_t value) { return value >= 0 && value < limit; });
-}
-
-// Keeps the best `count` scores' ids, best first, and gives them their softmax weights.
-void choose(const float* scores, int experts, int count, bool renormalise, int32_t* ids, float* weights) {
+void keep_best(const float* scores, int experts, int count, int32_t* ids) {
   for (int expert = 0; expert < experts; ++expert) {
     int rank = std::min(expert, count);
     for (; rank > 0 && scores[expert] > scores[ids[rank - 1]]; --rank) {
@@ -74,53 +16,56 @@ void choose(const float* scores, int experts, int count, bool renormalise, int32
     }
     if (rank < count) ids[rank] = expert;
   }
-  const float top = scores[ids[0]];
-  float total = 0;
-  for (int i = 0; i < (renormalise ? count : experts); ++i) total += std::exp(scores[renormalise ? ids[i] : i] - top);
-  for (int rank = 0; rank < count; ++rank) weights[rank] = std::exp(scores[ids[rank]] - top) / total;
+}
+
+// One row's experts, best first, and their weights. `scores` is scratch.
+void choose(const ops::Route& op, const float* logits, float* scores, int32_t* ids, float* weights) {
+  const int experts = op.router.rows, count = op.ids.width;
+  for (int i = 0; i < experts; ++i) {
+    scores[i] = (op.gating == op.kSigmoid ? ops::sigmoid(logits[i]) : logits[i]) + (op.bias.empty() ? 0 : op.bias[i]);
+  }
+  keep_best(scores, experts, count, ids);
+  const auto weigh = [&](int id) {
+    return op.gating == op.kSoftmax ? std::exp(scores[id] - scores[ids[0]]) : ops::sigmoid(logits[id]);
+  };
+  float total = 1e-20f;  // every sigmoid may be 0
+  if (op.renormalise) {
+    for (int rank = 0; rank < count; ++rank) total += weigh(ids[rank]);
+  } else if (op.gating == op.kSoftmax) {
+    for (int id = 0; id < experts; ++id) total += weigh(id);
+  } else {
+    total = 1;
+  }
+  for (int rank = 0; rank < count; ++rank) weights[rank] = weigh(ids[rank]) / total;
 }
 
 }  // namespace
 
 void Runner::add(ops::Op op) {
-  require(std::visit([](const auto& one) { return fits(one); }, op), "an op's shapes do not fit together");
-  if (const auto* embed = std::get_if<ops::Embed>(&op)) vocabulary_ = std::min(vocabulary_, embed->table.rows);
+  Pass& pass = passes_.back();
+  pass.needs.add(op);
   if (const auto* sample = std::get_if<ops::Sample>(&op)) {
-    require(samplers_.empty(), "a plan samples only once");
-    for (int thread = 0; thread < pool_.threads(); ++thread) samplers_.emplace_back(kernels_, sample->logits.width);
+    require(pass.samplers.empty(), "a pass samples only once");
+    for (int i = 0; i < pool_.threads(); ++i) pass.samplers.emplace_back(kernels_, sample->logits.width);
   }
-  paged_ |= std::holds_alternative<ops::RopeStore>(op) || std::holds_alternative<ops::Attend>(op);
-  ops_.push_back(std::move(op));
+  if (std::holds_alternative<ops::RopeStore>(op)) pass.storing = pass.ops.size() + 1;
+  pass.ops.push_back(std::move(op));
 }
 
-void Runner::check(const Window& window) const {
-  const int rows = window.rows();
-  require(std::ssize(window.tokens) <= capacity_.rows && std::ssize(window.outputs) <= capacity_.outputs,
-          "the window is larger than the backend's capacity");
-  require(std::ssize(window.positions) == rows && std::ssize(window.first_page) == rows &&
-              window.draws.size() == window.outputs.size(),
-          "the window's arrays differ in length");
-  require(all_below(window.tokens, vocabulary_), "a token is outside the vocabulary");
-  require(all_below(window.outputs, rows), "an output is not a row of the window");
-  if (!samplers_.empty()) {
-    for (const Draw& draw : window.draws) samplers_[0].check(draw, window);
-  }
-  if (!paged_) return;
-  require(all_below(window.pages, capacity_.pages), "a page is outside the KV pool");
-  for (int row = 0; row < rows; ++row) {
-    const int64_t first = window.first_page[row], position = window.positions[row];
-    require(first >= 0 && position >= 0 && first + position / kPageTokens < std::ssize(window.pages),
-            "a position has no page");
-  }
-}
-
-Runner::Cost Runner::run(const Window& window) {
+Runner::Cost Runner::run(const Window& window, bool draft) {
   using Clock = std::chrono::steady_clock;
   auto start = Clock::now();
-  check(window);
+  require(draft < passes_.size(), "the plan has no draft");
+  pass_ = &passes_[draft];
+  pass_->needs.check(window, capacity_);
+  if (!pass_->samplers.empty()) {
+    for (const Draw& draw : window.draws) pass_->samplers[0].check(draw, window);
+  }
   window_ = window;
   cost_ = {};
-  for (const ops::Op& op : ops_) {
+  // A draft that draws nothing has only its KV to store.
+  const size_t count = draft && window.outputs.empty() ? pass_->storing : pass_->ops.size();
+  for (const ops::Op& op : std::span(pass_->ops).first(count)) {
     std::visit([this](const auto& one) { apply(one); }, op);
     double& term = std::holds_alternative<ops::RunExperts>(op) ? cost_.experts
                    : std::holds_alternative<ops::Sample>(op)   ? cost_.sampling
@@ -132,9 +77,14 @@ Runner::Cost Runner::run(const Window& window) {
   return cost_;
 }
 
-// target = (or +=) scale * [W0 x | W1 x | ...], for the rows in `activations_`.
+void Runner::reserve_for_threads(int floats) {
+  thread_stride_ = divide_up(floats, 32) * 32;
+  thread_floats_.reserve(pool_.threads() * thread_stride_);
+}
+
+// target = (or +=) scale * ([W0 x | W1 x | ...] + bias), for the rows in `activations_`.
 void Runner::multiply(std::span<const Matrix> weights, int rows, const ops::Buffer& target, float scale,
-                      bool accumulate) {
+                      bool accumulate, const ops::Vector& bias) {
   inputs_.clear();
   int tiles = 0;
   for (const Matrix& matrix : weights) {
@@ -162,6 +112,11 @@ void Runner::multiply(std::span<const Matrix> weights, int rows, const ops::Buff
     float* out = target.floats(first) + column + tile * kTileRows;
     weights[matrix].multiply_tile(
         tile, {next, &inputs_[matrix * rows + first], count, out, size_t(target.width), scale, accumulate});
+    if (bias.empty()) return;
+    const int height = std::min(kTileRows, weights[matrix].rows - tile * kTileRows);
+    for (int i = 0; i < count; ++i) {
+      kernels_.add_scaled(&bias[column + tile * kTileRows], scale, height, out + size_t(i) * target.width);
+    }
   });
 }
 
@@ -172,28 +127,27 @@ void Runner::apply(const ops::Embed& op) {
 
 void Runner::apply(const ops::Project& op) {
   const int count = rows(op.source), columns = op.weights[0].columns;
-  const size_t stride = divide_up(columns, 32) * 32;
   activations_.reset(count, op.weights);
-  floats_.reserve(pool_.threads() * stride);
+  reserve_for_threads(columns);
   for_rows(pool_, count, columns, [&](int row, int thread) {
-    float *x = op.source.floats(row), *prepared = floats_.data() + thread * stride;
-    if (op.norm) kernels_.norm(x, op.norm->weight.data(), op.norm->eps, columns, prepared);
+    float *x = op.source.floats(row), *prepared = own_floats(thread);
+    if (op.norm) normalise(x, *op.norm, 0, columns, prepared);
     if (op.swiglu) kernels_.swiglu(x, x + columns, columns, prepared);
-    activations_.set(row, op.norm || op.swiglu ? prepared : x);
+    if (op.silu) kernels_.gate(x, x, columns, prepared);
+    if (op.norm || op.swiglu || op.silu) x = prepared;
+    if (op.row_scales) {
+      const float scale = *op.row_scales->floats(row);
+      for (int i = 0; i < columns; ++i) prepared[i] = x[i] * scale;
+      x = prepared;
+    }
+    activations_.set(row, x);
   });
-  multiply(op.weights, count, op.target, op.scale, op.accumulate);
+  multiply(op.weights, count, op.target, op.scale, op.accumulate, op.bias);
 }
 
 void Runner::apply(const ops::Angles& op) {
-  const int pairs = std::ssize(op.frequencies);
-  for_rows(pool_, window_.rows(), 1 + 64 * pairs, [&](int row, int) {
-    float* out = op.target.floats(row);
-    for (int i = 0; i < pairs; ++i) {
-      const double angle = static_cast<float>(window_.positions[row]) * op.frequencies[i];
-      out[i] = static_cast<float>(op.magnitude * std::cos(angle));
-      out[pairs + i] = static_cast<float>(op.magnitude * std::sin(angle));
-    }
-  });
+  for_rows(pool_, window_.rows(), 1 + 32 * op.target.width,
+           [&](int row, int) { set_angles(op.rope, window_.positions[row], op.target.floats(row)); });
 }
 
 void Runner::apply(const ops::Route& op) {
@@ -201,13 +155,17 @@ void Runner::apply(const ops::Route& op) {
   const std::span router(&op.router, 1);
   activations_.reset(count, router);
   for_rows(pool_, count, width, [&](int row, int) {
-    kernels_.norm(op.source.floats(row), op.norm.weight.data(), op.norm.eps, width, op.normed.floats(row));
-    activations_.set(row, op.normed.floats(row));
+    float *x = op.source.floats(row), *normed = op.normed.floats(row);
+    op.norm ? normalise(x, *op.norm, 0, width, normed) : void(std::copy_n(x, width, normed));
+    activations_.set(row, normed);
+    if (op.shared_weight)
+      *op.shared_weight->floats(row) = ops::sigmoid(kernels_.dot(normed, op.shared_gate.data(), width));
   });
-  const ops::Buffer scores{floats_.reserve(size_t(count) * experts), experts, false};
-  multiply(router, count, scores, 1, false);
-  for_rows(pool_, count, 16 * experts, [&](int row, int) {
-    choose(scores.floats(row), experts, op.ids.width, op.renormalise, op.ids.integers(row), op.weights.floats(row));
+  const ops::Buffer logits{floats_.reserve(size_t(count) * experts), experts, false};
+  multiply(router, count, logits, 1, false, {});
+  reserve_for_threads(experts);
+  for_rows(pool_, count, 16 * experts, [&](int row, int thread) {
+    choose(op, logits.floats(row), own_floats(thread), op.ids.integers(row), op.weights.floats(row));
   });
 }
 
@@ -224,7 +182,13 @@ void Runner::apply(const ops::Select& op) {
 
 void Runner::apply(const ops::Sample& op) {
   for_rows(pool_, rows(op.logits), op.logits.width, [&](int output, int thread) {
-    *op.tokens.integers(output) = samplers_[thread].draw(op.logits.floats(output), window_.draws[output], window_);
+    const float* logits = op.logits.floats(output);
+    const int token = pass_->samplers[thread].draw(logits, window_.draws[output], window_);
+    *op.tokens.integers(output) = token;
+    if (!op.chances) return;
+    const float top = kernels_.maximum(logits, op.logits.width);
+    *op.chances->floats(output) =
+        std::exp(logits[token] - top) / kernels_.mass(logits, op.logits.width, top - 30, top, 1);
   });
 }
 

@@ -4,7 +4,10 @@
 #include <vector>
 
 #include "attention.hpp"
+#include "checks.hpp"
+#include "indexer.hpp"
 #include "ops.hpp"
+#include "recurrent.hpp"
 #include "sampling.hpp"
 #include "window.hpp"
 
@@ -12,32 +15,45 @@ namespace hotset {
 
 class Runner {
  public:
-  struct Capacity {
-    int rows, outputs, pages;
-  };
-
   struct Cost {
     double experts = 0, dense = 0, sampling = 0;  // seconds
     size_t expert_bytes = 0;
   };
 
   Runner(Pool& pool, const Kernels& kernels, Capacity capacity)
-      : pool_(pool), kernels_(kernels), capacity_(capacity), activations_(kernels), attention_(pool, kernels) {}
+      : pool_(pool),
+        kernels_(kernels),
+        capacity_(capacity),
+        activations_(kernels),
+        attention_(pool, kernels),
+        indexer_(pool, kernels),
+        recurrent_(pool, kernels) {}
 
   const Kernels& kernels() const { return kernels_; }
 
   // Appends to the plan. Throws std::invalid_argument if the op's shapes do not fit together.
   void add(ops::Op op);
+  void begin_draft() { passes_.resize(2); }  // later ops go there
 
   // Throws std::invalid_argument, before it changes anything, if the window is out of range. Needs no GIL.
-  Cost run(const Window& window);
+  Cost run(const Window& window, bool draft);
 
  private:
-  void check(const Window& window) const;
+  struct Pass {
+    std::vector<ops::Op> ops;
+    size_t storing = 0;  // how many ops it takes to store all KV
+    Needs needs;
+    std::vector<Sampler> samplers;  // by thread
+  };
+
   int rows(const ops::Buffer& buffer) const {
-    return buffer.outputs_only ? std::ssize(window_.outputs) : window_.rows();
+    return buffer.repeats * (buffer.outputs_only ? std::ssize(window_.outputs) : window_.rows());
   }
-  void multiply(std::span<const Matrix> weights, int rows, const ops::Buffer& target, float scale, bool accumulate);
+  void reserve_for_threads(int floats);
+  float* own_floats(int thread) const { return thread_floats_.data() + thread * thread_stride_; }
+  void normalise(const float* x, const ops::Norm& norm, int stream, int width, float* out) const;
+  void multiply(std::span<const Matrix> weights, int rows, const ops::Buffer& target, float scale, bool accumulate,
+                const ops::Vector& bias);
 
   void apply(const ops::Embed& op);
   void apply(const ops::Project& op);
@@ -48,21 +64,31 @@ class Runner {
   void apply(const ops::RunExperts& op);
   void apply(const ops::Select& op);
   void apply(const ops::Sample& op);
+  void apply(const ops::Normalise& op);
+  void apply(const ops::Add& op);
+  void apply(const ops::Mix& op);
+  void apply(const ops::Lookup& op);
+  void apply(const ops::Recall& op);
+  void apply(const ops::Join& op);
+  void apply(const ops::Convolve& op) { recurrent_.convolve(op, window_); }
+  void apply(const ops::DeltaRule& op) { recurrent_.delta_rule(op, window_); }
+  void apply(const ops::Index& op) { indexer_.run(op, window_); }
 
   Pool& pool_;
   const Kernels& kernels_;
   const Capacity capacity_;
-  std::vector<ops::Op> ops_;
-  int vocabulary_ = INT32_MAX;
-  bool paged_ = false;
+  std::vector<Pass> passes_{1};
 
+  Pass* pass_ = nullptr;
   Window window_;
   Cost cost_;
   Activations activations_;
   std::vector<const void*> inputs_;  // [matrix][row]
-  Scratch<float> floats_;
+  Scratch<float> floats_, thread_floats_;
+  size_t thread_stride_ = 0;
   Attention attention_;
-  std::vector<Sampler> samplers_;  // by thread
+  Indexer indexer_;
+  Recurrent recurrent_;
 };
 
 }  // namespace hotset

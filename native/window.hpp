@@ -17,11 +17,21 @@ struct Edit {
   float penalty, bias;
 };
 
+constexpr int kMostTentative = 7;  // as MAX_TENTATIVE in plan/ops.py
+
+struct Run {
+  int32_t rows, source, replay, target, tentative;
+};
+
 struct Window {
   std::span<const int32_t> tokens, positions, first_page, pages, outputs;
   std::span<const Draw> draws;
   std::span<const Edit> edits;
   std::span<const uint32_t> masks;  // [masks, ceil(vocabulary / 32)]
+  std::span<const int32_t> sliding_pages;
+  std::span<const Run> runs;
+  std::span<const float> ngrams;
+  std::span<const int32_t> sources;
 
   int rows() const { return static_cast<int>(tokens.size()); }
 };

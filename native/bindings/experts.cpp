@@ -30,6 +30,20 @@ void add_layer(Experts& experts, const std::array<std::string, 3>& formats, int 
   experts.directory().layers.push_back(std::move(layer));
 }
 
+void set_biases(Experts& experts, size_t index, const std::array<Rows<const float>, 3>& biases) {
+  Directory::Layer& layer = experts.directory().layers.at(index);
+  for (int part = 0; part < 3; ++part) {
+    require(biases[part].size() == layer.blobs.size() * layer.parts[part].rows, "a bias does not fit its experts");
+    layer.biases[part].assign(biases[part].data(), biases[part].data() + biases[part].size());
+  }
+}
+
+void set_clamp(Experts& experts, size_t index, float limit, float slope) {
+  Directory::Layer& layer = experts.directory().layers.at(index);
+  layer.limit = limit;
+  layer.slope = slope;
+}
+
 size_t run(Experts& experts, size_t layer, Rows<const float> x, Rows<const int32_t> ids, Rows<const float> weights,
            float scale, Rows<float> target) {
   const auto& layers = experts.directory().layers;
@@ -56,6 +70,8 @@ void bind_experts(nb::module_& module) {
       .def_ro_static("SLAB_USES", &Experts::kSlabUses)
       .def("add_layer", add_layer, "formats"_a, "hidden"_a, "width"_a, "offsets"_a, "blobs"_a)
       .def("interleave", &Experts::interleave, nb::call_guard<nb::gil_scoped_release>())
+      .def("set_biases", set_biases, "layer"_a, "biases"_a)
+      .def("set_clamp", set_clamp, "layer"_a, "limit"_a, "slope"_a)
       .def("run", run, "layer"_a, "x"_a, "ids"_a, "weights"_a, "scale"_a, "target"_a.noconvert());
 }
 

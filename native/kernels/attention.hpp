@@ -60,9 +60,10 @@ void multiply_halves(const HalfProduct& product, int queries) {
 }
 
 // Turns a query's scores into weights. Those of positions that it cannot see, up to `size`, become 0 and add nothing.
-void weigh(float* scores, int visible, int size, float scale, float* out) {
+void weigh(float* scores, int hidden, int visible, int size, float scale, float* out) {
   const int padded = (size + kLanes - 1) / kLanes * kLanes;
-  for (int i = 0; i < visible; i += kLanes) store(scores + i, load<Floats>(scores + i) * scale);
+  for (int i = hidden / kLanes * kLanes; i < visible; i += kLanes) store(scores + i, load<Floats>(scores + i) * scale);
+  for (int i = 0; i < hidden; ++i) scores[i] = -kInfinity;
   for (int i = visible; i < padded; ++i) scores[i] = -kInfinity;
   const float top = maximum(scores, padded);
   Floats sums = {};
@@ -79,23 +80,71 @@ void attend(const Span& span) {
   constexpr int kStride = kSpanTokens + kWidestVector;  // not a power of two, which would crowd the cache's sets
   alignas(kLineBytes) float scores[kSpanQueries][kStride];
   const int size = span.visible[span.count - 1], pages = (size + kPageTokens - 1) / kPageTokens;
+  const int oldest = span.hidden[0] / kPageTokens;
   const size_t values = size_t(kPageTokens) * span.width;
-  for (int page = 0; page < pages; ++page) {
-    const uint16_t* next = page + 1 < pages ? span.pages[page + 1] : span.pages[0] + values;
+  for (int page = oldest; page < pages; ++page) {
+    const uint16_t* next = page + 1 < pages ? span.pages[page + 1] : span.pages[oldest] + values;
     multiply_halves({span.queries, 0, span.pages[page], span.width, kPageTokens, scores[0] + page * kPageTokens,
                      kStride, false, next},
                     span.count);
   }
   const float* weights[kSpanQueries];
   for (int q = 0; q < span.count; ++q) {
-    weigh(scores[q], span.visible[q], size, span.scale, span.out + q * span.out_stride);
+    weigh(scores[q], span.hidden[q], span.visible[q], size, span.scale, span.out + q * span.out_stride);
     weights[q] = scores[q];
   }
-  for (int page = 0; page < pages; ++page) {
+  for (int page = oldest; page < pages; ++page) {
     const int first = page * kPageTokens;
     multiply_halves({weights, first, span.pages[page] + values, smaller(kPageTokens, size - first), span.width,
-                     span.out + 2, span.out_stride, page > 0, span.pages[smaller(page + 1, pages - 1)] + values},
+                     span.out + 2, span.out_stride, page > oldest, span.pages[smaller(page + 1, pages - 1)] + values},
                     span.count);
+  }
+}
+
+HOTSET_INLINE Floats load_codes(const uint8_t* from) { return to_floats(Ints(load_bytes(from) << 24) >> 24); }
+
+void expand_page(const uint8_t* page, int width, uint16_t* out) {
+  const int size = kPageTokens * width;
+  const auto* scales = reinterpret_cast<const uint16_t*>(page + size);
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats scale = load_halves(scales + i / (32 * kPageTokens) * kPageTokens + i % kPageTokens);
+    store_halves(out + i, load_codes(page + i) * scale);
+  }
+  page += size + size / 16;
+  for (int i = 0; i < size; i += 32) {
+    const Floats scale = low_halves(Words{} + load<uint16_t>(page + size + i / 16));
+    HOTSET_UNROLL
+    for (int j = 0; j < 32; j += kLanes) store_halves(out + size + i + j, load_codes(page + i + j) * scale);
+  }
+}
+
+void mean_of_halves(const uint16_t* rows, int count, int width, float* out) {
+  for (int column = 0; column < width; column += kLanes) {
+    Floats sum = {};
+    for (int row = 0; row < count; ++row) sum += load_halves(rows + row * width + column);
+    store(out + column, sum / float(count));
+  }
+}
+
+void score_keys(const float* queries, int heads, const uint16_t* keys, int count, int width, float* out) {
+  for (int key = 0; key < count; ++key) {
+    float total = 0;
+    in_runs<4>(heads, [&](auto run, int head) HOTSET_LAMBDA {
+      Floats sums[run.value] = {};
+      for (int i = 0; i < width; i += kLanes) {
+        const Floats k = load_halves(keys + key * width + i);
+        HOTSET_UNROLL
+        for (int h = 0; h < run.value; ++h) {
+          sums[h] = multiply_add(load<Floats>(queries + (head + h) * width + i), k, sums[h]);
+        }
+      }
+      HOTSET_UNROLL
+      for (const Floats& sum : sums) {
+        const float score = sum_lanes(sum);
+        total += score > 0 ? score : 0;
+      }
+    });
+    out[key] = total;
   }
 }
 

@@ -25,6 +25,35 @@ void swiglu(const float* gate, const float* up, int size, float* out) {
   });
 }
 
+HOTSET_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_of_negative(-absolute(x));
+  return (x < 0.f ? small : splat(1)) / (1.f + small);
+}
+
+void gate(const float* gates, const float* x, int size, float* out) {
+  in_vectors(size, [&](int first, int count) HOTSET_LAMBDA {
+    store_some(out + first, count, sigmoid(load_some(gates + first, count)) * load_some(x + first, count));
+  });
+}
+
+void clamped_swiglu(const float* gate, const float* up, float limit, float slope, int size, float* out) {
+  const Floats top = splat(limit);
+  in_vectors(size, [&](int first, int count) HOTSET_LAMBDA {
+    Floats g = load_some(gate + first, count), u = load_some(up + first, count);
+    g = g > top ? top : g;
+    u = u > top ? top : u < -top ? -top : u;
+    store_some(out + first, count, (u + 1.f) * g * sigmoid(g * slope));
+  });
+}
+
+float dot(const float* x, const float* y, int size) {
+  Floats sums = {};
+  in_vectors(size, [&](int first, int count) HOTSET_LAMBDA {
+    sums = multiply_add(load_some(x + first, count), load_some(y + first, count), sums);
+  });
+  return sum_lanes(sums);
+}
+
 void add_scaled(const float* x, float scale, int size, float* target) {
   in_vectors(size, [&](int first, int count) HOTSET_LAMBDA {
     const Floats sum = multiply_add(load_some(x + first, count), splat(scale), load_some(target + first, count));

@@ -71,14 +71,33 @@ struct FormatKernels {
 // Attention of some queries over one span of one KV head.
 struct Span {
   const float* const* queries;
-  const int* visible;  // how many of the span's positions each query sees: at least 1, ascending
+  // Each query sees the span's positions from `hidden` up to `visible`, which is at least one. Both ascend.
+  const int *hidden, *visible;
   int count;
   // Each is f16 keys [width][kPageTokens], then values [kPageTokens][width], then a vector of readable bytes.
+  // Those that no query sees are not read.
   const uint16_t* const* pages;
   int width;
   float scale;
   float* out;         // [count][out_stride]: the top score, the sum of exp(score - top), the values weighed by those
   size_t out_stride;  // at least 2 + width rounded up to kWidestVector
+};
+
+struct Taps {
+  const float* const* rows;
+  const float* weights;  // [count][stride]
+  size_t stride;
+  int count;
+};
+
+// One head's S = decay * S; S += outer(key, strength * (value - key S)); out = query S.
+struct DeltaStep {
+  const float* from;  // S, in a layout of the kernel's own
+  float* to;          // may be `from`
+  int width;          // a multiple of kWidestVector
+  const float *query, *key, *value;
+  float decay, strength;
+  float* out;
 };
 
 struct Kernels {
@@ -92,6 +111,18 @@ struct Kernels {
   void (*add_scaled)(const float* x, float scale, int size, float* target);
   void (*to_halves)(const float* x, int size, uint16_t* out);  // clamped to f16's range
   void (*attend)(const Span&);
+  void (*gate)(const float* gates, const float* x, int size, float* out);  // sigmoid(gates) * x
+  void (*clamped_swiglu)(const float* gate, const float* up, float limit, float slope, int size, float* out);
+  float (*dot)(const float* x, const float* y, int size);
+  void (*convolve)(const Taps&, int size, bool accumulate, float* out);  // and then silu
+  void (*delta_step)(const DeltaStep&);
+
+  // One head's page of int8, as ops::Heads describes it, to the f16 of a Span.
+  void (*expand_page)(const uint8_t* page, int width, uint16_t* out);
+  // These two take f16 [count][width], where the width is a multiple of kWidestVector.
+  void (*mean_of_halves)(const uint16_t* rows, int count, int width, float* out);
+  // out[key] = the sum over heads of relu(dot(query, key)), which is never NaN.
+  void (*score_keys)(const float* queries, int heads, const uint16_t* keys, int count, int width, float* out);
 
   // These three pass over NaNs.
   float (*maximum)(const float* x, int size);

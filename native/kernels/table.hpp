@@ -8,6 +8,7 @@
 #include "floating.hpp"
 #include "linear_formats.hpp"
 #include "quantised.hpp"
+#include "recurrent.hpp"
 
 namespace hotset {
 namespace {
@@ -49,6 +50,14 @@ constexpr Kernels kTable = {
     .add_scaled = add_scaled,
     .to_halves = to_halves,
     .attend = attend,
+    .gate = gate,
+    .clamped_swiglu = clamped_swiglu,
+    .dot = dot,
+    .convolve = convolve,
+    .delta_step = delta_step,
+    .expand_page = expand_page,
+    .mean_of_halves = mean_of_halves,
+    .score_keys = score_keys,
     .maximum = maximum,
     .find = find,
     .mass = mass,

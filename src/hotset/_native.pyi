@@ -24,6 +24,8 @@ class Experts:
         self, formats: Sequence[str], hidden: int, width: int, offsets: Sequence[int], blobs: Sequence[int]
     ) -> None: ...
     def interleave(self, layer: int, /) -> None: ...
+    def set_biases(self, layer: int, biases: Sequence[NDArray[np.float32]]) -> None: ...
+    def set_clamp(self, layer: int, limit: float, slope: float) -> None: ...
     def run(
         self,
         layer: int,
@@ -35,20 +37,42 @@ class Experts:
     ) -> int: ...
 
 class Buffer:
-    def __init__(self, address: int, width: int, outputs_only: bool, /) -> None: ...
+    def __init__(self, address: int, width: int, outputs_only: bool, repeats: int, /) -> None: ...
 
 class Norm:
     def __init__(self, weight: NDArray[np.float32], eps: float, /) -> None: ...
 
 class Heads:
-    def __init__(self, address: int, page_bytes: int, queries: int, kv: int, width: int, /) -> None: ...
+    def __init__(
+        self,
+        address: int,
+        page_bytes: int,
+        queries: int,
+        kv: int,
+        width: int,
+        window: int,
+        gated: bool,
+        quantised: bool,
+        index_width: int,
+        block: int,
+        /,
+    ) -> None: ...
+
+class Rope:
+    def __init__(self, frequencies: Sequence[float], magnitude: float, /) -> None: ...
+
+class Slots:
+    def __init__(self, address: int, stride: int, /) -> None: ...
 
 class Matrix:
     def __init__(self, runner: Runner, format_name: str, address: int, rows: int, columns: int, /) -> None: ...
     def interleave(self, pool: Pool, /) -> None: ...
 
 class Runner:
-    def __init__(self, pool: Pool, isa: str, rows: int, outputs: int, pages: int, /) -> None: ...
+    def __init__(
+        self, pool: Pool, isa: str, rows: int, outputs: int, pages: int, sliding_pages: int, states: int, /
+    ) -> None: ...
+    def begin_draft(self) -> None: ...
     def embed(self, table: Matrix, target: Buffer, scale: float, /) -> None: ...
     def project(
         self,
@@ -57,24 +81,32 @@ class Runner:
         weights: Sequence[Matrix],
         norm: Norm | None,
         swiglu: bool,
+        silu: bool,
         scale: float,
         accumulate: bool,
+        bias: Sequence[float],
+        row_scales: Buffer | None,
     ) -> None: ...
-    def angles(self, frequencies: Sequence[float], magnitude: float, target: Buffer, /) -> None: ...
+    def angles(self, rope: Rope, target: Buffer, /) -> None: ...
     def rope_store(
         self, qkv: Buffer, angles: Buffer, heads: Heads, adjacent: bool, query_norm: Norm | None, key_norm: Norm | None
     ) -> None: ...
-    def attend(self, qkv: Buffer, target: Buffer, heads: Heads, scale: float, /) -> None: ...
+    def attend(
+        self, qkv: Buffer, target: Buffer, heads: Heads, scale: float, sinks: Sequence[float], blocks: Buffer | None
+    ) -> None: ...
     def route(
         self,
         source: Buffer,
-        norm: Norm,
+        norm: Norm | None,
         router: Matrix,
         normed: Buffer,
         ids: Buffer,
         weights: Buffer,
         renormalise: bool,
-        /,
+        gating: int,
+        bias: Sequence[float],
+        shared_gate: Sequence[float],
+        shared_weight: Buffer | None,
     ) -> None: ...
     def experts(
         self,
@@ -88,7 +120,38 @@ class Runner:
         /,
     ) -> None: ...
     def select(self, source: Buffer, target: Buffer, /) -> None: ...
-    def sample(self, logits: Buffer, tokens: Buffer, /) -> None: ...
+    def sample(self, logits: Buffer, tokens: Buffer, chances: Buffer | None) -> None: ...
+    def normalise(self, source: Buffer, target: Buffer, norm: Norm, streams: int, /) -> None: ...
+    def add(
+        self, source: Buffer, target: Buffer, norm: Norm | None, gates: Buffer | None, accumulate: bool
+    ) -> None: ...
+    def mix(self, source: Buffer, gates: Buffer, target: Buffer, /) -> None: ...
+    def lookup(self, target: Buffer, /) -> None: ...
+    def recall(self, memory: Buffer, streams: Buffer, normed: Buffer, key: Norm, query: Norm, out: Norm, /) -> None: ...
+    def join(
+        self, embedded: Buffer, hidden: Buffer, target: Buffer, token_norm: Norm, hidden_norm: Norm, /
+    ) -> None: ...
+    def convolve(
+        self, source: Buffer, target: Buffer, slots: Slots, weights: Sequence[float], dilation: int, accumulate: bool, /
+    ) -> None: ...
+    def delta_rule(
+        self,
+        qkv: Buffer,
+        gates: Buffer,
+        target: Buffer,
+        slots: Slots,
+        keys: int,
+        values: int,
+        width: int,
+        rates: Sequence[float],
+        shifts: Sequence[float],
+        norm: Norm,
+        sigmoid: bool,
+        /,
+    ) -> None: ...
+    def index(
+        self, source: Buffer, blocks: Buffer, heads: Heads, rope: Rope, adjacent: bool, query: Norm, key: Norm, /
+    ) -> None: ...
     def run(
         self,
         tokens: NDArray[np.int32],
@@ -99,6 +162,11 @@ class Runner:
         draws: NDArray[np.uint8],
         edits: NDArray[np.uint8],
         masks: NDArray[np.uint32],
+        sliding_pages: NDArray[np.int32],
+        runs: NDArray[np.uint8],
+        ngrams: NDArray[np.float32],
+        sources: NDArray[np.int32],
+        draft: bool,
         /,
     ) -> tuple[float, float, float, int]: ...
 

@@ -16,6 +16,7 @@ from hotset.weights.tensor import Tensor
 
 Floats = NDArray[np.float64]
 F16_MAX = 65504.0
+LARGEST_CODED = 65000.0  # codes times their scale are read as f16, and must stay within its range
 
 
 def softmax(x: Floats) -> Floats:
@@ -25,7 +26,7 @@ def softmax(x: Floats) -> Floats:
 
 
 def sigmoid(x: Floats) -> Floats:
-    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+    return np.exp(-np.logaddexp(0, -x))
 
 
 def silu(x: Floats) -> Floats:
@@ -36,15 +37,15 @@ def swiglu(gate: Floats, up: Floats, clamped: ops.ClampedSwiGlu | None = None) -
     if clamped is None:
         return silu(gate) * up
     gate = np.minimum(gate, clamped.limit)
-    return (up.clip(-clamped.limit, clamped.limit) + 1) * gate * sigmoid(clamped.slope * gate)
+    up = up.clip(-clamped.limit, clamped.limit) + 1
+    return up * gate * sigmoid(clamped.slope * gate)
 
 
 def encode(x: Floats, quantised: bool = False) -> NDArray[np.uint8]:
     """[..., width] as the bytes that a page holds: f16, or Q8_0 blocks."""
-    x = x.clip(-F16_MAX, F16_MAX)
     if not quantised:
-        return np.ascontiguousarray(x, np.float16).view(np.uint8)
-    blocks = x.reshape(*x.shape[:-1], -1, 32)
+        return np.ascontiguousarray(x.clip(-F16_MAX, F16_MAX), np.float16).view(np.uint8)
+    blocks = x.clip(-LARGEST_CODED, LARGEST_CODED).reshape(*x.shape[:-1], -1, 32)
     scales = np.abs(blocks).max(-1, keepdims=True) / 127
     codes = np.rint(blocks / np.where(scales > 0, scales, 1)).astype(np.int8)
     return np.concatenate([encode(scales), codes.view(np.uint8)], axis=-1).reshape(*x.shape[:-1], -1)
@@ -54,7 +55,7 @@ def decode(data: NDArray[np.uint8], quantised: bool = False) -> Floats:
     if not quantised:
         return np.ascontiguousarray(data).view(np.float16).astype(np.float64)
     blocks = data.reshape(*data.shape[:-1], -1, 34)
-    return (decode(blocks[..., :2]) * blocks[..., 2:].view(np.int8)).reshape(*data.shape[:-1], -1)
+    return decode(encode(decode(blocks[..., :2]) * blocks[..., 2:].view(np.int8))).reshape(*data.shape[:-1], -1)
 
 
 def locate(window: Window, heads: ops.Heads, first_page: Any, positions: Any) -> tuple[Any, Any]:

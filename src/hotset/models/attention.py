@@ -76,8 +76,8 @@ def _index(model: Decoder, branch: Branch, heads: ops.Heads, rope: ops.Rope, blo
     builder, prefix = model.builder, branch.name("indexer")
     count, budget = (builder.count(f"attention.indexer.{key}", most=1 << 20) for key in ("head_count", "top_k"))
     width = builder.count("attention.indexer.key_length", least=2 * len(rope.frequencies), most=WIDEST_HEAD)
-    if PAGE_TOKENS % block or budget % block:
-        raise builder.unsupported(f"an indexer that picks {budget} tokens in blocks of {block}")
+    if PAGE_TOKENS % block or budget % block or width % 16:
+        raise builder.unsupported(f"an indexer with heads of {width} that picks {budget} tokens in blocks of {block}")
     heads = replace(heads, index_width=width, block=block)
     source, blocks = Buffer("index", (count + 1) * width), Buffer("blocks", budget // block, integer=True)
     query, key = (

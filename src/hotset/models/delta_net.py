@@ -23,6 +23,8 @@ def delta_net(model: Decoder, branch: Branch, *, sigmoid: bool = False) -> None:
     keys, values = builder.count("ssm.group_count"), builder.count("ssm.time_step_rank")
     width = builder.count("ssm.state_size", most=WIDEST_STATE)
     builder.require("ssm.inner_size", values * width)
+    if width % 16:
+        raise builder.unsupported(f"recurrent heads of {width} values, not a multiple of 16")
     if values % keys:
         raise builder.damaged(f"{values} value heads cannot share {keys} key heads")
     raw, qkv = (Buffer(part, (2 * keys + values) * width) for part in ("unconvolved", "convolved"))

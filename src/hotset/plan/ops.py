@@ -138,7 +138,7 @@ class Project:
     scale: float = 1.0
     accumulate: bool = False
     biases: tuple[Tensor, ...] = ()  # one for each matrix, or none
-    row_scales: Buffer | None = None  # [rows, 1], which multiplies `scale`
+    row_scales: Buffer | None = None  # [rows, 1], which multiplies `scale`; not with biases
     streams: int = 1  # each row of the source and of the target is this many rows of the product
 
 

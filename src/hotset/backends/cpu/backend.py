@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset import _native
-from hotset.backends.base import Backend, Capacity, Outcome
+from hotset.backends.base import Backend, Capacity, Drafts, Outcome
 from hotset.backends.cpu.isa import choose_isa
 from hotset.backends.cpu.program import Program, buffer_shape
 from hotset.host.errors import HotsetError
 from hotset.host.placement import Placement
-from hotset.plan.ops import Buffer, Plan, Pool
+from hotset.plan.ops import Buffer, Plan, Pool, Project
 from hotset.plan.window import Window
 
 _ACTIVATION_BYTES = 7  # a value, if it is held as a float and in both sizes of int8 block
@@ -23,7 +23,8 @@ _ATTENTION_BYTES = 32 << 20  # the most that a long context's partial results ta
 def scratch_bytes(plan: Plan, capacity: Capacity) -> int:
     """A bound on the RAM that the backend takes besides weights and KV."""
     buffers = sum(4 * math.prod(buffer_shape(buffer, capacity)) for buffer in plan.buffers)
-    columns = max((tensor.shape[-1] for tensor in plan.dense_tensors), default=0)
+    projects = [op for op in plan.all_ops if isinstance(op, Project)]
+    columns = max((op.streams * op.weights[0].shape[1] for op in projects), default=0)
     experts = 0
     for op in plan.expert_layers:
         width, hidden = op.experts[0].gate.shape
@@ -33,11 +34,20 @@ def scratch_bytes(plan: Plan, capacity: Capacity) -> int:
     return buffers + _ACTIVATION_BYTES * capacity.rows * columns + experts + _ATTENTION_BYTES
 
 
+def _arguments(window: Window, *, draft: bool) -> tuple[Any, ...]:
+    """In the order that the runner takes them, with records as bytes."""
+    draws, edits, runs = (
+        np.ascontiguousarray(part).view(np.uint8) for part in (window.draws, window.edits, window.runs)
+    )
+    rows = window.tokens, window.positions, window.first_page, window.pages, window.outputs
+    return *rows, draws, edits, window.masks, window.sliding_pages, runs, window.ngrams, window.sources, draft
+
+
 class CpuBackend(Backend):
     def __init__(self, plan: Plan, capacity: Capacity, placement: Placement, isa: str | None = None) -> None:
         self.capacity = capacity
         self.isa = choose_isa(isa)
-        self._sample = plan.sample
+        self._sample, self._draft_sample = plan.sample, plan.draft_sample
         self._pool = _native.Pool(placement.host, placement.workers, placement.spare)
         try:
             self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa)
@@ -47,21 +57,21 @@ class CpuBackend(Backend):
 
     def run(self, window: Window) -> Outcome:
         start = perf_counter()
-        program = self._program
-        draws, edits = (np.ascontiguousarray(records).view(np.uint8) for records in (window.draws, window.edits))
-        rows = window.tokens, window.positions, window.first_page
+        arguments = _arguments(window, draft=False)
         called = perf_counter()
-        try:
-            experts, dense, sampling, pool_bytes = program.runner.run(
-                *rows, window.pages, window.outputs, draws, edits, window.masks
-            )
-        except ValueError as error:
-            raise HotsetError(f"The CPU backend refused a window: {error}.") from error
+        experts, dense, sampling, pool_bytes = self._call(arguments)
         returned = perf_counter()
         tokens = self.read(self._sample.tokens, len(window.outputs))[:, 0] if self._sample else np.empty(0, np.int32)
         seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
         seconds["python"] = called - start + perf_counter() - returned
         return Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
+
+    def draft_once(self, window: Window) -> Drafts:
+        sample, outputs = self._draft_sample, len(window.outputs)
+        if sample is None or sample.chances is None:
+            return super().draft_once(window)
+        self._call(_arguments(window, draft=True))
+        return Drafts(self.read(sample.tokens, outputs), self.read(sample.chances, outputs))
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
         return self._program.arrays[buffer][:rows].copy()
@@ -70,10 +80,13 @@ class CpuBackend(Backend):
         self._program.arrays[buffer][: len(values)] = values
 
     def read_page(self, page: int, pool: Pool = Pool.FULL) -> NDArray[np.uint8]:
-        return np.array(self._program.pages[page])
+        return np.array(self._program.pools[pool][page])
 
     def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
-        self._program.pages[page] = data
+        self._program.pools[pool][page] = data
+
+    def copy_page(self, source: int, target: int, pool: Pool = Pool.FULL) -> None:
+        self.write_page(target, self._program.pools[pool][source], pool)
 
     def claim_thread(self) -> None:
         self._pool.pin_host()
@@ -84,6 +97,12 @@ class CpuBackend(Backend):
     def close(self) -> None:
         self._pool.close()
         self._loaded = None
+
+    def _call(self, arguments: tuple[Any, ...]) -> tuple[float, float, float, int]:
+        try:
+            return self._program.runner.run(*arguments)
+        except ValueError as error:
+            raise HotsetError(f"The CPU backend refused a window: {error}.") from error
 
     @property
     def _program(self) -> Program:

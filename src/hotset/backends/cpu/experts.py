@@ -46,6 +46,11 @@ class HostExperts:
             formats = [part.format.name for part in op.experts[0]]
             load_codebooks(formats)
             self.native.add_layer(formats, hidden, width, (gate, up, down), [self.arena.address + at for at in blobs])
+            index = ops.index(op)
+            if op.biases:
+                self.native.set_biases(index, [bias.floats().reshape(len(op.experts), -1) for bias in op.biases])
+            if op.clamped:
+                self.native.set_clamp(index, op.clamped.limit, op.clamped.slope)
             for expert, at in zip(op.experts, blobs, strict=True):
                 places += zip(expert, (at + gate, at + up, at + down), strict=True)
         fill(self.arena, places, pool.threads)

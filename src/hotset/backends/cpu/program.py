@@ -1,5 +1,6 @@
 """A plan, translated for the native runner, with the memory that it runs in."""
 
+from dataclasses import astuple
 from functools import singledispatchmethod
 from typing import Any
 
@@ -12,7 +13,7 @@ from hotset.backends.cpu.experts import HostExperts
 from hotset.backends.cpu.loading import LINE, fill, lay_out, load_codebooks
 from hotset.host.arena import Arena
 from hotset.plan import ops
-from hotset.plan.ops import Buffer, Plan
+from hotset.plan.ops import Buffer, Plan, Pool
 from hotset.weights.tensor import Tensor
 
 
@@ -24,23 +25,21 @@ class Program:
     """`runner` holds addresses in this object's arenas, so it must not outlive it."""
 
     def __init__(self, plan: Plan, capacity: Capacity, pool: _native.Pool, isa: str) -> None:
-        self.runner = _native.Runner(pool, isa, capacity.rows, capacity.outputs, capacity.pages)
+        self.runner = _native.Runner(pool, isa, capacity.rows, capacity.outputs, *map(capacity.pages_of, Pool))
         self.arrays: dict[Buffer, NDArray[Any]] = {}
         self._capacity = capacity
         self._angles: dict[ops.Rope, _native.Buffer] = {}
 
-        # The attention kernel reads whole vectors, and so a little past the last page.
-        pool_bytes = capacity.pages * plan.page_bytes
-        kv = Arena(pool_bytes + LINE)
-        self.pages = kv.array[:pool_bytes].reshape(capacity.pages, plan.page_bytes)
-        self._heads = {}
-        address = kv.address
-        for heads in plan.stores:
-            self._heads[heads] = _native.Heads(address, plan.page_bytes, heads.queries, heads.kv, heads.width)
-            address += heads.page_bytes
+        self.pools: dict[Pool, NDArray[np.uint8]] = {}
+        self._places: dict[ops.Keeper, tuple[int, int]] = {}  # an address in the first page, and a page's bytes
+        for kind in Pool:
+            pages, page_bytes = capacity.pages_of(kind), plan.bytes_of(kind)
+            arena = Arena(pages * page_bytes + LINE)  # the attention kernel reads whole vectors, and so a little more
+            self.pools[kind] = arena.array[: pages * page_bytes].reshape(pages, page_bytes)
+            self._places |= {keeper: (arena.address + at, page_bytes) for keeper, at in plan.places(kind).items()}
 
         # The runner keeps its own float32 copy of each vector. A router's activations stay in float, so it must too.
-        routers = {op.router for op in plan.ops if isinstance(op, ops.Route) and op.router.format.quantised}
+        routers = {op.router for op in plan.all_ops if isinstance(op, ops.Route) and op.router.format.quantised}
         self._routers = {router: router.floats() for router in routers}
         matrices = [tensor for tensor in plan.dense_tensors if len(tensor.shape) == 2 and tensor not in routers]
         *offsets, size = lay_out(tensor.nbytes for tensor in matrices)
@@ -58,13 +57,24 @@ class Program:
 
         for op in plan.ops:
             self._add(op)
+        if plan.draft:
+            self.runner.begin_draft()
+            self._angles.clear()
+        for op in plan.draft:
+            self._add(op)
 
-    def _buffer(self, buffer: Buffer) -> _native.Buffer:
+    def _buffer(self, buffer: Buffer, streams: int = 1) -> _native.Buffer:
         if buffer not in self.arrays:
             rows, width = buffer_shape(buffer, self._capacity)
             memory = Arena(4 * rows * width, huge=False).array
             self.arrays[buffer] = memory.view(np.int32 if buffer.integer else np.float32).reshape(rows, width)
-        return _native.Buffer(self.arrays[buffer].ctypes.data, buffer.width, buffer.outputs_only)
+        return _native.Buffer(self.arrays[buffer].ctypes.data, buffer.width // streams, buffer.outputs_only, streams)
+
+    def _optional(self, buffer: Buffer | None) -> _native.Buffer | None:
+        return self._buffer(buffer) if buffer else None
+
+    def _heads(self, heads: ops.Heads) -> _native.Heads:
+        return _native.Heads(*self._places[heads], *astuple(heads)[1:])
 
     def _matrix(self, tensor: Tensor) -> _native.Matrix:
         rows, columns = tensor.shape
@@ -84,30 +94,33 @@ class Program:
     def _project(self, op: ops.Project) -> None:
         weights = [self._matrix(weight) for weight in op.weights]
         norm = _norm(op.before) if isinstance(op.before, ops.Norm) else None
-        swiglu = isinstance(op.before, ops.SwiGlu)
-        source, target = self._buffer(op.source), self._buffer(op.target)
-        self.runner.project(source, target, weights, norm, swiglu, op.scale, op.accumulate)
+        swiglu, silu = isinstance(op.before, ops.SwiGlu), isinstance(op.before, ops.Silu)
+        source, target = self._buffer(op.source, op.streams), self._buffer(op.target, op.streams)
+        bias, row_scales = _floats(*op.biases), self._optional(op.row_scales)
+        self.runner.project(source, target, weights, norm, swiglu, silu, op.scale, op.accumulate, bias, row_scales)
 
     @_add.register
     def _rope_store(self, op: ops.RopeStore) -> None:
         rope = op.rope
         if rope not in self._angles:
             self._angles[rope] = self._buffer(Buffer(f"cpu angles {len(self._angles)}", 2 * len(rope.frequencies)))
-            self.runner.angles(rope.frequencies.tolist(), rope.magnitude, self._angles[rope])
+            self.runner.angles(_rope(rope), self._angles[rope])
         query_norm, key_norm = (_norm(norm) if norm else None for norm in (op.query_norm, op.key_norm))
-        heads = self._heads[op.heads]
+        heads = self._heads(op.heads)
         self.runner.rope_store(self._buffer(op.qkv), self._angles[rope], heads, rope.adjacent, query_norm, key_norm)
 
     @_add.register
     def _attend(self, op: ops.Attend) -> None:
-        self.runner.attend(self._buffer(op.qkv), self._buffer(op.target), self._heads[op.heads], op.scale)
+        qkv, target, blocks = self._buffer(op.qkv), self._buffer(op.target), self._optional(op.blocks)
+        self.runner.attend(qkv, target, self._heads(op.heads), op.scale, _floats(op.sinks), blocks)
 
     @_add.register
     def _route(self, op: ops.Route) -> None:
-        if op.norm is None or op.bias:
-            raise NotImplementedError("this router")
         source, normed, ids, weights = map(self._buffer, (op.source, op.normed, op.ids, op.weights))
-        self.runner.route(source, _norm(op.norm), self._matrix(op.router), normed, ids, weights, op.renormalise)
+        norm, router = _norm(op.norm) if op.norm else None, self._matrix(op.router)
+        gating = op.renormalise, op.gating.value, _floats(op.bias)
+        shared = _floats(op.shared_gate), self._optional(op.shared_weight)
+        self.runner.route(source, norm, router, normed, ids, weights, *gating, *shared)
 
     @_add.register
     def _run_experts(self, op: ops.Experts) -> None:
@@ -120,7 +133,62 @@ class Program:
 
     @_add.register
     def _sample(self, op: ops.Sample) -> None:
-        self.runner.sample(self._buffer(op.logits), self._buffer(op.tokens))
+        self.runner.sample(self._buffer(op.logits), self._buffer(op.tokens), self._optional(op.chances))
+
+    @_add.register
+    def _normalise(self, op: ops.Normalise) -> None:
+        self.runner.normalise(self._buffer(op.source), self._buffer(op.target), _norm(op.norm), op.streams)
+
+    @_add.register
+    def _add_streams(self, op: ops.Add) -> None:
+        norm, gates = _norm(op.norm) if op.norm else None, self._optional(op.gates)
+        self.runner.add(self._buffer(op.source), self._buffer(op.target), norm, gates, op.accumulate)
+
+    @_add.register
+    def _mix(self, op: ops.Mix) -> None:
+        self.runner.mix(self._buffer(op.source), self._buffer(op.gates), self._buffer(op.target))
+
+    @_add.register
+    def _lookup(self, op: ops.Lookup) -> None:
+        self.runner.lookup(self._buffer(op.target))
+
+    @_add.register
+    def _recall(self, op: ops.Recall) -> None:
+        memory, streams, normed = map(self._buffer, (op.memory, op.streams, op.normed))
+        self.runner.recall(memory, streams, normed, _norm(op.key_norm), _norm(op.query_norm), _norm(op.out_norm))
+
+    @_add.register
+    def _join(self, op: ops.Join) -> None:
+        embedded, hidden, target = map(self._buffer, (op.embedded, op.hidden, op.target))
+        self.runner.join(embedded, hidden, target, _norm(op.token_norm), _norm(op.hidden_norm))
+
+    @_add.register
+    def _convolve(self, op: ops.Convolve) -> None:
+        source, target, slots = self._buffer(op.source), self._buffer(op.target), _native.Slots(*self._places[op])
+        by_tap = op.weight.floats().reshape(-1, op.taps).T.ravel().tolist()
+        self.runner.convolve(source, target, slots, by_tap, op.dilation, op.accumulate)
+
+    @_add.register
+    def _delta_rule(self, op: ops.DeltaRule) -> None:
+        qkv, gates, target = map(self._buffer, (op.qkv, op.gates, op.target))
+        slots, decay = _native.Slots(*self._places[op]), (_floats(op.rates), _floats(op.shifts))
+        heads = op.keys, op.values, op.width
+        self.runner.delta_rule(qkv, gates, target, slots, *heads, *decay, _norm(op.norm), op.sigmoid)
+
+    @_add.register
+    def _index(self, op: ops.Index) -> None:
+        source, blocks, heads = self._buffer(op.source), self._buffer(op.blocks), self._heads(op.heads)
+        norms = _norm(op.query_norm), _norm(op.key_norm)
+        self.runner.index(source, blocks, heads, _rope(op.rope), op.rope.adjacent, *norms)
+
+
+def _floats(*vectors: Tensor | None) -> list[float]:
+    """End to end."""
+    return [value for vector in vectors if vector for value in vector.floats().tolist()]
+
+
+def _rope(rope: ops.Rope) -> _native.Rope:
+    return _native.Rope(rope.frequencies.tolist(), rope.magnitude)
 
 
 def _norm(norm: ops.Norm) -> _native.Norm:

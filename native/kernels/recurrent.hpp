@@ -1,0 +1,59 @@
+// The steps of recurrent layers. A lane is a column throughout, so each sum has one order.
+#pragma once
+
+#include "elementwise.hpp"
+
+namespace hotset {
+namespace {
+
+void convolve(const Taps& taps, int size, bool accumulate, float* out) {
+  in_vectors(size, [&](int first, int count) HOTSET_LAMBDA {
+    Floats sum = {};
+    for (int tap = 0; tap < taps.count; ++tap) {
+      const Floats weight = load_some(taps.weights + tap * taps.stride + first, count);
+      sum = multiply_add(load_some(taps.rows[tap] + first, count), weight, sum);
+    }
+    sum *= sigmoid(sum);
+    store_some(out + first, count, accumulate ? load_some(out + first, count) + sum : sum);
+  });
+}
+
+// The state lies in strips of a few vectors' columns. One is read twice, and stays in the nearest cache meanwhile.
+template <int Vectors>
+void delta_strip(const DeltaStep& step, int column) {
+  const int width = step.width;
+  const float *from = step.from + column * width, *key = step.key, *query = step.query;
+  float* to = step.to + column * width;
+  const Floats decay = splat(step.decay);
+  Floats changes[Vectors] = {}, results[Vectors] = {};
+  for (int i = 0; i < width; ++i) {
+    HOTSET_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      changes[v] = multiply_add(splat(key[i]), load<Floats>(from + (i * Vectors + v) * kLanes), changes[v]);
+    }
+  }
+  HOTSET_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    changes[v] = (load<Floats>(step.value + column + v * kLanes) - decay * changes[v]) * step.strength;
+  }
+  for (int i = 0; i < width; ++i) {
+    const Floats k = splat(key[i]), q = splat(query[i]);
+    HOTSET_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const int at = (i * Vectors + v) * kLanes;
+      const Floats state = multiply_add(k, changes[v], decay * load<Floats>(from + at));
+      store(to + at, state);
+      results[v] = multiply_add(q, state, results[v]);
+    }
+  }
+  HOTSET_UNROLL
+  for (int v = 0; v < Vectors; ++v) store(step.out + column + v * kLanes, results[v]);
+}
+
+void delta_step(const DeltaStep& step) {
+  in_runs<4>(step.width / kLanes,
+             [&](auto vectors, int first) HOTSET_LAMBDA { delta_strip<vectors.value>(step, first * kLanes); });
+}
+
+}  // namespace
+}  // namespace hotset
