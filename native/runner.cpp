@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "rope.hpp"
+#include "trace.hpp"
 
 namespace hotset {
 namespace {
@@ -66,7 +67,12 @@ Runner::Cost Runner::run(const Window& window, bool draft) {
   // A draft that draws nothing has only its KV to store.
   const size_t count = draft && window.outputs.empty() ? pass_->storing : pass_->ops.size();
   for (const ops::Op& op : std::span(pass_->ops).first(count)) {
-    std::visit([this](const auto& one) { apply(one); }, op);
+    std::visit(
+        [this](const auto& one) {
+          const trace::Span span(typeid(one).name());
+          apply(one);
+        },
+        op);
     double& term = std::holds_alternative<ops::RunExperts>(op) ? cost_.experts
                    : std::holds_alternative<ops::Sample>(op)   ? cost_.sampling
                                                                : cost_.dense;

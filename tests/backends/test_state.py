@@ -1,4 +1,4 @@
-"""The families that slide, recur, index and draft: against the reference, and the same bits however state is reached."""
+"""The families that slide, recur, index and draft: against the reference, and the same bits by any way."""
 
 from dataclasses import replace
 from functools import cache

@@ -37,8 +37,8 @@ def swiglu(gate: Floats, up: Floats, clamped: ops.ClampedSwiGlu | None = None) -
     if clamped is None:
         return silu(gate) * up
     gate = np.minimum(gate, clamped.limit)
-    up = up.clip(-clamped.limit, clamped.limit) + 1
-    return up * gate * sigmoid(clamped.slope * gate)
+    result: Floats = (up.clip(-clamped.limit, clamped.limit) + 1) * gate * sigmoid(clamped.slope * gate)
+    return result
 
 
 def encode(x: Floats, quantised: bool = False) -> NDArray[np.uint8]:
