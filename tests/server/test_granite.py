@@ -75,9 +75,9 @@ def test_models_counts_and_logprobs(server):
 def test_2_a_stop_string_over_several_tokens(server):
     request = {"model": "any", "prompt": "1 2 3 4 5", "stop": "8 9"}
     assert server.openai.completions.create(**request).choices[0].text == " 6 7 "
-    assert (
-        "".join(chunk.choices[0].text for chunk in server.openai.completions.create(**request, stream=True)) == " 6 7 "
-    )
+    # The client's model of a chunk has no room for the null finish_reason that OpenAI sends too.
+    lenient = server.openai.with_options(_extra_kwargs={"_strict_response_validation": False})
+    assert "".join(chunk.choices[0].text for chunk in lenient.completions.create(**request, stream=True)) == " 6 7 "
 
 
 def test_greedy_output_is_the_same_alone_among_others_after_a_pause_and_from_the_cache(granite):

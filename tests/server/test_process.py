@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -91,17 +92,18 @@ def test_the_end_of_the_drain_and_ctrl_c_tell_open_streams(styled, number, drain
 
 
 def test_a_minute_under_sigstop_trips_nothing(styled):
-    body = asking(COMPLETIONS, max_tokens=2000, **ENDLESS)
-    with process(styled("json"), "--parallel", "1", "--spec", "off") as server, ExitStack() as stack:
-        streams = [stack.enter_context(server.stream(COMPLETIONS, body)) for _ in range(2)]
-        server.process.send_signal(signal.SIGSTOP)
-        stopped_in_mid_reply = server.log().count("generated") < 2
-        time.sleep(60)
-        server.process.send_signal(signal.SIGCONT)
-        assert stopped_in_mid_reply
-        for events in streams:
-            assert "".join(chunk["choices"][0]["text"] for chunk in list(events)[:-1]) == "a" * 2000
+    with process(styled("json"), "--parallel", "1", "--spec", "off") as server, ExitStack() as first:
+        first.enter_context(server.stream(COMPLETIONS, asking(COMPLETIONS, **ENDLESS)))
+        with server.stream(COMPLETIONS, asking(COMPLETIONS, max_tokens=20, **ENDLESS)) as queued:
+            server.process.send_signal(signal.SIGSTOP)
+            time.sleep(60)
+            server.process.send_signal(signal.SIGCONT)
+            rounds = server.metrics()["hotset_rounds_total decode"]
+            until(lambda: server.metrics()["hotset_rounds_total decode"] > rounds + 20)
+            first.close()
+            assert "".join(chunk["choices"][0]["text"] for chunk in list(queued)[:-1]) == "a" * 20
         assert server.http.get("/health").status_code == 200
+        assert re.findall(r"/v1/completions (\w+):", server.log()) == ["cancelled", "length"]
 
 
 def test_an_open_address_is_refused_before_anything_is_loaded():

@@ -18,9 +18,9 @@ class Seen(NamedTuple):
 
 
 def by_chat(server, history, stream, tools=TOOLS, **fields):
+    tools = [tool | {"function": tool["function"] | {"strict": True}} for tool in tools]  # or `stream` refuses them
     request = {"model": "any", "messages": history, "tools": tools, **fields}
     if stream:
-        request["tools"] = [tool | {"function": tool["function"] | {"strict": True}} for tool in tools]
         with server.openai.chat.completions.stream(**request, stream_options={"include_usage": True}) as events:
             reply = events.get_final_completion()
     else:
