@@ -7,6 +7,7 @@ import pytest
 from hotset.host.errors import HubError
 from hotset.models import FAMILIES
 from hotset.weights.locate import locate
+from support.fragments import Tensors
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +25,11 @@ def peer(request):
     if not (folder / "cpu" / "bin").is_dir():
         pytest.skip(f"llama.cpp is not built in {folder}")
     return folder
+
+
+@pytest.fixture
+def tensors(tmp_path):
+    return Tensors(tmp_path / "tensors")
 
 
 def _gguf(repo):

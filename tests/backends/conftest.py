@@ -1,19 +1,17 @@
-"""The backends under test. A test that takes `make_backend` runs on each instruction set; cuda/ has the card's."""
+"""The backends under test. A test that takes `make_backend` runs on each instruction set here; cuda/ has the card's."""
 
 from contextlib import ExitStack
 
 import pytest
 
 from hotset.backends.cpu import CpuBackend, available_isas
-from hotset.backends.cpu.isa import ISAS
 from hotset.host.placement import Placement
 from support.cards import open_cuda
-from support.fragments import Tensors
+
+ISAS = available_isas()
 
 
 def _cpu(isa, plan, capacity, workers=1):
-    if isa not in available_isas():
-        pytest.skip(f"this CPU lacks {isa}")
     return CpuBackend(plan, capacity, Placement(None, (None,) * workers), isa)
 
 
@@ -38,8 +36,3 @@ def make_backend(request):
 def make_cpu(request):
     """The same for what only the CPU promises. It also takes `workers`."""
     yield from _maker(_cpu, request.param)
-
-
-@pytest.fixture
-def tensors(tmp_path):
-    return Tensors(tmp_path / "tensors")

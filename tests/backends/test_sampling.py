@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from hotset.backends.cpu.isa import ISAS
+from hotset.backends.cpu import available_isas
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
 from hotset.plan.window import EDIT, greedy_draws
 from support.fragments import plain_window, run_on, with_reference
 
 pytestmark = pytest.mark.parametrize(
-    "make_backend", [*ISAS, pytest.param("real", marks=pytest.mark.gpu)], indirect=True
+    "make_backend", [*available_isas(), pytest.param("real", marks=pytest.mark.gpu)], indirect=True
 )
 
 
