@@ -49,7 +49,7 @@ def main() -> None:
     options = {"device": args.device, "expert_cache": args.expert_cache, "pcie_frac": args.pcie_frac}
     with LLM(args.model, spec="lookup", ctx=max(4096, stretch), temperature=0, **options) as llm:
         for turn, window in enumerate(interleaved(windows, args.rounds + 1)):
-            llm.engine.speculator.drafter = WalkDrafter(window)
+            llm.engine.speculator.drafters = [WalkDrafter(window)]
             start, count = FIRST + turn * stretch + args.prompt, 1 + args.tokens // window * window
             result = llm.generate(range(start - args.prompt, start), max_tokens=count)
             if result.tokens != list(range(start, start + count)) or result.stats["tokens_per_round"] != window:

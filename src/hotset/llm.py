@@ -19,7 +19,7 @@ from hotset.engine.options import checked, whole
 from hotset.engine.request import Request
 from hotset.engine.stream import Stream
 from hotset.host.errors import HotsetError
-from hotset.models import FAMILIES, load_model
+from hotset.models import FAMILIES
 from hotset.text.tokenizer import Tokenizer
 from hotset.weights.gguf import ModelFile
 from hotset.weights.locate import DEFAULT_MODEL, locate
@@ -55,7 +55,7 @@ class LLM:
         self.config, sampling = split_options(options)
         self._label = os.fspath(model)
         self._file = ModelFile.open(locate(self._label, families=FAMILIES, progress=True))
-        self.model = load_model(self._file)
+        self.model = devices.plan_model(self._label, self._file, self.config)
         if (sample := self.model.plan.sample) is None:
             raise HotsetError(f"{self._label}: this model has no output head. Use one that generates text.")
         self.sampling = recommended_sampling(self._file.metadata).updated(sampling)
@@ -70,6 +70,7 @@ class LLM:
             self._any_ids(first_prompt)
         self.engine = Engine(
             partial(devices.open_backend, self.model.plan, self.device, self.config),
+            self.model.plan,
             sample.logits,
             self.device.memory.limits,
             self.config,

@@ -27,17 +27,18 @@ PROMPT = random_ids(29)  # so that the first window of drafts reaches into a new
     ],
     ids=["end token", "stop string", "max_tokens"],
 )
-def test_an_end_inside_an_accepted_window_ends_output_usage_and_state(scripted, reply, options, text, reason):
-    llm, backend = scripted(play(reply), spec="lookup")
+@pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe", "gpt-oss"])
+def test_an_end_inside_an_accepted_window_ends_output_usage_and_state(scripted, family, reply, options, text, reason):
+    llm, backend = scripted(play(reply), family=family, spec="lookup")
     script_drafts(llm, partial(continuation, script=play(reply)), window=5)
     result = llm.generate(PROMPT, **options)
     assert len(backend.windows[1]) == (2 if reason == "length" else 5)
     assert (result.tokens, result.text, result.finish_reason) == ([*reply[:3]], text, reason)
     assert (result.stats["generated_tokens"], result.stats["rounds"], result.stats["accepted_tokens"]) == (3, 1, 1)
     assert (llm.engine.counters().generated_tokens, llm.engine.counters().pages_idle) == (3, 1)
-    for rest in (b"next", reply[3:]):  # the next turn, and the drafts that came after the end
-        stats = llm.generate([*PROMPT, *result.tokens, *rest], max_tokens=0).stats
-        assert stats["cached_tokens"] == 31 + (rest != b"next")
+    assert llm.generate([*PROMPT, *result.tokens, *b"next"], max_tokens=0).stats["cached_tokens"] == 31
+    drafted = llm.generate([*PROMPT, *reply], max_tokens=0).stats  # with the drafts that came after the end
+    assert drafted["diverged_at"] == 32
 
 
 def test_a_reply_may_fill_the_context_and_drafts_pause_nobody(scripted):

@@ -5,6 +5,7 @@ import pytest
 from hotset.engine import scheduler
 from hotset.engine.errors import QueueFullError
 from hotset.engine.memory import CPU_ROWS, CPU_SHARED_ROWS
+from support.drafts import script_drafts
 from support.scripted import Call, continuation, random_ids
 
 
@@ -135,9 +136,13 @@ def test_requests_take_turns_if_their_edits_overflow_a_window(scripted, monkeypa
     assert max(len(window.edits) for window in backend.windows) == 200
 
 
+@pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe", "kolibri1"])
 @pytest.mark.parametrize(("seed", "prefix_cache"), [(0, 0), (1, "96K"), (2, "1M"), (3, None)])
-def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, seed, prefix_cache):
-    llm, _ = scripted(ctx=320, prefix_cache=prefix_cache)
+def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, family, seed, prefix_cache):
+    llm, backend = scripted(family=family, ctx=320, prefix_cache=prefix_cache, spec="auto" if seed else "off")
+    backend.foresees = lambda position: position % 5
+    if seed and not llm.model.has_mtp:
+        script_drafts(llm, kind="random")
     chance, known, finished = random.Random(seed), [[]], 0
     for _ in range(25):
         calls = []
@@ -165,5 +170,9 @@ def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, seed, 
         assert set(nodes) == {*pool.idle, *pool.saved}
         assert not any(node.users for node in nodes)
         assert len(pool.saved) <= llm.device.memory.limits.saved_pages
+        if states := llm.engine._states:
+            assert sorted(states.free_slots) == list(range(backend.capacity.states))
+            assert sorted(states.free_sliding) == list(range(backend.capacity.sliding_pages))
+            assert len(states.checkpoints) <= llm.device.memory.limits.checkpoints
     assert finished > 80
     assert llm.engine.counters().pauses > 0

@@ -25,7 +25,7 @@ class ScriptedDrafter:
 
 
 def script_drafts(llm, truth=continuation, kind="perfect", window=8):
-    llm.engine.speculator.drafter = ScriptedDrafter(truth, kind, window)
+    llm.engine.speculator.drafters = [ScriptedDrafter(truth, kind, window)]
 
 
 def from_texts(*texts):

@@ -10,10 +10,10 @@ from unittest import mock
 import numpy as np
 
 from hotset import LLM
-from hotset.backends.base import MAX_EDITS, Backend, Outcome
+from hotset.backends.base import MAX_EDITS, Backend, Drafts, Outcome
 from hotset.backends.reference import ReferenceBackend
 from hotset.engine import devices
-from hotset.plan.ops import PAGE_TOKENS
+from hotset.plan.ops import MAX_TENTATIVE, PAGE_TOKENS, Pool
 from support.tiny import IM_END
 
 PATIENCE = 60  # seconds before a wait fails its test
@@ -23,9 +23,13 @@ def random_ids(length, seed=0):
     return random.Random(seed).choices(range(256), k=length)
 
 
+def checksum(tokens, start=0):
+    return zlib.crc32(np.array(tokens, np.int32), start)
+
+
 def babble(history):
     """A letter that depends on every token so far, so one wrong page changes the reply."""
-    return ord("a") + zlib.crc32(np.array(history, np.int32)) % 26
+    return ord("a") + checksum(history) % 26
 
 
 def play(tokens, end=IM_END):
@@ -49,6 +53,9 @@ def continuation(prompt, count, script=babble):
 class ScriptedBackend(Backend):
     """Its KV pages hold the tokens themselves, and `script(history)` sees a sequence as its pages give it back.
 
+    Sliding pages hold tokens too, and a state slot a checksum of them: a window fails if they disagree with the history.
+    Its MTP layer is right wherever `foresees(position)`.
+
     After `hold()`, each window waits for a `step()`. Setting `failure` makes the next window raise it.
     """
 
@@ -57,7 +64,9 @@ class ScriptedBackend(Backend):
         self.windows, self.calls = [], []
         self.failure = None
         self._vocabulary = plan.sample.logits.width
-        self._pages = np.full((capacity.pages, PAGE_TOKENS), -1, np.int32)
+        self.draft_windows, self.foresees = [], lambda position: True
+        self._pools = {pool: np.full((capacity.pages_of(pool), PAGE_TOKENS), -1, np.int64) for pool in Pool}
+        self._pages, self._window = self._pools[Pool.FULL], plan.window
         self._drawn = []
         self._held = False
         self._arrived, self._permits = threading.Semaphore(0), threading.Semaphore(0)
@@ -94,8 +103,53 @@ class ScriptedBackend(Backend):
         self.windows.append(window)
         pages = window.pages[window.first_page + window.positions // PAGE_TOKENS]
         self._pages[pages, window.positions % PAGE_TOKENS] = window.tokens
+        if self._window:
+            self._slide(window)
+        if self.capacity.states:
+            self._recur(window)
         self._drawn = [self.script(self._history(window, row)) for row in window.outputs]
         return Outcome(np.array(self._drawn, np.int32), {"cpu_dense": time.perf_counter() - began})
+
+    def draft(self, window, steps, least=0.0):
+        last = self.windows[-1]
+        assert window.positions.tolist() == last.positions[window.sources].tolist()
+        self.draft_windows.append((window, steps))
+        chains = np.zeros((len(window.outputs), steps), np.int32)
+        for chain, row in zip(chains, window.outputs, strict=True):
+            line = [*self._history(window, row), window.tokens[row]]
+            end = min([*window.first_page[window.first_page > window.first_page[row]], len(window.pages)])
+            assert len(line) + steps - 1 <= PAGE_TOKENS * (end - window.first_page[row])
+            for step in range(steps):
+                chain[step] = self.script(line) ^ (not self.foresees(len(line)))
+                line.append(chain[step])
+        return Drafts(chains, np.full(chains.shape, 0.9, np.float32))
+
+    def _slide(self, window):
+        def places(row, positions):
+            pages = window.sliding_pages[window.first_page[row] + positions // PAGE_TOKENS]
+            assert (pages >= 0).all()
+            return pages, positions % PAGE_TOKENS
+
+        self._pools[Pool.SLIDING][places(slice(None), window.positions)] = window.tokens
+        for row in np.unique(window.first_page, return_index=True)[1]:
+            seen = np.arange(window.positions[row] + 1)[-self._window :]
+            assert self._pools[Pool.SLIDING][places(row, seen)].tolist() == self._history(window, row)[-self._window :]
+
+    def _recur(self, window):
+        """A slot is [checksum, the number of tentative tokens, those tokens]."""
+        slots, row, touched = self._pools[Pool.STATE], 0, set()
+        for rows, source, replay, target, tentative in window.runs.tolist():
+            past, logged, *log = slots[source].tolist() if source >= 0 else (0, 0)
+            assert 0 <= replay <= logged
+            assert tentative <= min(rows, MAX_TENTATIVE)
+            assert target not in {-1, source, *touched}
+            touched |= {source, target}
+            history = self._history(window, row + rows - 1)
+            assert checksum(log[:replay], past) == checksum(history[:-rows])
+            settled = len(history) - tentative
+            slots[target, : 2 + tentative] = checksum(history[:settled]), tentative, *history[settled:]
+            row += rows
+        assert row == len(window)
 
     def _history(self, window, row):
         first, position = window.first_page[row], window.positions[row]
@@ -110,11 +164,11 @@ class ScriptedBackend(Backend):
     def write(self, buffer, values):
         raise NotImplementedError
 
-    def read_page(self, page):
-        return self._pages[page].copy().view(np.uint8)
+    def read_page(self, page, pool=Pool.FULL):
+        return self._pools[pool][page].copy().view(np.uint8)
 
-    def write_page(self, page, data):
-        self._pages[page] = data.view(np.int32)
+    def write_page(self, page, data, pool=Pool.FULL):
+        self._pools[pool][page] = data.view(np.int64)
 
     def claim_thread(self):
         self.calls.append(("claim_thread", threading.current_thread()))

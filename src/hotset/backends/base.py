@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.plan.ops import Buffer, Pool
+from hotset.plan.ops import PAGE_TOKENS, Buffer, Plan, Pool
 from hotset.plan.window import Window
 
 MAX_EDITS = 1 << 17  # the most that one window holds
@@ -27,6 +27,20 @@ class Capacity:
 
     def pages_of(self, pool: Pool) -> int:
         return (self.pages, self.sliding_pages, self.states)[pool.value]
+
+    def with_states(self, plan: Plan, sequences: int) -> "Capacity":
+        """With the sliding pages and state slots that so many running sequences need.
+
+        Each has its window, which may end inside a page at either end, and between them they have one window's rows.
+        Each reads one slot and writes another, and a lone one has a third for checkpoints.
+        """
+        sliding = sequences * (plan.window // PAGE_TOKENS + 3) + self.rows // PAGE_TOKENS
+        states = max(2 * sequences, 3) if plan.bytes_of(Pool.STATE) else 0
+        return replace(self, sliding_pages=min(sliding, sequences * self.pages) if plan.window else 0, states=states)
+
+    def state_bytes(self, plan: Plan) -> int:
+        """Of those two pools, which do not grow with the context."""
+        return sum(self.pages_of(pool) * plan.bytes_of(pool) for pool in (Pool.SLIDING, Pool.STATE))
 
 
 @dataclass

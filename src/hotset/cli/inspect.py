@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 PARTS = {
     "dense": "dense weights",
     "kv": "KV pool",
+    "state": "state, sliding KV",
     "prefix_cache": "prefix cache",
     "expert_cache": "hot set",
     "margin": "left free",
@@ -26,15 +27,16 @@ PARTS = {
 @with_flags(Config)
 def inspect(model: ModelFlag = None, as_json: JsonFlag = False, **options: Any) -> None:
     """Show what a model is and where each part would go. Loads no weights."""
-    from hotset.engine.devices import choose_device
-    from hotset.models import FAMILIES, load_model
+    from hotset.engine.devices import choose_device, plan_model
+    from hotset.models import FAMILIES
     from hotset.weights.gguf import ModelFile
     from hotset.weights.locate import locate
 
     name = model_or_default(model)
     file = ModelFile.open(locate(name, families=FAMILIES, progress=True))
-    loaded = load_model(file)
-    report = describe_model(file, loaded) | describe_plan(choose_device(name, loaded, Config().updated(options)))
+    config = Config().updated(options)
+    loaded = plan_model(name, file, config)
+    report = describe_model(file, loaded) | describe_plan(choose_device(name, loaded, config))
     print(json.dumps(report) if as_json else table(report_rows(report)))
 
 
@@ -72,6 +74,7 @@ def describe_plan(device: "Device") -> dict[str, Any]:
                 "expert_cache": layout.cache_bytes,
                 "scratch": layout.scratch_bytes,
                 "kv": layout.kv_bytes,
+                "state": layout.state_bytes,
                 "margin": layout.margin,
             },
         }

@@ -34,6 +34,7 @@ class Config(Settings):
     ctx: int | None = option(
         None, whole(1, 1 << 24), "N", "The limit for one sequence, in tokens. By default the model's own, cut to fit."
     )
+    kv: str = option("f16", one_of("f16", "q8_0"), "f16|q8_0", "How KV is stored. q8_0 takes about half the memory.")
     vram: int | None = option(
         None, size, "SIZE", "All that hotset may take on the card. By default what is free, less a margin."
     )
@@ -41,7 +42,7 @@ class Config(Settings):
         None, size, "SIZE", "The part of the card for experts. By default all that is left."
     )
     prefix_cache: int | None = option(
-        None, size, "SIZE", "RAM for conversations pushed out of the KV pool. By default a share of what is free."
+        None, size, "SIZE", "RAM for checkpoints, and for KV that the pool has no room for."
     )
     pool_workers: int | None = option(
         None, whole(0, 1023), "N", "CPU threads besides the host thread. By default one for each other core."
@@ -56,8 +57,12 @@ class Config(Settings):
         "auto", one_of("auto", "doorbell", "plain"), "auto|doorbell|plain", "How the card hands work to the CPU."
     )
     spec: str = option(
-        "auto", one_of("auto", "off", "lookup"), "auto|off|lookup", "Who drafts tokens. It never changes the reply."
+        "auto",
+        one_of("auto", "off", "lookup", "mtp"),
+        "auto|off|lookup|mtp",
+        "Who drafts tokens. It never changes the reply.",
     )
+    mtp: Path | None = option(None, existing_file, "FILE", "The model's MTP layer, if it is a GGUF of its own.")  # noqa: RUF009
     spec_window: int = option(MAX_WINDOW, whole(1, MAX_WINDOW), "N", "The most tokens that a request gets in a round.")
     spec_min_p: float = option(0.0, number(0, 1), "P", "End a window at the first draft less likely than P.")
     isa: str | None = option(

@@ -1,4 +1,4 @@
-"""Chooses between the CPU and a card, and builds that backend."""
+"""From the settings to a backend: plans the model, chooses between the CPU and a card, and builds."""
 
 import logging
 from dataclasses import dataclass
@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from hotset.backends.base import Backend
 from hotset.backends.cpu import CpuBackend, choose_isa, scratch_bytes
 from hotset.engine.config import Config
-from hotset.engine.memory import MemoryPlan, plan_for_card, plan_for_cpu
+from hotset.engine.memory import NARROW_ROWS, MemoryPlan, plan_for_card, plan_for_cpu
 from hotset.host.errors import HotsetError
 from hotset.host.memory import available_memory
 from hotset.host.placement import place_threads
-from hotset.models import Model
+from hotset.models import Model, load_model
 from hotset.plan.ops import Plan
+from hotset.weights.gguf import ModelFile
 
 if TYPE_CHECKING:
     from hotset.backends.cuda.cards import Card
@@ -29,6 +30,17 @@ class Device:
     @property
     def name(self) -> str:
         return "cpu" if self.card is None else f"cuda:{self.card.index}"
+
+
+def plan_model(name: str, file: ModelFile, config: Config) -> Model:
+    """The MTP layer takes memory, so it is planned only if it may draft."""
+    mtp: ModelFile | bool = config.spec in ("auto", "mtp") and config.spec_window > 1
+    if mtp and config.mtp:
+        mtp = ModelFile.open(config.mtp)
+    model = load_model(file, kv=config.kv, mtp=mtp)
+    if config.spec == "mtp" and not (model.has_mtp or config.mtp):
+        raise HotsetError(f"--spec mtp: {name} has no MTP layer. Give its file with --mtp, or use --spec auto.")
+    return model
 
 
 def choose_device(name: str, model: Model, config: Config) -> Device:
@@ -62,6 +74,7 @@ def _choose_card(name: str, model: Model, config: Config, isa: str, available: i
         ctx=config.ctx,
         vram=config.vram,
         expert_cache=config.expert_cache,
+        parallel=min(config.parallel, NARROW_ROWS),
     )
     device = Device(isa, plan_for_card(name, model.plan, layout, config, available), card)
     log.info("Using %s, %s.", device.name, card.name)

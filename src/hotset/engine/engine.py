@@ -11,17 +11,22 @@ from typing import Literal
 
 from hotset.backends.base import Backend, Outcome
 from hotset.engine.config import Config
+from hotset.engine.drafting.base import Drafter
+from hotset.engine.drafting.lookup import LookupDrafter
+from hotset.engine.drafting.mtp import MtpDrafter
+from hotset.engine.drafting.policy import Costs
 from hotset.engine.drafting.speculator import Speculator
 from hotset.engine.errors import EngineStoppedError, QueueFullError
 from hotset.engine.events import Event
 from hotset.engine.memory import Limits
 from hotset.engine.pages import PagePool
-from hotset.engine.request import Request
-from hotset.engine.scheduler import Batch, Scheduler
+from hotset.engine.request import Batch, Request
+from hotset.engine.scheduler import Scheduler
+from hotset.engine.states import States, checkpoint_bytes
 from hotset.engine.stats import Counters, Stopwatch, Tally
 from hotset.engine.windows import build_window, gather_masks
 from hotset.host.errors import HotsetError
-from hotset.plan.ops import Buffer
+from hotset.plan.ops import Buffer, Plan
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +39,7 @@ class Engine:
     def __init__(
         self,
         open_backend: Callable[[], Backend],
+        plan: Plan,
         logits: Buffer,
         limits: Limits,
         config: Config,
@@ -42,6 +48,7 @@ class Engine:
         """Returns once the backend is built. `labels` go into every result's stats."""
         self.state: State = "ok"
         self.failure: str | None = None
+        self._plan = plan
         self._logits = logits
         self._limits = limits
         self._config = config
@@ -99,6 +106,7 @@ class Engine:
             pages_saved=len(pool.saved),
             page_saves=pool.saves,
             page_restores=pool.restores,
+            checkpoints=len(self._states.checkpoints) if self._states else 0,
         )
 
     def close(self) -> None:
@@ -120,10 +128,7 @@ class Engine:
         backend = None
         try:
             backend = open_backend()
-            self._pool = PagePool(backend, self._limits.saved_pages)
-            self._scheduler = Scheduler(self._pool, self._limits, self._announce)
-            drafts = self._config.spec != "off"
-            self.speculator = Speculator(self._config, self._limits.verify_rows, self._scheduler) if drafts else None
+            self._assemble(backend)
             backend.claim_thread()
         except BaseException as error:
             loaded.put(error)
@@ -134,6 +139,17 @@ class Engine:
             if backend is not None:
                 backend.close()
             atexit.unregister(self.close)
+
+    def _assemble(self, backend: Backend) -> None:
+        plan, limits, config = self._plan, self._limits, self._config
+        self._pool = PagePool(backend, limits.saved_pages)
+        self._states = States(backend, plan, limits.checkpoints) if checkpoint_bytes(plan) else None
+        self._scheduler = Scheduler(self._pool, self._states, limits, self._announce)
+        costs = Costs(limits.verify_rows)
+        drafters: list[Drafter] = [LookupDrafter()] if config.spec in ("auto", "lookup") else []
+        if plan.draft:
+            drafters.append(MtpDrafter(backend, costs, self._scheduler.reserve, config.spec_min_p))
+        self.speculator = Speculator(drafters, costs, config, self._scheduler) if drafters else None
 
     def _serve(self, backend: Backend) -> None:
         try:
@@ -156,6 +172,8 @@ class Engine:
         self._scheduler.running.clear()
         self._scheduler.waiting.clear()
         self._pool.close()
+        if self._states:
+            self._states.checkpoints.clear()
         self._deliver()
 
     def _sleep(self, backend: Backend) -> None:
@@ -180,11 +198,11 @@ class Engine:
         decoding = [request for request, _ in batch if request.decoding]
         pure = len(decoding) == len(batch)
         if self.speculator and pure:
-            self.speculator.draft(decoding)
+            self.speculator.give_drafts(decoding)
             watch.lap("drafter")
         masks = gather_masks(batch, self._logits.width)
         watch.lap("sampling")
-        window = build_window(batch, masks)
+        window = build_window(batch, masks, self._states, self._plan.ngrams)
         watch.lap("python")
         # A consumer that woke any sooner could take the GIL between two of the calls that start the window.
         outcome = backend.run_with(window, self._deliver)
@@ -192,15 +210,16 @@ class Engine:
 
         drafted = [len(request.drafts) for request in decoding]
         events = self._advance(backend, batch, outcome, watch)
-        for request, _ in batch:
-            self._scheduler.commit(request)
-        watch.lap("commit")
         if self.speculator:
             if pure:
                 self.speculator.costs.observe(len(window), perf_counter() - watch.began - watch.seconds["drafter"])
             else:
                 self.speculator.costs.disturb()
+            self.speculator.guess([request for request, _ in batch])  # first, as a published page never changes
             watch.lap("drafter")
+        for request, _ in batch:
+            self._scheduler.commit(request)
+        watch.lap("commit")
 
         wall, yielded = perf_counter() - watch.began, 0
         for request, count in zip(decoding, drafted, strict=True):
@@ -224,12 +243,13 @@ class Engine:
         if len(outcome.tokens) and any(request.needs_logits for request, _ in batch):
             logits = backend.read(self._logits, len(outcome.tokens))
             watch.lap("sampling")
-        drawn, start, events = outcome.tokens.tolist(), 0, {}
+        drawn, start, row, events = outcome.tokens.tolist(), 0, 0, {}
         for request, rows in batch:
-            stop = start + request.outputs(rows)
+            stop, length, width = start + request.outputs(rows), request.lease.length, rows + len(request.drafts)
             if event := request.advance(rows, drawn[start:stop], None if logits is None else logits[start:stop]):
                 events[request] = event
-            start = stop
+            request.settled = range(row, row + request.lease.length - length)
+            start, row = stop, row + width
         watch.lap("python")
         return events
 

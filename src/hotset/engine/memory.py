@@ -8,6 +8,7 @@ from hotset.backends.base import Capacity
 from hotset.engine.config import Config
 from hotset.engine.options import format_size
 from hotset.engine.pages import pages_for
+from hotset.engine.states import checkpoint_bytes
 from hotset.host.errors import HotsetError
 from hotset.plan.ops import PAGE_TOKENS, Plan
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 RESERVE = 192 << 20  # RAM for the tokenizer and the rest of the process
 LEAST_CONTEXT = 1024  # a default context is not cut below this
 MOST_SAVED = 16 << 30  # the default store of evicted pages, at its largest
+FIRST_CHECKPOINTS = 4  # these get room in the store before any page does
+USUAL_CHECKPOINTS, MOST_CHECKPOINTS = 64, 256
 
 CPU_ROWS = 512
 CPU_OUTPUTS = 32
@@ -34,7 +37,8 @@ class Limits:
     verify_rows: int  # the widest that drafts may make a window
     parallel: int
     queue: int
-    saved_pages: int
+    saved_pages: int = 0
+    checkpoints: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,9 @@ def plan_for_cpu(
     def at(context: int) -> tuple[Capacity, dict[str, int]]:
         rows = min(CPU_ROWS, max(context, config.parallel))
         capacity = Capacity(rows, min(rows, max(CPU_OUTPUTS, config.parallel)), pages_for(context))
+        capacity = capacity.with_states(plan, config.parallel)
         ram = {"dense": dense, "experts": plan.expert_bytes, "scratch": scratch_bytes(plan, capacity)}
-        return capacity, ram | {"kv": capacity.pages * plan.page_bytes}
+        return capacity, ram | {"kv": capacity.pages * plan.page_bytes, "state": capacity.state_bytes(plan)}
 
     least = min(config.ctx or model_context, LEAST_CONTEXT)
     needed = sum(at(least)[1].values()) + RESERVE
@@ -75,7 +80,7 @@ def plan_for_cpu(
             f"KV, and {format_size(available)} is free. Lower --ctx, or leave it out."
         )
     shared_rows = min(capacity.rows, CPU_SHARED_ROWS)
-    limits = Limits(context, capacity, shared_rows, capacity.outputs, config.parallel, config.max_queue, 0)
+    limits = Limits(context, capacity, shared_rows, capacity.outputs, config.parallel, config.max_queue)
     return with_store(name, plan, config, MemoryPlan(limits, available, ram))
 
 
@@ -86,24 +91,29 @@ def plan_for_card(name: str, plan: Plan, layout: "CardLayout", config: Config, a
     narrow = min(NARROW_ROWS, capacity.outputs, capacity.rows)
     parallel = min(config.parallel, narrow)
     queue = config.max_queue + config.parallel - parallel
-    limits = Limits(layout.context, capacity, capacity.rows, narrow, parallel, queue, 0)
+    limits = Limits(layout.context, capacity, capacity.rows, narrow, parallel, queue)
     return with_store(name, plan, config, MemoryPlan(limits, available, {"weights": layout.host_bytes}, layout))
 
 
 def with_store(name: str, plan: Plan, config: Config, memory: MemoryPlan) -> MemoryPlan:
-    """Adds the store of evicted pages. By default it takes up to a third of the RAM left, or three pools' worth."""
+    """Adds the store of checkpoints and evicted pages, which have half of it each if the model needs both.
+
+    By default it takes up to a third of the RAM left, or three pools' worth.
+    """
     left = memory.available - RESERVE - sum(memory.ram.values())
-    size = config.prefix_cache
+    size, each = config.prefix_cache, checkpoint_bytes(plan)
     if size is None:
-        size = min(left // 3, MOST_SAVED, 3 * memory.limits.capacity.pages * plan.page_bytes)
+        ample = 3 * memory.limits.capacity.pages * plan.page_bytes + USUAL_CHECKPOINTS * each
+        size = min(left // 3, MOST_SAVED, ample)
     elif size > left:
         raise HotsetError(
             f"--prefix-cache {format_size(size)} is more than the {format_size(left)} of RAM that {name} leaves free. "
             "Lower it, or leave it out."
         )
-    pages = size // plan.page_bytes
-    ram = memory.ram | {"prefix_cache": pages * plan.page_bytes}
-    return replace(memory, limits=replace(memory.limits, saved_pages=pages), ram=ram)
+    checkpoints = min(size // each, max(size // 2 // each, FIRST_CHECKPOINTS), MOST_CHECKPOINTS) if each else 0
+    pages = (size - checkpoints * each) // plan.page_bytes
+    ram = memory.ram | {"prefix_cache": pages * plan.page_bytes + checkpoints * each}
+    return replace(memory, limits=replace(memory.limits, saved_pages=pages, checkpoints=checkpoints), ram=ram)
 
 
 def too_big(name: str, needed: int, available: int) -> HotsetError:

@@ -10,6 +10,7 @@ forgotten before its parent, and only leaves ever leave the tree.
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +46,18 @@ class Node:
     users: int = 0
     children: dict[Key, "Node"] = field(default_factory=dict)
 
+    @property
+    def forgotten(self) -> bool:
+        return self.siblings.get(self.key) is not self
+
+
+class Found(NamedTuple):
+    """What is cached of a sequence, without its last token, whose logits are needed."""
+
+    nodes: list[Node]  # the last may match only in part
+    reach: int
+    diverged_at: int | None  # where it parts from the nearest cached sequence; None if it only extends that
+
 
 @dataclass(slots=True)
 class Lease:
@@ -72,38 +85,41 @@ class PagePool:
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 
-    def cost(self, tokens: list[int]) -> int:
-        """How many of the available pages a new sequence would take. Those that others are using cost nothing."""
-        shared, children = 0, self._roots
-        while (node := children.get(page_key(tokens, shared, len(tokens) - 1))) and node.users:
-            shared, children = shared + 1, node.children
-        return pages_for(len(tokens)) - shared
+    def in_use(self, tokens: list[int]) -> list[Node]:
+        """The first pages of a new sequence that others are using, and that so would cost nothing."""
+        nodes: list[Node] = []
+        children = self._roots
+        while (node := children.get(page_key(tokens, len(nodes), len(tokens) - 1))) and node.users:
+            nodes.append(node)
+            children = node.children
+        return nodes
 
-    def skip_ahead(self, lease: Lease, tokens: list[int]) -> int | None:
-        """Take all that is cached of `tokens` but the last, whose logits are needed.
-
-        Returns the position at which they part from the nearest cached sequence, or None if they only extend it.
-        """
-        while True:
-            index, children = len(lease.nodes), self._children(lease)
-            key = page_key(tokens, index, len(tokens) - 1)
-            if len(key) < PAGE_TOKENS or key not in children:
-                break
-            self._drop_own_pages(lease)
-            self._use(lease, children[key])
-            lease.length = len(lease.pages) * PAGE_TOKENS
+    def find(self, lease: Lease, tokens: list[int]) -> Found:
+        nodes, children = lease.nodes.copy(), self._children(lease)
+        while len(key := page_key(tokens, len(nodes), len(tokens) - 1)) == PAGE_TOKENS and key in children:
+            nodes.append(children[key])
+            children = nodes[-1].children
         if not children:
-            return None
+            return Found(nodes, len(nodes) * PAGE_TOKENS, None)
         nearest = max(children.values(), key=lambda node: common_length(node.key, key))
         common = common_length(nearest.key, key)
-        reach = index * PAGE_TOKENS + common
-        if reach > lease.length:
+        reach = len(nodes) * PAGE_TOKENS + common
+        parts = common < len(nearest.key) and nearest.key[common] != tokens[reach]
+        return Found([*nodes, nearest], reach, reach if parts else None)
+
+    def skip_to(self, lease: Lease, nodes: list[Node], position: int) -> None:
+        """Take what `find` has just found, up to a position beyond the lease's length."""
+        full = position // PAGE_TOKENS
+        for node in nodes[len(lease.nodes) : full]:
+            self._drop_own_pages(lease)
+            self._use(lease, node)
+        if position % PAGE_TOKENS:
             # Read first: making room may evict this very page.
-            data = self.saved[nearest] if nearest.page == NOWHERE else self._backend.read_page(nearest.page)
-            self.grow(lease, reach)
-            self._backend.write_page(lease.pages[index], data)
-            lease.length = reach
-        return reach if common < len(nearest.key) and nearest.key[common] != tokens[reach] else None
+            last = nodes[full]
+            data = self.saved[last] if last.page == NOWHERE else self._backend.read_page(last.page)
+            self.grow(lease, position)
+            self._backend.write_page(lease.pages[full], data)
+        lease.length = position
 
     def grow(self, lease: Lease, length: int) -> None:
         while len(lease.pages) * PAGE_TOKENS < length:

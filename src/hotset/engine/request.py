@@ -53,8 +53,9 @@ class Request:
     ) -> None:
         self.tokens = list(prompt)  # and then the reply
         self.drafts: list[int] = []  # guesses at what follows, for the round in hand
+        self.settled = range(0)  # its rows of the last window, without the drafts that were rejected
         self.prompt_length = len(prompt)
-        self.end_tokens = tokenizer.end_tokens
+        self.tokenizer = tokenizer
         self.sink = sink
         self.scores = scores  # [prompt, vocabulary] to fill with every row's logits; such a request shares no page
         self.needs_logits = scores is not None or logprobs is not None
@@ -192,7 +193,7 @@ class Request:
                 self._grammar.accept(token)
             except Exception as error:
                 self._blame_grammar(error)
-        if token in self.end_tokens:
+        if token in self.tokenizer.end_tokens:
             self.finish_reason = "stop"
             return ""
         text = self._stream.push(token)
@@ -222,3 +223,6 @@ class Request:
             else None,
             **self.tally.summary(),
         }
+
+
+Batch = list[tuple[Request, int]]  # each request of a window with its number of rows, besides its drafts

@@ -7,10 +7,9 @@ from time import perf_counter
 from hotset.backends.base import MAX_EDITS
 from hotset.engine.memory import Limits
 from hotset.engine.pages import PagePool, pages_for
-from hotset.engine.request import Request
+from hotset.engine.request import Batch, Request
+from hotset.engine.states import States
 from hotset.plan.ops import PAGE_TOKENS
-
-Batch = list[tuple[Request, int]]  # each request with its number of rows, besides its drafts
 
 DECODE_TURNS = 8  # rounds that decoding requests get to themselves between two chunks of a long prompt
 
@@ -20,11 +19,14 @@ class Scheduler:
     one pauses, and its pages wait in the prefix cache. The oldest never pauses, as the pool holds a whole context.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits, on_start: Callable[[Request], None]) -> None:
+    def __init__(
+        self, pool: PagePool, states: States | None, limits: Limits, on_start: Callable[[Request], None]
+    ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self.pauses = 0
         self._pool = pool
+        self._states = states
         self._limits = limits
         self._on_start = on_start
         self._rows_read = 0
@@ -53,22 +55,28 @@ class Scheduler:
             self._turns -= 1
         else:
             self._add_prompts(batch, readers, edits)
+            batch = self._states.fit(batch) if self._states else batch
         for request, rows in batch:
             self._pool.grow(request.lease, request.lease.length + rows)
         return batch
 
     def reserve(self, request: Request, drafts: int) -> int:
         """Get pages for as many of a request's drafts as spare ones can hold. Drafts never pause a request."""
-        held = len(request.lease.pages) * PAGE_TOKENS - len(request.tokens)
-        if drafts > held and self._spare_pages() <= 0:
-            return held
-        self._pool.grow(request.lease, len(request.tokens) + drafts)
+        length, held = len(request.tokens), len(request.lease.pages)
+        if not drafts or length + drafts <= held * PAGE_TOKENS:
+            return drafts
+        if (spare := self._spare_pages()) < 0:
+            return 0
+        drafts = min(drafts, (max(held, pages_for(length)) + spare) * PAGE_TOKENS - length)
+        self._pool.grow(request.lease, length + drafts)
         return drafts
 
     def commit(self, request: Request) -> None:
         self._pool.trim(request.lease)
         if request.scores is None:
             self._pool.publish(request.lease, request.tokens)
+        if self._states:
+            self._states.commit(request)
 
     def remove(self, request: Request) -> None:
         (self.running if request in self.running else self.waiting).remove(request)
@@ -84,8 +92,7 @@ class Scheduler:
                 break
             if edits + len(request.edits) > MAX_EDITS:
                 continue
-            if request.scores is None:  # a neighbour may have read the same text meanwhile
-                self._pool.skip_ahead(request.lease, request.tokens)
+            self._skip_ahead(request)  # a neighbour may have read the same text meanwhile
             rows = min(request.pending, room if request.scores is None else min(room, outputs))
             batch.append((request, rows))
             room -= rows
@@ -100,12 +107,34 @@ class Scheduler:
         return spare
 
     def _cost(self, request: Request) -> int:
-        return self._pool.cost(request.tokens) if request.scores is None else pages_for(len(request.tokens))
+        shared = self._pool.in_use(request.tokens) if request.scores is None else []
+        reach = len(shared) * PAGE_TOKENS
+        if self._states:
+            checkpoint = self._states.checkpoints.latest(shared, request.tokens, reach)
+            reach = checkpoint.position if checkpoint else 0
+        return pages_for(len(request.tokens)) - reach // PAGE_TOKENS
+
+    def _skip_ahead(self, request: Request) -> int | None:
+        """Take all that is cached for it. Returns where it parts from the nearest cached sequence, if it does."""
+        if request.scores is not None:
+            return None
+        lease = request.lease
+        nodes, reach, diverged_at = self._pool.find(lease, request.tokens)
+        if self._states:
+            checkpoint = self._states.checkpoints.latest(nodes, request.tokens, reach)
+            reach = checkpoint.position if checkpoint else 0
+            if checkpoint and reach > lease.length:
+                self._states.restore(request, checkpoint)
+        if reach > lease.length:
+            self._pool.skip_to(lease, nodes, reach)
+        return diverged_at
 
     def _start(self, request: Request) -> None:
         now = perf_counter()
         self.running.append(request)
-        diverged_at = self._pool.skip_ahead(request.lease, request.tokens) if request.scores is None else None
+        diverged_at = self._skip_ahead(request)
+        if self._states:
+            self._states.start(request, diverged_at)
         # Prompts are read in the order in which each would end if it had the engine to itself from its start. So a
         # short one overtakes a long one, but a stream of them cannot hold it up for ever.
         request.due = self._rows_read + request.pending
@@ -120,4 +149,6 @@ class Scheduler:
         self.pauses += 1
 
     def _release(self, request: Request) -> None:
+        if self._states:
+            self._states.release(request)
         self._pool.release(request.lease, request.tokens if request.scores is None else None)

@@ -103,3 +103,4 @@ class Counters:
     pages_saved: int  # in the store in RAM
     page_saves: int
     page_restores: int
+    checkpoints: int = 0  # of recurrent state and sliding windows, in RAM

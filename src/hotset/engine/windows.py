@@ -5,8 +5,9 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.engine.request import Mask
-from hotset.engine.scheduler import Batch
+from hotset.engine.request import Batch, Mask
+from hotset.engine.states import States
+from hotset.plan.ngrams import NgramTable
 from hotset.plan.window import DRAW, EDIT, Window
 
 NO_EDITS = np.empty(0, EDIT)
@@ -19,7 +20,25 @@ def gather_masks(batch: Batch, vocabulary: int) -> list[list[Mask | None]]:
     return [request.masks(words) if rows == request.pending else [] for request, rows in batch]
 
 
-def build_window(batch: Batch, request_masks: list[list[Mask | None]]) -> Window:
+def join_edits(edits: list[NDArray[np.void]]) -> NDArray[np.void]:
+    """As bytes, which is many times faster than concatenating records."""
+    joined = bytearray().join(records.data for records in edits)
+    return np.frombuffer(joined, EDIT) if joined else NO_EDITS
+
+
+def gather_ngrams(batch: Batch, table: NgramTable) -> NDArray[np.float32]:
+    parts = []
+    for request, rows in batch:
+        start = request.lease.length
+        back = min(start, len(table.multipliers) - 1)
+        line = request.tokens[start - back : start + rows] + request.drafts
+        parts.append(table.gather(line, back, len(line)))
+    return np.concatenate(parts)
+
+
+def build_window(
+    batch: Batch, request_masks: list[list[Mask | None]], states: States | None, ngrams: NgramTable | None
+) -> Window:
     tokens: list[int] = []
     positions: list[int] = []
     first_page: list[int] = []
@@ -48,6 +67,9 @@ def build_window(batch: Batch, request_masks: list[list[Mask | None]]) -> Window
                 mask_row = len(masks)
                 masks.append(mask)
             draws.append((*request.draw, edits_end - len(edits[-1]), len(edits[-1]), mask_row, position))
+    more = states.open_window(batch) if states else {}
+    if ngrams:
+        more["ngrams"] = gather_ngrams(batch, ngrams)
     return Window(
         np.array(tokens, np.int32),
         np.array(positions, np.int32),
@@ -55,6 +77,7 @@ def build_window(batch: Batch, request_masks: list[list[Mask | None]]) -> Window
         np.frombuffer(pages, np.int32),
         np.array(outputs, np.int32),
         np.array(draws, DRAW),
-        np.frombuffer(bytearray().join(records.data for records in edits), EDIT) if edits_end else NO_EDITS,
+        join_edits(edits),
         np.stack(masks) if masks else NO_MASKS,
+        **more,
     )

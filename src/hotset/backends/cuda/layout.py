@@ -35,6 +35,7 @@ class CardLayout:
     margin: int  # bytes left free on purpose
     dense_bytes: int
     kv_bytes: int
+    state_bytes: int  # recurrent state and sliding windows
     scratch_bytes: int
     cache_bytes: int
     cached_experts: int
@@ -68,6 +69,7 @@ def plan_card(
     ctx: int | None = None,
     vram: int | None = None,
     expert_cache: int | None = None,
+    parallel: int = 1,
 ) -> CardLayout:
     _check_shapes(plan)
     margin = DESKTOP_MARGIN if vram is None else 0
@@ -77,7 +79,7 @@ def plan_card(
     dense = sizes.offsets(map(sizes.tensor_bytes, plan.dense_tensors))[-1]
 
     def capacity(rows: int, context: int) -> Capacity:
-        return Capacity(min(rows, context), OUTPUTS, blocks(context, PAGE_TOKENS))
+        return Capacity(min(rows, context), OUTPUTS, blocks(context, PAGE_TOKENS)).with_states(plan, parallel)
 
     def scratch(rows: int, context: int) -> int:
         return sizes.offsets(sizes.scratch_pieces(plan, capacity(rows, context)))[-1] + CODE_BYTES
@@ -87,7 +89,7 @@ def plan_card(
 
     longest = ctx or model_context
     rows = next((rows for rows in CHUNK_ROWS if scratch(rows, longest) <= (budget - dense) / 4), CHUNK_ROWS[-1])
-    room = budget - dense - scratch(rows, longest)
+    room = budget - dense - scratch(rows, longest) - capacity(rows, longest).state_bytes(plan)
     tables: tuple[Tensor, ...] = ()
     if room - kv(longest) < wanted_cache or wanted_cache < full_cache:
         tables = _untied_embeddings(plan)
@@ -120,6 +122,7 @@ def plan_card(
         margin=margin,
         dense_bytes=dense,
         kv_bytes=kv(context),
+        state_bytes=capacity(rows, context).state_bytes(plan),
         scratch_bytes=scratch(rows, context),
         cache_bytes=cache,
         cached_experts=sum(len(size_class.slots) for size_class in classes),

@@ -12,7 +12,7 @@ class Draft(NamedTuple):
 
 
 class Drafter(Protocol):
-    """Called on the engine's thread. It learns how its last draft fared from the tokens that the request has now."""
+    """Called on the engine's thread after each window. It learns how its drafts fared from the requests' tokens."""
 
     def propose(self, wanted: Mapping[Request, int]) -> list[Draft]:
-        """For each request, a guess at up to that many of its next tokens."""
+        """For each request of that window, a guess at up to that many of its next tokens, which may be none."""

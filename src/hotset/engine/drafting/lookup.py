@@ -69,7 +69,7 @@ class LookupDrafter:
         self._matches: WeakKeyDictionary[Request, Match] = WeakKeyDictionary()
 
     def propose(self, wanted: Mapping[Request, int]) -> list[Draft]:
-        return [self._match(request).draft(most, request.end_tokens) for request, most in wanted.items()]
+        return [self._match(r).draft(most, r.tokenizer.end_tokens) if most else Draft() for r, most in wanted.items()]
 
     def _match(self, request: Request) -> Match:
         if (match := self._matches.get(request)) is None:

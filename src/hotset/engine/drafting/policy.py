@@ -1,6 +1,5 @@
 """How long a window is: the length with the most expected tokens a second. Pure: it is told what was measured."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -50,9 +49,10 @@ class Costs:
     DRIFT = 0.02  # of the common factor from one round to the next,
     JUMP = 0.3  # and of that factor when the requests change
     MEMORY = 10_000  # rounds after which the ratios between widths are as uncertain as at first
-    SLANTS = (0, 0, 0, -2, 0, 0, 0, 2)  # standard deviations that are added to successive quotes
+    SLANTS = (0, 0, 0, -2, 0, 0, 0, 2)  # standard deviations that are added to the quotes of successive rounds
 
     def __init__(self, widest: int) -> None:
+        self.widest = widest
         rows = np.arange(1, widest + 1)
         scale = np.log(rows)
         ratios = 0.06 * np.outer(scale, scale) + 0.01 * np.minimum.outer(scale, scale) + 0.001 * np.eye(widest)
@@ -60,9 +60,10 @@ class Costs:
         self._covariance = ratios + 1e3  # the common factor is unknown
         self._growth = ratios / self.MEMORY + self.DRIFT**2
         self._seen: set[int] = set()
-        self._slants = itertools.cycle(self.SLANTS)
+        self._rounds = 0
 
     def observe(self, rows: int, seconds: float) -> None:
+        self._rounds += 1
         if rows not in self._seen:  # a width's first round may capture a graph
             self._seen.add(rows)
             return
@@ -85,7 +86,7 @@ class Costs:
         """The costs of `rows`, `rows` + 1 and so on, over that of `rows`."""
         index, covariance = rows - 1, self._covariance
         logs = self._mean[index:] - self._mean[index]
-        if slant := next(self._slants):
+        if slant := self.SLANTS[self._rounds % len(self.SLANTS)]:
             doubt = covariance.diagonal()[index:] - 2 * covariance[index, index:] + covariance[index, index]
             logs += slant * np.sqrt(np.abs(doubt))
         costs: list[float] = np.exp(np.maximum(logs, 0)).tolist()

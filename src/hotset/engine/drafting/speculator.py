@@ -1,35 +1,55 @@
-"""Joins a drafter to the policy, once a round."""
+"""Joins the drafters to the policy. They guess at the end of a round, and the next one verifies what pays."""
+
+from itertools import accumulate
+from operator import mul
 
 from hotset.backends.base import MAX_EDITS
 from hotset.engine.config import Config
-from hotset.engine.drafting.base import Drafter
-from hotset.engine.drafting.lookup import LookupDrafter
+from hotset.engine.drafting.base import Draft, Drafter
 from hotset.engine.drafting.policy import Costs, choose_lengths
 from hotset.engine.request import Request
 from hotset.engine.scheduler import Scheduler
 
+ENOUGH = 3.0  # expected tokens of a draft that no later drafter is asked to better
+
+
+def expected_tokens(draft: Draft) -> float:
+    return float(sum(accumulate(draft.chances, mul)))
+
 
 class Speculator:
-    """Tests and benchmarks may replace `drafter` while the engine is idle."""
+    """`drafters` has the cheapest first. Tests and benchmarks may replace it while the engine is idle."""
 
-    def __init__(self, config: Config, widest: int, scheduler: Scheduler) -> None:
-        self.drafter: Drafter = LookupDrafter()
-        self.costs = Costs(widest)
+    def __init__(self, drafters: list[Drafter], costs: Costs, config: Config, scheduler: Scheduler) -> None:
+        self.drafters = drafters
+        self.costs = costs
         self._config = config
-        self._widest = widest
         self._scheduler = scheduler
+        self._guesses: dict[Request, Draft] = {}
 
-    def draft(self, requests: list[Request]) -> None:
+    def guess(self, requests: list[Request]) -> None:
+        """For the requests of the window just run, once they have taken its results."""
+        most = min(self._config.spec_window - 1, self.costs.widest - sum(request.decoding for request in requests))
+        wanted = {r: min(most, r.left - 1) if r.decoding and not r.over else 0 for r in requests if r.scores is None}
+        self._guesses = {}
+        for drafter in self.drafters if wanted else ():
+            for request, draft in zip(wanted, drafter.propose(wanted), strict=True):
+                if draft.tokens and (hope := expected_tokens(draft)) > expected_tokens(self._guess(request)):
+                    self._guesses[request] = draft
+                    wanted[request] *= hope < ENOUGH
+
+    def give_drafts(self, requests: list[Request]) -> None:
         """Give drafts, and pages for them, to the requests of a window that has one row for each."""
-        most = min(self._config.spec_window - 1, self._widest - len(requests))
+        if not self._guesses:
+            return
+        most = self._config.spec_window - 1
         while most and sum(request.edits.most_records(most + 1) for request in requests) > MAX_EDITS:
             most -= 1
-        if not most:
-            return
-        drafts = self.drafter.propose({request: min(most, request.left - 1) for request in requests})
-        if not any(draft.tokens for draft in drafts):
-            return
-        chances = [draft.chances for draft in drafts]
+        drafts = [self._guess(request) for request in requests]
+        chances = [draft.chances[:most] for draft in drafts]
         lengths = choose_lengths(chances, self.costs.relative(len(requests)), self._config.spec_min_p)
         for request, draft, length in zip(requests, drafts, lengths, strict=True):
             request.drafts = list(draft.tokens[: self._scheduler.reserve(request, length)])
+
+    def _guess(self, request: Request) -> Draft:
+        return self._guesses.get(request) or Draft()

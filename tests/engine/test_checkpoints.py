@@ -1,0 +1,137 @@
+"""Recurrent state and sliding windows in the prefix cache. The scripted backend fails on any state that is wrong."""
+
+import pytest
+
+from hotset import LLM
+from hotset.engine.checkpoints import CLOSEST, INTERVAL, THINNING, choose_marks
+from hotset.engine.config import MAX_WINDOW
+from hotset.engine.memory import CPU_ROWS
+from hotset.engine.states import checkpoint_bytes
+from support.scripted import Call, continuation, random_ids
+from support.tiny import END_OF_TEXT, IM_END, IM_START, write_tiny
+
+FAMILIES = pytest.mark.parametrize("family", ["qwen35moe", "kolibri1"])
+TURN = 100  # tokens: more than twice the sliding window
+
+
+def turn(seed):
+    return [IM_START, *random_ids(TURN - 2, seed), IM_END]
+
+
+def turns(count):
+    return [token for seed in range(count) for token in turn(seed)]
+
+
+def edited(tokens, position):
+    return [*tokens[:position], 300, *tokens[position + 1 :]]
+
+
+def cached(llm, prompt, count=3):
+    result = llm.generate(prompt, max_tokens=count)
+    assert result.tokens == continuation(prompt, count)
+    return result.stats["cached_tokens"]
+
+
+@FAMILIES
+def test_a_follow_up_resumes_at_the_end_of_the_reply(scripted, family):
+    llm, _ = scripted(family=family)
+    cached(llm, turns(2), 30)
+    assert cached(llm, turns(2) + continuation(turns(2), 30) + turn(9)) == 229
+    assert cached(llm, turns(2)[:-3] + turn(8)) == 192  # a template that drops the reply's opening
+
+
+@FAMILIES
+@pytest.mark.parametrize("length", [1, 8, 9, 40, 72, CPU_ROWS + MAX_WINDOW])
+def test_the_same_prompt_again_reads_one_narrow_window(scripted, family, length):
+    llm, _ = scripted(family=family)
+    prompt = random_ids(length)
+    cached(llm, prompt)
+    assert cached(llm, prompt) == max(0, length - MAX_WINDOW)
+
+
+@FAMILIES
+@pytest.mark.parametrize("parallel", [1, 4])
+def test_an_edited_turn_resumes_at_its_start(scripted, family, parallel):
+    llm, backend = scripted(family=family, parallel=parallel)
+    cached(llm, turns(10))
+    if parallel == 4:  # there are slots to spare, so checkpoints cut no chunk short
+        assert [len(window) for window in backend.windows[:2]] == [CPU_ROWS, 1000 - CPU_ROWS]
+    assert cached(llm, edited(turns(10), 650)) == 601
+
+
+@FAMILIES
+def test_long_prompts_and_replies_have_checkpoints_at_intervals(scripted, family):
+    llm, _ = scripted(family=family)
+    text = random_ids(1500)
+    cached(llm, text, 700)
+    text += continuation(text, 700)
+    for position in (2100, 1800, 1300, 700):
+        assert 0 <= position - cached(llm, edited(text, position)) < INTERVAL * CLOSEST
+
+
+@FAMILIES
+def test_a_second_branch_leaves_a_checkpoint_where_they_part(scripted, family):
+    llm, _ = scripted(family=family)
+    assert [cached(llm, random_ids(150) + random_ids(90, seed)) for seed in (1, 2, 3)] == [0, 0, 150]
+
+
+@FAMILIES
+def test_a_small_budget_is_spread_over_the_whole_chat(scripted, family):
+    each = checkpoint_bytes(scripted(family=family)[0].model.plan)
+    llm, _ = scripted(family=family, prefix_cache=16 * each)
+    for count in range(1, 41):
+        assert cached(llm, turns(count), 0) == (count - 1) * TURN
+    assert llm.engine.counters().checkpoints == llm.device.memory.limits.checkpoints == 8
+    for position in (3850, 3000, 2000):  # the extra reading is in proportion to what must be read anyway
+        assert position - cached(llm, edited(turns(40), position), 0) < 4000 - position
+
+
+@FAMILIES
+def test_with_no_budget_nothing_resumes(scripted, family):
+    llm, _ = scripted(family=family, prefix_cache=0)
+    assert [cached(llm, turns(2)), cached(llm, turns(3))] == [0, 0]
+
+
+@FAMILIES
+def test_a_prefix_sent_by_several_at_once_is_read_about_once(scripted, family):
+    llm, backend = scripted(family=family)
+    prompts = [turns(20) + turn(seed) for seed in (31, 32, 33, 34)]
+    for prompt, call in [(prompt, Call(llm, prompt, max_tokens=1)) for prompt in prompts]:
+        assert call.result().tokens == continuation(prompt, 1)
+    assert sum(map(len, backend.windows)) < 2400 + CPU_ROWS
+
+
+def test_sliding_layers_keep_only_their_window(scripted):
+    llm, backend = scripted(family="gpt-oss", ctx=20_000, parallel=1)
+    cached(llm, random_ids(19_000))
+    assert (backend.capacity.pages, backend.capacity.sliding_pages) == (625, 20)
+    assert (backend.windows[-1].sliding_pages >= 0).sum() == 2
+
+
+def test_marks_thin_out_towards_the_start_of_a_long_prompt():
+    tokens = turns(900)
+    marks = choose_marks(tokens, 0, 800, lambda token: token == IM_START)
+    assert len(marks) < 50
+    assert all(mark % TURN == 1 for mark in marks[:-1])
+    for before, after in zip(marks, marks[1:], strict=False):
+        assert 800 <= after - before < max(800, (90_000 - after) // THINNING) + TURN
+
+
+@pytest.mark.parametrize("family", ["qwen35moe", "qwen4exp", "kolibri1", "gpt-oss"])
+def test_a_resumed_reply_has_the_bits_of_a_cold_one(tmp_path, family):
+    """An edit behind every late checkpoint, the same prompt twice, and exactly the cached tokens."""
+
+    def ask(llm, prompt):
+        options = {"max_tokens": 12, "temperature": 0, "logit_bias": {END_OF_TEXT: -1e9, IM_END: -1e9}}
+        call = Call(llm, prompt, logprobs=3, **options)
+        return call.result().stats["cached_tokens"], (call.tokens, call.logprobs)
+
+    path = write_tiny(tmp_path / "tiny.gguf", family, context=1088)
+    with (
+        LLM(path, device="cpu", pool_workers=0) as warm,
+        LLM(path, device="cpu", pool_workers=0, prefix_cache=0) as cold,
+    ):
+        whole = turns(10)
+        _, (reply, _) = ask(warm, whole)
+        for prompt, resumes in ((whole, 992), (whole + reply[:-1], 992), (edited(whole, 650), 601)):
+            assert ask(warm, prompt) == (resumes, ask(cold, prompt)[1])
