@@ -1,5 +1,7 @@
 """Recurrent state and sliding windows in the prefix cache. The scripted backend fails on any state that is wrong."""
 
+from itertools import pairwise
+
 import pytest
 
 from hotset import LLM
@@ -113,7 +115,7 @@ def test_marks_thin_out_towards_the_start_of_a_long_prompt():
     marks = choose_marks(tokens, 0, 800, lambda token: token == IM_START)
     assert len(marks) < 50
     assert all(mark % TURN == 1 for mark in marks[:-1])
-    for before, after in zip(marks, marks[1:], strict=False):
+    for before, after in pairwise(marks):
         assert 800 <= after - before < max(800, (90_000 - after) // THINNING) + TURN
 
 

@@ -53,7 +53,7 @@ def continuation(prompt, count, script=babble):
 class ScriptedBackend(Backend):
     """Its KV pages hold the tokens themselves, and `script(history)` sees a sequence as its pages give it back.
 
-    Sliding pages hold tokens too, and a state slot a checksum of them: a window fails if they disagree with the history.
+    Sliding pages hold tokens too, and a state slot a checksum of them: a window fails if either is wrong.
     Its MTP layer is right wherever `foresees(position)`.
 
     After `hold()`, each window waits for a `step()`. Setting `failure` makes the next window raise it.

@@ -40,7 +40,9 @@ def mixture(
     if biased:
         route = replace(route, bias=builder.tensor(f"{prefix}_gate_inp", model.experts, suffix=".bias"))
         heights = {"gate": width, "up": width, "down": model.hidden}
-        biases = tuple(builder.vector(f"{prefix}_{p}_exps", model.experts, n, suffix=".bias") for p, n in heights.items())
+        biases = tuple(
+            builder.vector(f"{prefix}_{p}_exps", model.experts, n, suffix=".bias") for p, n in heights.items()
+        )
     if shared_gate:
         gate = builder.vector(f"{prefix}_gate_inp_shexp", model.hidden)
         route = replace(route, shared_gate=gate, shared_weight=Buffer("shared_weight", 1))

@@ -50,11 +50,11 @@ def _read(message: Any, where: str) -> Message:
         raise HotsetError(f"{where}.content is of type {type(content).__name__}. Use a string or a list of parts.")
     if role != "assistant":
         call_id, name = (_string(message.get(key)) for key in ("tool_call_id", "name"))
-        return Message(role, _text(content), tool_call_id=call_id, name=name)
+        return Message(role, content_text(content), tool_call_id=call_id, name=name)
     reasoning = next((message[key] for key in ("reasoning_content", "reasoning", "thinking") if message.get(key)), "")
     calls = message.get("tool_calls") or message.get("function_call") or ()
     calls = calls if isinstance(calls, list | tuple) else [calls]
-    return Message(role, _text(content), _text(reasoning), tuple(map(_read_call, calls)))
+    return Message(role, content_text(content), content_text(reasoning), tuple(map(_read_call, calls)))
 
 
 def _read_call(call: Any) -> ToolCall:
@@ -65,10 +65,11 @@ def _read_call(call: Any) -> ToolCall:
     return ToolCall(name or "unknown", arguments if arguments.strip() else "{}", _string(call.get("id")))
 
 
-def _text(content: Any) -> str:
+def content_text(content: Any) -> str:
+    """Of a string, a part, a list of parts or any other data."""
     if isinstance(content, list | tuple):
         if all(isinstance(part, str) or _is_part(part) for part in content):
-            return "\n".join(map(_text, content))
+            return "\n".join(map(content_text, content))
     elif _is_part(content):
         text = content.get("text", content.get("refusal"))
         return text if isinstance(text, str) else f"[{content['type'][:40].removesuffix('_url')} omitted]"
