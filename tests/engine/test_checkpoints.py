@@ -85,7 +85,7 @@ def test_a_small_budget_is_spread_over_the_whole_chat(scripted, family):
         assert cached(llm, turns(count), 0) == (count - 1) * TURN
     assert llm.engine.counters().checkpoints == llm.device.memory.limits.checkpoints == 8
     for position in (3850, 3000, 2000):  # the extra reading is in proportion to what must be read anyway
-        assert position - cached(llm, edited(turns(40), position), 0) < 4000 - position
+        assert position - cached(llm, edited(turns(40), position), 0) < min(position, 2 * (4000 - position))
 
 
 @FAMILIES

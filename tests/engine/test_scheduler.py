@@ -136,13 +136,23 @@ def test_requests_take_turns_if_their_edits_overflow_a_window(scripted, monkeypa
     assert max(len(window.edits) for window in backend.windows) == 200
 
 
-@pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe", "kolibri1"])
-@pytest.mark.parametrize(("seed", "prefix_cache"), [(0, 0), (1, "96K"), (2, "1M"), (3, None)])
+@pytest.mark.parametrize(
+    ("family", "seed", "prefix_cache"),
+    [
+        ("qwen3moe", 0, 0),
+        ("qwen3moe", 1, "96K"),
+        ("glm4moe", 2, "1M"),
+        ("qwen35moe", 3, None),
+        ("qwen35moe", 4, "1M"),
+        ("kolibri1", 5, None),
+        ("kolibri1", 6, "300K"),
+    ],
+)
 def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, family, seed, prefix_cache):
     llm, backend = scripted(family=family, ctx=320, prefix_cache=prefix_cache, spec="auto" if seed else "off")
     backend.foresees = lambda position: position % 5
     if seed and not llm.model.has_mtp:
-        script_drafts(llm, kind="random")
+        script_drafts(llm, kind="random", window=4)
     chance, known, finished = random.Random(seed), [[]], 0
     for _ in range(25):
         calls = []

@@ -4,6 +4,7 @@ import random
 import threading
 import time
 import zlib
+from array import array
 from queue import SimpleQueue
 from unittest import mock
 
@@ -24,7 +25,7 @@ def random_ids(length, seed=0):
 
 
 def checksum(tokens, start=0):
-    return zlib.crc32(np.array(tokens, np.int32), start)
+    return zlib.crc32(array("i", tokens), start)
 
 
 def babble(history):

@@ -52,7 +52,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Keeps up to `limit`. Those that save few tokens for their age go first, so old stretches thin out evenly."""
+    """Keeps up to `limit`. Those that save few tokens for their age go first, so they thin out with age."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

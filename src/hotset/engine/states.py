@@ -71,9 +71,11 @@ class States:
 
     def fit(self, batch: Batch) -> Batch:
         """A checkpoint inside a chunk takes a spare slot. With none left, the chunk ends at the checkpoint."""
+        if not self._recurrent:
+            return batch
         spare, fitted = len(self.free_slots) - len(batch), []
         for request, rows in batch:
-            inside = self._marks_inside(request, rows) if self._recurrent else []
+            inside = self._marks_inside(request, rows)
             fitted.append((request, inside[spare] - request.lease.length if len(inside) > spare else rows))
             spare -= min(spare, len(inside))
         return fitted
