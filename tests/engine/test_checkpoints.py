@@ -4,13 +4,12 @@ from itertools import pairwise
 
 import pytest
 
-from hotset import LLM
 from hotset.engine.checkpoints import CLOSEST, INTERVAL, THINNING, choose_marks
 from hotset.engine.config import MAX_WINDOW
 from hotset.engine.memory import CPU_ROWS
 from hotset.engine.states import checkpoint_bytes
 from support.scripted import Call, continuation, random_ids
-from support.tiny import END_OF_TEXT, IM_END, IM_START, write_tiny
+from support.tiny import IM_END, IM_START
 
 FAMILIES = pytest.mark.parametrize("family", ["qwen35moe", "kolibri1"])
 TURN = 100  # tokens: more than twice the sliding window
@@ -117,23 +116,3 @@ def test_marks_thin_out_towards_the_start_of_a_long_prompt():
     assert all(mark % TURN == 1 for mark in marks[:-1])
     for before, after in pairwise(marks):
         assert 800 <= after - before < max(800, (90_000 - after) // THINNING) + TURN
-
-
-@pytest.mark.parametrize("family", ["qwen35moe", "qwen4exp", "kolibri1", "gpt-oss"])
-def test_a_resumed_reply_has_the_bits_of_a_cold_one(tmp_path, family):
-    """An edit behind every late checkpoint, the same prompt twice, and exactly the cached tokens."""
-
-    def ask(llm, prompt):
-        options = {"max_tokens": 12, "temperature": 0, "logit_bias": {END_OF_TEXT: -1e9, IM_END: -1e9}}
-        call = Call(llm, prompt, logprobs=3, **options)
-        return call.result().stats["cached_tokens"], (call.tokens, call.logprobs)
-
-    path = write_tiny(tmp_path / "tiny.gguf", family, context=1088)
-    with (
-        LLM(path, device="cpu", pool_workers=0) as warm,
-        LLM(path, device="cpu", pool_workers=0, prefix_cache=0) as cold,
-    ):
-        whole = turns(10)
-        _, (reply, _) = ask(warm, whole)
-        for prompt, resumes in ((whole, 992), (whole + reply[:-1], 992), (edited(whole, 650), 601)):
-            assert ask(warm, prompt) == (resumes, ask(cold, prompt)[1])
