@@ -53,8 +53,9 @@ class Request:
     ) -> None:
         self.tokens = list(prompt)  # and then the reply
         self.drafts: list[int] = []  # guesses at what follows, for the round in hand
+        self.settled = range(0)  # its rows of the last window, without the drafts that were rejected
         self.prompt_length = len(prompt)
-        self.end_tokens = tokenizer.end_tokens
+        self.tokenizer = tokenizer
         self.sink = sink
         self.scores = scores  # [prompt, vocabulary] to fill with every row's logits; such a request shares no page
         self.needs_logits = scores is not None or logprobs is not None
@@ -194,7 +195,7 @@ class Request:
             except Exception as error:
                 self._blame_grammar(error)
         parts = self._reader.push(token)
-        if token in self.end_tokens or self._reader.stop_string is not None:
+        if token in self.tokenizer.end_tokens or self._reader.stop_string is not None:
             self.finish_reason = "stop"
         elif not self.left:
             self.finish_reason = "length"
@@ -225,3 +226,6 @@ class Request:
             else None,
             **self.tally.summary(),
         }
+
+
+Batch = list[tuple[Request, int]]  # each request of a window with its number of rows, besides its drafts
