@@ -120,17 +120,31 @@ void for_rows(Pool& pool, int rows, int width, F f) {
   rows <= step ? run(0, 0) : pool.run(divide_up(rows, step), run);
 }
 
+// The first unit of a thread's share in for_tiles.
+constexpr int share_start(int units, int thread, int threads) { return int(int64_t(units) * thread / threads); }
+
 // Calls f(unit, next) for each unit of work, whose first tile of weights is tile_of(unit). `next` is the tile that the
-// same thread is likely to want after it, given that the pool deals each thread one contiguous share of the tasks.
+// same thread is likely to want after it. A thread that then has to wait fetches later(thread), a span of bytes.
+template <class TileOf, class F, class Later>
+void for_tiles(Pool& pool, int units, TileOf tile_of, F f, Later later) {
+  if (units == 0) return;
+  // A share's tasks shrink toward its end, where the others take from: few claims, and yet all finish together.
+  const int threads = pool.threads(), steps = std::min(divide_up(units, threads), 16);
+  pool.run(steps * threads, [&](int task, int thread) {
+    const int share = task / steps, start = share_start(units, share, threads), stop = share_start(units, share + 1, threads);
+    const int64_t spare = std::max(stop - start - steps, 0);
+    const auto edge = [&](int step) {
+      return std::min<int>(start + step + spare * step * (2 * steps - step) / (steps * steps), stop);
+    };
+    const int end = edge(task % steps + 1), last = (share == thread ? stop : end) - 1;
+    for (int unit = edge(task % steps); unit < end; ++unit) f(unit, tile_of(std::min(unit + 1, last)));
+    if (task == thread * steps) pool.fetch_when_idle(thread, later(thread));
+  });
+}
+
 template <class TileOf, class F>
 void for_tiles(Pool& pool, int units, TileOf tile_of, F f) {
-  if (units == 0) return;
-  const int share = std::min(divide_up(units, pool.threads()), 64), tasks = share * pool.threads();
-  const auto first_unit = [&](int64_t task) { return static_cast<int>(task * units / tasks); };
-  pool.run(tasks, [&](int task, int) {
-    const int end = first_unit(task + 1), end_of_share = first_unit((task / share + 1) * share);
-    for (int unit = first_unit(task); unit < end; ++unit) f(unit, tile_of(std::min(unit + 1, end_of_share - 1)));
-  });
+  for_tiles(pool, units, tile_of, f, [](int) { return std::span<const uint8_t>{}; });
 }
 
 }  // namespace hotset

@@ -22,6 +22,17 @@ constexpr auto kReview = 24ms;    // several time slices, so that a rival shows 
 constexpr int kCrowdedShare = 5;  // a core is shared if its thread loses a fifth of a period
 constexpr int kPatience = 2;      // periods in a row before a thread is moved
 
+constexpr size_t kIdleFetch = 1024;  // bytes between two looks at what a thread waits for
+
+// Takes the next of the tickets from `first` to `last`, and returns it; or `last`, if none is left.
+uint64_t claim(std::atomic<uint64_t>& cursor, uint64_t first, uint64_t last) {
+  for (uint64_t seen = cursor.load(relaxed);;) {
+    const uint64_t ticket = std::max(seen, first);
+    if (ticket >= last) return last;
+    if (cursor.compare_exchange_weak(seen, ticket + 1, relaxed)) return ticket;
+  }
+}
+
 }  // namespace
 
 template <class Ready>
@@ -90,22 +101,34 @@ void Pool::work(int thread, uint64_t begin, uint64_t end) {
   Seat& seat = seats_[thread];
   const uint64_t shares = seats_.size();
   const auto edge = [&](uint64_t share) { return begin + ((end - begin) * share + shares - 1) / shares; };
+  uint64_t unreported = 0;
+  const auto report = [&] {
+    if (unreported == 0) return;
+    seat.finished.store(seat.finished.load(relaxed) + std::exchange(unreported, 0));
+    if (thread != 0) done_gate_.wake();
+  };
   for (uint64_t step = 0, share = thread; step < shares; ++step, share = share + 1 == shares ? 0 : share + 1) {
     const uint64_t first = edge(share), last = edge(share + 1);
-    if (first == last) continue;
-    std::atomic<uint64_t>& cursor = seats_[share].cursor;
-    for (uint64_t seen = cursor.load(relaxed); seen < last;) {
-      const uint64_t ticket = std::max(seen, first);
-      if (!cursor.compare_exchange_weak(seen, ticket + 1, relaxed)) continue;
-      job_.function(job_.context, static_cast<int>(ticket - begin), thread);
-      seat.finished.store(seat.finished.load(relaxed) + 1);
-      if (thread != 0) {
-        done_gate_.wake();
-        if (const auto now = Clock::now(); now - seat.offered > kOfferWorking) offer_core(seat, now);
+    // A ticket is the right to one task of the share: for its owner the first that is left, and for others the last.
+    for (uint64_t own = first; claim(seats_[share].cursor, first, last) < last;) {
+      const uint64_t task = step == 0 ? own++ : first + last - 1 - claim(seats_[share].taken, first, last);
+      job_.function(job_.context, static_cast<int>(task - begin), thread);
+      ++unreported;
+      if (thread == 0) continue;
+      if (const auto now = Clock::now(); now - seat.offered > kOfferWorking) {
+        report();
+        offer_core(seat, now);
       }
-      seen = cursor.load(relaxed);
     }
+    report();
   }
+}
+
+void Pool::idle(Seat& seat) {
+  const size_t bytes = std::min(seat.wanted.size(), kIdleFetch);
+  if (bytes == 0) return os::relax();
+  for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(&seat.wanted[at], 0, 2);
+  seat.wanted = seat.wanted.subspan(bytes);
 }
 
 void Pool::await_tasks(uint64_t end) {
@@ -115,7 +138,7 @@ void Pool::await_tasks(uint64_t end) {
     return finished == end;
   };
   if (done()) return;
-  for (const auto deadline = Clock::now() + spin_; !done(); os::relax()) {
+  for (const auto deadline = Clock::now() + spin_; !done(); idle(seats_[0])) {
     if (Clock::now() >= deadline) return done_gate_.sleep_until(done);
   }
 }
@@ -137,7 +160,7 @@ void Pool::serve(int thread) {
 
 void Pool::await_job(Seat& seat, uint64_t seen) {
   const auto ready = [&] { return job_.end.load() != seen || job_.closing.load(); };
-  for (const auto idle_since = Clock::now(); !ready(); os::relax()) {
+  for (const auto idle_since = Clock::now(); !ready(); idle(seat)) {
     const auto now = Clock::now();
     if (now - idle_since >= spin_ || job_.resting.load(relaxed)) {
       work_gate_.sleep_until(ready);

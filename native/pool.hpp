@@ -2,7 +2,7 @@
 //
 // Every task of the pool's life has a ticket, a 64-bit number that only grows, and a job is a range of tickets. The
 // range is cut into one contiguous share a thread. A thread works through its own share, which keeps its reads
-// sequential, and then takes from the others'. Three things follow:
+// sequential, and then takes from the far ends of the others', which they have not prefetched. Three things follow:
 //  - Starting a job writes one cache line. Nothing is reset, since a share's cursor from an earlier job lies below it.
 //  - A worker that wakes late claims nothing: every cursor has passed the tickets of a finished job.
 //  - A job ends when its tasks have ended, so nobody waits for a worker that is parked, slow or off its core.
@@ -15,6 +15,7 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -48,6 +49,9 @@ class Pool {
       (*static_cast<decltype(call)*>(context))(task, thread);
     });
   }
+
+  // For a task: while its thread next waits, it is to fetch this memory into its cache. Replaces any earlier request.
+  void fetch_when_idle(int thread, std::span<const uint8_t> memory) { seats_[thread].wanted = memory; }
 
   // Pins the calling thread, which is to be the one that calls run(). Threads that it starts inherit its one CPU.
   void pin_host();
@@ -84,9 +88,11 @@ class Pool {
 
   struct Seat {
     alignas(kLine) std::atomic<uint64_t> cursor{0};    // the next ticket of this thread's share, if not below the share
+    std::atomic<uint64_t> taken{0};                    // likewise, but it counts only the tickets that others took
     alignas(kLine) std::atomic<uint64_t> finished{0};  // tasks that this thread has ever run
     std::atomic<Clock::duration> away{};               // time for which this worker has ever given its core to others
     alignas(kLine) Clock::time_point offered;          // when this worker last offered its core; its own
+    std::span<const uint8_t> wanted;                   // see fetch_when_idle; its own
     alignas(kLine) std::thread thread;                 // this and the rest are the host's
     Cpu cpu;
     Clock::duration away_reviewed{};
@@ -95,6 +101,7 @@ class Pool {
 
   void dispatch(int tasks, void* context, Function function);
   void work(int thread, uint64_t begin, uint64_t end);
+  void idle(Seat& seat);
   void await_tasks(uint64_t end);
   void serve(int thread);
   void await_job(Seat& seat, uint64_t seen);
