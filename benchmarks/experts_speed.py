@@ -6,10 +6,8 @@ weights are made up on the spot, so this needs no model.
 """
 
 import argparse
-import os
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -26,19 +24,15 @@ DEFAULT_FORMATS = ["Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4", "IQ3_S", "IQ3_XXS"
 CALLS = 400
 
 
-def ram_speed(memory: np.ndarray, cpus: Sequence[int]) -> float:
-    """GB/s, with each CPU reading a stretch of its own for a fifth of a second."""
+def ram_speed(pool: _native.Pool, memory: np.ndarray) -> float:
+    """GB/s, in the best of the ways to read it."""
 
-    def read(cpu: int, stretch: np.ndarray) -> float:
-        os.sched_setaffinity(0, {cpu})
-        start, passes = time.perf_counter(), 0
-        while (seconds := time.perf_counter() - start) < 0.2:
-            stretch.max()
-            passes += 1
-        return passes * stretch.nbytes / seconds / 1e9
+    def speed(streams: int) -> float:
+        start = time.perf_counter()
+        _native.read_memory(pool, memory, streams)
+        return memory.nbytes / (time.perf_counter() - start) / 1e9
 
-    with ThreadPoolExecutor(len(cpus)) as threads:
-        return sum(threads.map(read, cpus, np.array_split(memory.view(np.uint32), len(cpus))))
+    return max(map(speed, (1, 4, 8)))
 
 
 def add_layer(experts: _native.Experts, arena: Arena, name: str, hidden: int, width: int) -> int:
@@ -76,8 +70,6 @@ def main() -> None:
     args = parser.parse_args()
 
     placement, isa = place_threads(args.pool_workers), choose_isa(args.isa)
-    if placement.host is None:
-        parser.error("there are fewer CPUs than threads")
     arena = Arena(args.megabytes << 20)
     # Any two of these bytes make an ordinary f16 scale. No kernel's speed depends on its codes.
     arena.array.reshape(args.megabytes, -1)[:] = np.random.default_rng(0).integers(0x20, 0x30, 1 << 20, np.uint8)
@@ -91,10 +83,7 @@ def main() -> None:
         if args.interleaved:
             experts.interleave(layer)
         timer = partial(pool_speed, partial(experts.run, layer), choices, args.shape[0], misses=args.misses)
-        rounds = []
-        for _ in range(args.rounds):
-            pool.rest()
-            rounds.append([ram_speed(arena.array, [placement.host, *placement.workers]), *map(timer, args.rows)])
+        rounds = [[ram_speed(pool, arena.array), *map(timer, args.rows)] for _ in range(args.rounds)]
         ram, *speeds = np.transpose(rounds)
         table.append([name, *map(spread, speeds), spread(ram), spread(100 * speeds[0] / ram, 0)])
     print_table(

@@ -102,7 +102,7 @@ void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
   const auto tile_of = [&](int unit) {
     return layer.matrix(batches_[unit / tiles].expert, kGate).row(unit % tiles * kTileRows);
   };
-  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, [&](int unit, const uint8_t* next) {
+  const auto gate_and_up = [&](int unit, const uint8_t* next) {
     const auto [expert, first, count] = batches_[unit / tiles];
     const int tile = unit % tiles, column = tile * kTileRows;
     const Matrix gate = layer.matrix(expert, kGate), up = layer.matrix(expert, kUp);
@@ -117,9 +117,21 @@ void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
       layer.limit > 0 ? kernels_.clamped_swiglu(gates[i], ups[i], layer.limit, layer.slope, size, out)
                       : kernels_.swiglu(gates[i], ups[i], size, out);
     }
-  });
+  };
+  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, gate_and_up,
+            [&](int thread) { return first_down(layer, thread); });
   inner_.reset(slots, std::span(layer.parts).last(1));
   for_rows(pool_, slots, width, [&](int slot, int) { inner_.set(slot, inner + slot * stride); });
+}
+
+// The weights with which a thread's share of contract() starts, so that memory is busy between the two jobs.
+std::span<const uint8_t> Experts::first_down(const Layer& layer, int thread) const {
+  const int tiles = layer.parts[kDown].tiles(), units = std::ssize(batches_) * tiles;
+  const int start = share_start(units, thread, pool_.threads()), stop = share_start(units, thread + 1, pool_.threads());
+  if (start == stop) return {};
+  const Matrix down = layer.matrix(batches_[start / tiles].expert, kDown);
+  const int row = start % tiles * kTileRows;
+  return {down.row(row), std::min(down.rows - row, (stop - start) * kTileRows) * down.row_bytes};
 }
 
 // floats = down inner

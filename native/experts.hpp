@@ -38,6 +38,7 @@ class Experts {
 
   int sort_uses(const Directory::Layer& layer, const int32_t* ids, int uses);
   void expand(const Directory::Layer& layer, const float* x, int rows, int top_k);
+  std::span<const uint8_t> first_down(const Directory::Layer& layer, int thread) const;
   void contract(const Directory::Layer& layer);
   void sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target);
 

@@ -121,7 +121,9 @@ void for_rows(Pool& pool, int rows, int width, F f) {
 }
 
 // The first unit of a thread's share in for_tiles.
-constexpr int share_start(int units, int thread, int threads) { return int(int64_t(units) * thread / threads); }
+constexpr int share_start(int units, int thread, int threads) {
+  return int((int64_t(units) * thread + threads - 1) / threads);
+}
 
 // Calls f(unit, next) for each unit of work, whose first tile of weights is tile_of(unit). `next` is the tile that the
 // same thread is likely to want after it. A thread that then has to wait fetches later(thread), a span of bytes.
@@ -131,7 +133,8 @@ void for_tiles(Pool& pool, int units, TileOf tile_of, F f, Later later) {
   // A share's tasks shrink toward its end, where the others take from: few claims, and yet all finish together.
   const int threads = pool.threads(), steps = std::min(divide_up(units, threads), 16);
   pool.run(steps * threads, [&](int task, int thread) {
-    const int share = task / steps, start = share_start(units, share, threads), stop = share_start(units, share + 1, threads);
+    const int share = task / steps, start = share_start(units, share, threads),
+              stop = share_start(units, share + 1, threads);
     const int64_t spare = std::max(stop - start - steps, 0);
     const auto edge = [&](int step) {
       return std::min<int>(start + step + spare * step * (2 * steps - step) / (steps * steps), stop);

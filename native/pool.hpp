@@ -11,6 +11,7 @@
 // tasks, before the scheduler would take it, and the host, which cannot be done without, leaves a core that it shares.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -50,8 +51,11 @@ class Pool {
     });
   }
 
-  // For a task: while its thread next waits, it is to fetch this memory into its cache. Replaces any earlier request.
-  void fetch_when_idle(int thread, std::span<const uint8_t> memory) { seats_[thread].wanted = memory; }
+  // For a task: while its thread next waits, it is to fetch the start of this memory into its cache. Replaces any
+  // earlier request.
+  void fetch_when_idle(int thread, std::span<const uint8_t> memory) {
+    seats_[thread].wanted = memory.first(std::min(memory.size(), kMostFetched));
+  }
 
   // Pins the calling thread, which is to be the one that calls run(). Threads that it starts inherit its one CPU.
   void pin_host();
@@ -64,7 +68,8 @@ class Pool {
 
  private:
   using Function = void (*)(void* context, int task, int thread) noexcept;
-  static constexpr size_t kLine = 128;  // processors fetch 64-byte lines in pairs
+  static constexpr size_t kMostFetched = 128 << 10;  // half of the smallest second-level caches
+  static constexpr size_t kLine = 128;               // processors fetch 64-byte lines in pairs
 
   // Where threads sleep until a condition holds. The condition is written and read in sequentially consistent order,
   // so either the sleeper sees it or wake() sees the sleeper.
