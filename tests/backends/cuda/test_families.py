@@ -24,10 +24,10 @@ WIDTHS = [1, 3, 60, 1, 4, 24, 1]
 
 @pytest.fixture(scope="module")
 def plan_of(tmp_path_factory):
-    def make(family, kv="f16"):
+    def make(family, **shape):
         mtp, path = family in WITH_MTP, tmp_path_factory.mktemp("families") / "tiny.gguf"
-        write_tiny(path, family, mtp=mtp, hidden=128, width=128, heads=2, kv_heads=1, delta_keys=1, delta_values=2)
-        return load_model(ModelFile.open(path), kv=kv, mtp=mtp).plan
+        write_tiny(path, family, mtp=mtp, hidden=128, width=128, heads=2, kv_heads=1, **shape)
+        return load_model(ModelFile.open(path), mtp=mtp).plan
 
     return make
 
@@ -51,10 +51,10 @@ def logits_of(backend, plan, window):
     return backend.read(plan.sample.logits, len(window.outputs))
 
 
-def assert_close(got, wanted, limit=FLOAT_ERROR):
+def assert_close(got, wanted):
     """f16 tips a near tie in a router or an indexer now and then, which moves that row by far more."""
     errors = row_errors(got, wanted)
-    assert np.quantile(errors, 0.9) < limit, errors
+    assert np.quantile(errors, 0.9) < FLOAT_ERROR, errors
 
 
 @pytest.mark.parametrize("family", LATER_FAMILIES)
@@ -67,7 +67,7 @@ def test_logits_match_the_reference(kind, plan_of, family):
 
 @pytest.mark.parametrize("family", WITH_MTP)
 def test_chains_of_drafts_match_the_reference(kind, plan_of, family):
-    plan = plan_of(family)
+    plan = plan_of(family, experts=3, top_k=3)  # a tie in any row's routing would show in every later draft
 
     def work(backend):
         chains = []
