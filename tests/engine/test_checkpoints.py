@@ -4,12 +4,14 @@ from itertools import pairwise
 
 import pytest
 
+from hotset import LLM
 from hotset.engine.checkpoints import CLOSEST, INTERVAL, THINNING, choose_marks
 from hotset.engine.config import MAX_WINDOW
 from hotset.engine.memory import CPU_ROWS
 from hotset.engine.states import checkpoint_bytes
+from support.drafts import DEVICES, ENDLESS, options_for
 from support.scripted import Call, continuation, random_ids
-from support.tiny import IM_END, IM_START
+from support.tiny import IM_END, IM_START, write_tiny
 
 FAMILIES = pytest.mark.parametrize("family", ["qwen35moe", "kolibri1"])
 TURN = 100  # tokens: more than twice the sliding window
@@ -116,3 +118,27 @@ def test_marks_thin_out_towards_the_start_of_a_long_prompt():
     assert all(mark % TURN == 1 for mark in marks[:-1])
     for before, after in pairwise(marks):
         assert 800 <= after - before < max(800, (90_000 - after) // THINNING) + TURN
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "kv"), [("qwen35moe", "f16"), ("qwen4exp", "q8_0"), ("kolibri1", "q8_0"), ("gpt-oss", "f16")]
+)
+def test_a_resumed_reply_is_that_of_a_cold_run(tmp_path, device, family, kv):
+    """The same prompt twice, exactly the cached tokens, and an edit behind the latest checkpoints."""
+
+    def ask(llm, prompt, count=12):
+        call = Call(llm, prompt, max_tokens=count, temperature=0, logit_bias=ENDLESS, logprobs=3)
+        return call.result().stats["cached_tokens"], call.tokens, call.logprobs
+
+    path, options = write_tiny(tmp_path / "tiny.gguf", family, context=1088, width=64), options_for(device) | {"kv": kv}
+    with LLM(path, **options) as warm, LLM(path, prefix_cache=0, **options) as cold:
+        whole = turns(10)
+        reply = ask(warm, whole)[1]
+        for prompt, resumes in ((whole, 992), (whole + reply[:-1], 992), (edited(whole, 650), 601)):
+            if device == "cpu":
+                assert ask(warm, prompt) == (resumes, *ask(cold, prompt)[1:])
+            else:  # a card's prefill and decode differ in their last bits
+                (start, _, [found]), (_, _, [wanted]) = ask(warm, prompt, 1), ask(cold, prompt, 1)
+                assert start == resumes
+                assert [chance for _, chance in found.top] == pytest.approx([c for _, c in wanted.top], abs=0.03)

@@ -2,7 +2,9 @@ import pytest
 
 from hotset import HotsetError
 from hotset.engine.config import Config
-from hotset.engine.memory import RESERVE, plan_for_cpu
+from hotset.engine.devices import plan_model
+from hotset.engine.memory import CPU_ROWS, RESERVE, plan_for_cpu
+from hotset.engine.states import checkpoint_bytes
 from hotset.models import load_model
 from hotset.weights.gguf import ModelFile
 from support.tiny import QWEN3_30B, write_hollow
@@ -54,3 +56,31 @@ def test_what_is_asked_for_is_kept(plan_30b):
 def test_what_cannot_fit_is_refused_with_figures(plan_30b, free, options, message):
     with pytest.raises(HotsetError, match=message):
         plan_30b(free * GIB, **options)
+
+
+def hollow_plan(folder, family, free=64 * GIB, **options):
+    path = write_hollow(folder / f"{family}.gguf", family, **QWEN3_30B, period=4, window=513, mtp=family == "qwen35moe")
+    config = Config().updated(options)
+    model = plan_model(path.name, ModelFile.open(path), config)
+    return model.plan, plan_for_cpu(path.name, model.plan, model.context, config, free, lambda *_: 0)
+
+
+def test_kv_is_planned_for_full_layers_only_and_in_the_format_asked_for(tmp_path):
+    _, plain = hollow_plan(tmp_path, "kolibri1", parallel=1)
+    _, quantised = hollow_plan(tmp_path, "kolibri1", parallel=1, kv="q8_0")
+    assert plain.ram["kv"] == 40_960 * KV_A_TOKEN // 4
+    assert plain.ram["state"] == (512 + 96 + CPU_ROWS) * KV_A_TOKEN * 3 // 4
+    assert [quantised.ram[part] * 32 for part in ("kv", "state")] == [plain.ram[part] * 17 for part in ("kv", "state")]
+
+
+def test_the_mtp_layer_takes_memory_only_if_it_may_draft(tmp_path):
+    auto, lookup = (hollow_plan(tmp_path, "qwen35moe", spec=spec)[1].ram for spec in ("auto", "lookup"))
+    assert (auto["experts"] * 48, auto["kv"] * 12) == (lookup["experts"] * 49, lookup["kv"] * 13)
+
+
+@pytest.mark.parametrize(("room", "checkpoints"), [(0.9, 0), (1.5, 1), (6, 4), (20, 10), (1000, 256)])
+def test_checkpoints_and_pages_share_the_store(tmp_path, room, checkpoints):
+    size = int(room * checkpoint_bytes(hollow_plan(tmp_path, "qwen35moe")[0]))
+    plan, memory = hollow_plan(tmp_path, "qwen35moe", prefix_cache=size)
+    assert memory.limits.checkpoints == checkpoints
+    assert size - plan.page_bytes < memory.ram["prefix_cache"] <= size

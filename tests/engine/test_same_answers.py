@@ -8,33 +8,32 @@ import pytest
 from hotset import LLM
 from hotset.engine import request
 from hotset.engine.config import MAX_WINDOW
-from support.cards import real_card
-from support.drafts import KINDS, forget, from_texts, script_drafts
+from support.drafts import DEVICES, ENDLESS, KINDS, forget, from_texts, options_for, script_drafts
 from support.scripted import Call, random_ids
 from support.text import Scripted
-from support.tiny import END_OF_TEXT, IM_END, write_tiny
+from support.tiny import write_tiny
 
-ENDLESS = {END_OF_TEXT: -1e9, IM_END: -1e9}
 GREEDY = {"temperature": 0, "logit_bias": ENDLESS}
 SAMPLED = {"temperature": 0.9, "seed": 7, "logit_bias": ENDLESS}
 PENALISED = SAMPLED | {"repeat_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.7}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-MODELS = {"attention": {"family": "qwen3moe", "formats": "Q4_K"}}
+MODELS = {
+    "attention": {"family": "qwen3moe", "formats": "Q4_K"},
+    "sliding": {"family": "gpt-oss", "formats": "Q8_0", "width": 64},
+    "recurrent": {"family": "qwen35moe", "formats": "Q8_0", "width": 64},
+    "sparse": {"family": "qwen4exp", "formats": "Q8_0", "width": 64},
+}
 
 
 @pytest.fixture(scope="module", params=DEVICES)
 def device(request):
-    if request.param == "cpu":
-        return {"device": "cpu", "pool_workers": 0}
-    real_card()
-    return {"device": "cuda", "deterministic": True, "expert_cache": "1M"}
+    return options_for(request.param)
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def pair(request, device, tmp_path_factory):
     """A model that decodes plainly, and the same one drafting."""
     path = write_tiny(tmp_path_factory.mktemp("same") / "tiny.gguf", **MODELS[request.param])
-    options = device | {"ctx": 320, "prefix_cache": 0}
+    options = device | {"ctx": 320}
     with LLM(path, spec="off", **options) as plain, LLM(path, spec="lookup", **options) as drafting:
         yield plain, drafting
 

@@ -2,11 +2,24 @@
 
 import random
 
+import pytest
+
 from hotset.engine.drafting.base import Draft
+from support.cards import real_card
 from support.scripted import continuation, random_ids
-from support.tiny import IM_START
+from support.tiny import END_OF_TEXT, IM_END, IM_START
 
 KINDS = {"perfect": 1.0, "wrong": 0.0, "random": 0.6}  # the share of drafts that are right
+ENDLESS = {END_OF_TEXT: -1e9, IM_END: -1e9}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def options_for(device):
+    """Those under which the device promises the same bits. A card has room for only some of the experts."""
+    if device == "cpu":
+        return {"device": "cpu", "pool_workers": 0}
+    real_card()
+    return {"device": "cuda", "deterministic": True, "expert_cache": "1M"}
 
 
 class ScriptedDrafter:
@@ -39,5 +52,11 @@ def from_texts(*texts):
 
 
 def forget(llm):
-    """Fills the KV pool with other text, so that an LLM with no store in RAM has to compute the next prompt afresh."""
-    llm.generate([IM_START, *random_ids(llm.context - 1, random.getrandbits(32))], max_tokens=0)
+    """Empties the prefix cache of an idle LLM, so that it computes the next prompt afresh.
+
+    Other text is read first, or the pages would still hold the right values for rows that fail to write them.
+    """
+    llm.generate([IM_START, *random_ids(llm.context - 1)], max_tokens=0)
+    pool = llm.engine._pool
+    for node in (*pool.saved, *pool.idle):
+        pool._forget(node)

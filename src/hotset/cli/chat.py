@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from hotset.cli.flags import ModelFlag, StatsFlag, model_or_default, with_flags
+from hotset.cli.flags import ALONE, ModelFlag, StatsFlag, model_or_default, with_flags
 from hotset.cli.output import print_reply, print_stats
 from hotset.engine.config import Config, Sampling
 from hotset.engine.errors import PromptTooLongError
@@ -20,7 +20,7 @@ def chat(model: ModelFlag = None, stats: StatsFlag = False, **options: Any) -> N
     interactive = sys.stdin.isatty()
     if reconfigure := getattr(sys.stdin, "reconfigure", None):
         reconfigure(errors="replace")
-    with LLM(model_or_default(model), **options) as llm:
+    with LLM(model_or_default(model), **ALONE | options) as llm:
         if interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  gives input() editing and history

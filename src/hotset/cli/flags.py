@@ -11,6 +11,8 @@ from hotset.engine.options import Option, Settings, checked, flag_name
 
 Command = Callable[..., None]
 
+ALONE = {"parallel": 1}  # for a command with one request at a time: each further one holds memory for its state
+
 ModelFlag = Annotated[
     str | None,
     typer.Option(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hotset.cli.flags import JsonFlag, ModelFlag, StatsFlag, model_or_default, with_flags
+from hotset.cli.flags import ALONE, JsonFlag, ModelFlag, StatsFlag, model_or_default, with_flags
 from hotset.cli.output import print_reply, print_stats
 from hotset.engine.config import Config, Sampling
 from hotset.host.errors import HotsetError
@@ -29,7 +29,7 @@ def run(
     if not prompt:
         raise HotsetError("The prompt is empty. Give some text, or - and pipe it in.")
     asked = prompt if raw else [{"role": "user", "content": prompt}]
-    with LLM(model_or_default(model), first_prompt=asked, **options) as llm:
+    with LLM(model_or_default(model), first_prompt=asked, **ALONE | options) as llm:
         stream = llm.stream(asked)
         result = stream.result() if as_json else print_reply(stream)
     if as_json:
