@@ -59,7 +59,8 @@ def test_what_cannot_fit_is_refused_with_figures(plan_30b, free, options, messag
 
 
 def hollow_plan(folder, family, free=64 * GIB, **options):
-    path = write_hollow(folder / f"{family}.gguf", family, **QWEN3_30B, period=4, window=513, mtp=family == "qwen35moe")
+    shape = QWEN3_30B | {"vocabulary": 320, "experts": 8, "period": 4, "window": 513, "mtp": family == "qwen35moe"}
+    path = write_hollow(folder / f"{family}.gguf", family, **shape)
     config = Config().updated(options)
     model = plan_model(path.name, ModelFile.open(path), config)
     return model.plan, plan_for_cpu(path.name, model.plan, model.context, config, free, lambda *_: 0)
