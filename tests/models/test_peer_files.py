@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 from hotset.weights.convert import convert
+from hotset.weights.gguf import ModelFile
 from support.checkpoints import MODEL_TYPES, make_checkpoint
-from support.logits import file_logits, row_errors
+from support.logits import cpu_backend, draft_logits, file_logits, row_errors
 
 pytestmark = pytest.mark.peer
 
@@ -20,9 +22,13 @@ LICENCE = Path(__file__).parents[2] / "LICENSE"
 @pytest.fixture(scope="module", params=MODEL_TYPES)
 def checkpoint(request, peer, granite_folder, tmp_path_factory):
     """With Granite's tokenizer, since llama.cpp's converter takes only those that it knows."""
-    made = make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, vocab_size=49_155)
+    made = make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, vocab_size=49_160)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(granite_folder / name, made.folder)
+    if request.param == "glm4_moe":
+        tokenizer = Tokenizer.from_file(str(made.folder / "tokenizer.json"))
+        tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"])
+        tokenizer.save(str(made.folder / "tokenizer.json"))
     return made
 
 
@@ -41,7 +47,9 @@ def theirs(peer, checkpoint):
 
 def check(path, checkpoint):
     for chunk in (None, 1):
-        assert row_errors(file_logits(path, checkpoint.tokens, chunk=chunk), checkpoint.logits).max() < 2e-3
+        for run, expected in ((file_logits, checkpoint.logits), (draft_logits, checkpoint.drafts)):
+            if expected is not None:
+                assert row_errors(run(path, checkpoint.tokens, chunk=chunk, backend=cpu_backend), expected).max() < 2e-3
 
 
 def test_their_file_matches_transformers(theirs, checkpoint):
@@ -50,6 +58,19 @@ def test_their_file_matches_transformers(theirs, checkpoint):
 
 def test_their_fused_file_matches_transformers(peer, checkpoint, tmp_path):
     check(peer_convert(peer, checkpoint, tmp_path / "fused.gguf", "--fuse-qkv"), checkpoint)
+
+
+@pytest.mark.parametrize("checkpoint", ["qwen3_5_moe_text", "qwen4_exp_text", "glm4_moe"], indirect=True)
+def test_their_separate_mtp_file_matches_transformers(peer, checkpoint, tmp_path):
+    main = peer_convert(peer, checkpoint, tmp_path / "main.gguf", "--no-mtp")
+    mtp = ModelFile.open(peer_convert(peer, checkpoint, tmp_path / "mtp.gguf", "--mtp"))
+    assert row_errors(draft_logits(main, checkpoint.tokens, mtp=mtp), checkpoint.drafts).max() < 2e-3
+
+
+@pytest.mark.parametrize("checkpoint", ["qwen4_exp_text"], indirect=True)
+def test_their_separate_ngram_table_is_found(peer, checkpoint, tmp_path):
+    peer_convert(peer, checkpoint, tmp_path / "ple-model.gguf", "--ple-only")
+    check(peer_convert(peer, checkpoint, tmp_path / "no-ple-model.gguf", "--no-ple"), checkpoint)
 
 
 def test_their_shards_match_transformers(peer, theirs, checkpoint, tmp_path):

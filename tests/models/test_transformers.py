@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from functools import cache
 
+import numpy as np
 import pytest
 
 from hotset.backends.reference import ReferenceBackend
+from hotset.host.errors import HotsetError
 from hotset.weights.convert import convert
 from hotset.weights.gguf import ModelFile
-from support.checkpoints import MODEL_TYPES, edit_config, make_checkpoint
-from support.logits import cpu_backend, file_logits, row_errors
+from support.checkpoints import EXPERTS, MODEL_TYPES, edit_config, edit_tensors, make_checkpoint
+from support.logits import cpu_backend, draft_logits, file_logits, row_errors
 
 TOLERANCE = 2e-3
 
@@ -20,6 +23,8 @@ def rope(kind, **settings):
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+FUSED = ("granitemoe", "qwen3_moe", "mixtral", "kolibri1")
+WITH_MTP = [name for name, settings in MODEL_TYPES.items() if "num_mtp_layers" in settings]
 CASES = {name: (name, {}) for name in MODEL_TYPES} | {
     "not-renormalised": ("qwen3_moe", {"norm_topk_prob": False}),
     "tied": ("llama", {"tie_word_embeddings": True}),
@@ -28,16 +33,35 @@ CASES = {name: (name, {}) for name in MODEL_TYPES} | {
     "linear-rope": ("llama", rope("linear", factor=3.0)),
     "yarn": ("qwen3_moe", rope("yarn", **YARN)),
     "tuned-yarn": ("llama", rope("yarn", **YARN, beta_fast=8.0, beta_slow=2.0, attention_factor=1.3, truncate=False)),
-    **{f"fused-{name}": (name, {"save": {"save_original_format": False}}) for name in MODEL_TYPES if name != "llama"},
+    **{f"fused-{name}": (name, {"save": {"save_original_format": False}}) for name in FUSED},
+    "glm-head-norms": (
+        "glm4_moe",
+        {
+            "use_qk_norm": True,
+            "attention_bias": False,
+            "norm_topk_prob": False,
+            "n_shared_experts": 2,
+            "num_mtp_layers": 0,
+        },
+    ),
 }
 
 
 @pytest.fixture(scope="module")
-def case(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    model_type, settings = CASES[request.param]
-    checkpoint = make_checkpoint(folder / "checkpoint", model_type, **settings)
-    return checkpoint, convert(checkpoint.folder, folder / "model.gguf", "f32")
+def make_case(tmp_path_factory):
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        model_type, settings = CASES[name]
+        checkpoint = make_checkpoint(folder / "checkpoint", model_type, **settings)
+        return checkpoint, convert(checkpoint.folder, folder / "model.gguf", "f32")
+
+    return make
+
+
+@pytest.fixture
+def case(request, make_case):
+    return make_case(request.param)
 
 
 @pytest.mark.parametrize("chunk", [None, 1], ids=["prefill", "decode"])
@@ -49,17 +73,102 @@ def test_logits_match(case, backend, chunk):
     assert row_errors(logits, checkpoint.logits).max() < TOLERANCE
 
 
+@pytest.mark.parametrize("chunk", [None, 1], ids=["prefill", "decode"])
+@pytest.mark.parametrize("backend", [ReferenceBackend, cpu_backend], ids=["reference", "cpu"])
+@pytest.mark.parametrize("case", WITH_MTP, indirect=True)
+def test_draft_logits_match(case, backend, chunk):
+    checkpoint, path = case
+    logits = draft_logits(path, checkpoint.tokens, chunk=chunk, backend=backend)
+    assert row_errors(logits, checkpoint.drafts).max() < TOLERANCE
+
+
 @pytest.mark.parametrize("case", MODEL_TYPES, indirect=True)
 def test_every_tensor_matters(case, tmp_path):
     """Otherwise a match would say nothing about that tensor's place in the plan."""
     checkpoint, path = case
-    original, scrambled = path.read_bytes(), tmp_path / "scrambled.gguf"
-    for tensor in ModelFile.open(path).tensors.values():
+    file, original, scrambled = ModelFile.open(path), path.read_bytes(), tmp_path / "scrambled.gguf"
+    mtp = tuple(name.partition("nextn")[0] for name in file.tensors if "eh_proj" in name)
+    for tensor in file.tensors.values():
+        if tensor.name.startswith(("blk.0.", "blk.1.")) and mtp == ("blk.4.",):
+            continue  # the next two layers are of the same kinds
         data = bytearray(original)
         data[tensor.offset : tensor.offset + tensor.nbytes] = tensor.floats().ravel()[::-1].tobytes()
         scrambled.write_bytes(data)
-        errors = row_errors(file_logits(scrambled, checkpoint.tokens[:8]), checkpoint.logits[:8])
+        run, expected = (
+            (draft_logits, checkpoint.drafts) if tensor.name.startswith(mtp) else (file_logits, checkpoint.logits)
+        )
+        errors = row_errors(run(scrambled, checkpoint.tokens, backend=cpu_backend), expected)
         assert errors.max() > 5 * TOLERANCE, tensor.name
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_moe_text", "qwen4_exp_text"], indirect=True)
+def test_a_multimodal_checkpoint_gives_the_same_file(case, tmp_path):
+    checkpoint, path = case
+    folder = shutil.copytree(checkpoint.folder, tmp_path / checkpoint.folder.name)
+    text = json.loads((folder / "config.json").read_text())
+    text["layer_types"] = [kind.replace("indexed", "full") for kind in text["layer_types"]]
+    wrapper = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text, "vision_config": {}}
+    (folder / "config.json").write_text(json.dumps(wrapper))
+    vision = {"model.visual.pos_embed.weight": np.ones((4, 4), np.float32)}
+    edit_tensors(folder, lambda own: vision | {n.replace("model.", "model.language_model."): own[n] for n in own})
+    assert convert(folder, tmp_path / "wrapped.gguf", "f32").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize(("kind", "error"), [("bf16", 0.003), ("q8_0", 0.01), ("q4_0", 0.12)])
+@pytest.mark.parametrize("case", [*WITH_MTP, "kolibri1", "gpt_oss"], indirect=True)
+def test_smaller_types_hold_the_same_tensors(case, kind, error, tmp_path):
+    checkpoint, path = case
+    small = convert(checkpoint.folder, tmp_path / "small.gguf", kind)
+    tensors = ModelFile.open(small).tensors
+    for name, exact in ModelFile.open(path).tensors.items():
+        assert np.linalg.norm(tensors[name].floats() - exact.floats()) <= error * np.linalg.norm(exact.floats()), name
+    assert np.isfinite(file_logits(small, checkpoint.tokens, backend=cpu_backend)).all()
+
+
+@pytest.mark.parametrize("case", ["gpt_oss"], indirect=True)
+def test_mxfp4_experts_are_kept_exactly(case, tmp_path):
+    checkpoint, _ = case
+    random, packed, plain = np.random.default_rng(0), {}, {}
+    levels = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
+    for layer in range(2):
+        for part, rows, columns in (("gate_up", 192, 128), ("down", 128, 96)):
+            name = f"model.layers.{layer}.mlp.experts.{part}_proj"
+            codes = random.integers(16, size=(EXPERTS, rows, columns // 32, 32), dtype=np.uint8)
+            powers = random.integers(120, 124, codes.shape[:-1], dtype=np.uint8)
+            packed |= {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": powers}
+            weights = levels[codes] * np.float32(2) ** (powers[..., None] - np.float32(127))
+            plain[name] = weights.reshape(EXPERTS, rows, columns).swapaxes(1, 2).copy()
+    files = []
+    for experts, kind in ((packed, "q8_0"), (plain, "f32")):
+        folder = shutil.copytree(checkpoint.folder, tmp_path / kind)
+        edit_tensors(folder, lambda own, experts=experts: {n: own[n] for n in own.keys() - plain} | experts)
+        files.append(ModelFile.open(convert(folder, folder / "m.gguf", kind)).tensors)
+    kept = [name for name, tensor in files[0].items() if tensor.format.name == "MXFP4"]
+    assert len(kept) == 6
+    for name in kept:
+        np.testing.assert_array_equal(files[0][name].floats(), files[1][name].floats())
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "words"),
+    [
+        ("qwen4_exp_text", {"output_gate_type": "silu"}, "output_gate_type"),
+        ("qwen4_exp_text", {"ple_layer_ids": [1, 3]}, "ple_layer_ids"),
+        ("qwen4_exp_text", {"eos_token_id": []}, "eos_token_id"),
+        ("qwen4_exp_text", {"hc_count": 2}, "where config.json implies"),
+        ("qwen3_5_moe_text", {"layer_types": ["mamba"] * 4}, "layer_types"),
+        ("qwen3_5_moe_text", {"linear_value_head_dim": 64}, "linear_value_head_dim"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("glm4_moe", {"n_group": 2}, "n_group"),
+        ("kolibri1", {"model_type": "kolibri1_1"}, "kolibri1_1"),
+    ],
+    indirect=["case"],
+)
+def test_a_config_that_a_gguf_cannot_describe_is_refused(case, changes, words, tmp_path):
+    folder = shutil.copytree(case[0].folder, tmp_path / "edited")
+    edit_config(folder, **changes)
+    with pytest.raises(HotsetError, match=words):
+        convert(folder, tmp_path / "m.gguf")
 
 
 @pytest.mark.parametrize("case", ["yarn", "llama3-rope", "mixtral"], indirect=True)

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 EXPERTS, TOP_K, TOKENS = 8, 3, 70
-LEAD = 0.03  # in standard deviations; a router's choice with a smaller lead could flip on f16 KV
+END, END_AT = 7, 40  # a token that resets n-grams, and where each prompt has it
+LEAD = 0.01  # in standard deviations; a choice of experts or blocks with a smaller lead could flip on f16 KV
 
 _SHAPE = {
     "vocab_size": 320,
@@ -22,6 +23,26 @@ _SHAPE = {
     "tie_word_embeddings": False,
 }
 _MIXTURE = {"num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K}
+_DELTA_NET = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 64,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": TOP_K,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "num_mtp_layers": 1,
+}
 MODEL_TYPES = {
     "granitemoe": {
         **_MIXTURE,
@@ -34,6 +55,54 @@ MODEL_TYPES = {
     "qwen3_moe": {**_MIXTURE, "head_dim": 64, "moe_intermediate_size": 64, "norm_topk_prob": True},
     "llama": {"head_dim": 64},
     "mixtral": _MIXTURE,
+    "qwen3_5_moe_text": _DELTA_NET | {"mtp_layer_types": ["full_attention"]},
+    "qwen4_exp_text": {
+        **_DELTA_NET,
+        "mtp_layer_types": ["indexed_attention"],
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 32,
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 24,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [3],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 4,
+        "eos_token_id": END,
+    },
+    "kolibri1": {
+        **_MIXTURE,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "sliding_window": 21,
+        "head_dim": 64,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 96,
+    },
+    "gpt_oss": {
+        **_MIXTURE,
+        "head_dim": 64,
+        "sliding_window": 21,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+            "truncate": False,
+        },
+    },
+    "glm4_moe": {
+        "num_hidden_layers": 3,
+        "n_routed_experts": EXPERTS,
+        "num_experts_per_tok": TOP_K,
+        "moe_intermediate_size": 64,
+        "head_dim": 64,
+        "attention_bias": True,
+        "routed_scaling_factor": 1.5,
+        "num_mtp_layers": 1,
+    },
 }
 
 
@@ -42,12 +111,14 @@ class Checkpoint:
     folder: Path
     tokens: list[int]
     logits: np.ndarray  # [tokens, vocabulary]
+    drafts: np.ndarray | None  # [tokens - 1, vocabulary], if it has an MTP layer
 
 
 def make_checkpoint(folder, model_type, *, save=None, **settings):
     """`settings` go to the config, and `save` to save_pretrained."""
     import torch
     import transformers
+    from transformers.modeling_layers import MtpModel
 
     torch.set_num_threads(1)  # on a busy machine its threads spin for far longer than the work takes
     transformers.logging.disable_progress_bar()
@@ -55,16 +126,24 @@ def make_checkpoint(folder, model_type, *, save=None, **settings):
     settings = json.loads(json.dumps(_SHAPE | MODEL_TYPES[model_type] | settings))
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
     generator = np.random.default_rng(0)
+    mtp = MtpModel(model, 1).eval() if settings.get("num_mtp_layers") else None
     with torch.no_grad():
-        for weight in model.parameters():  # norms too: ones would hide a mix-up
-            shape = tuple(weight.shape)
-            values = (
-                generator.uniform(0.5, 1.5, shape) if len(shape) == 1 else generator.normal(0, shape[-1] ** -0.5, shape)
-            )
-            weight.copy_(torch.from_numpy(values))
-        tokens, logits = _tokens_without_ties(model.eval(), generator)
+        for name, weight in (model.state_dict() | (mtp.layers.state_dict() if mtp else {})).items():
+            if weight.is_floating_point():
+                weight.copy_(torch.from_numpy(_draw(generator, model_type, name, tuple(weight.shape))))
+        tokens, logits, drafts = _tokens_without_ties(model.eval(), mtp, generator)
     model.save_pretrained(folder, **(save or {}))
-    return Checkpoint(Path(folder), tokens, logits)
+    if mtp:
+        _save_mtp(Path(folder), model.config, mtp.layers[0])
+    return Checkpoint(Path(folder), tokens, logits, drafts)
+
+
+def edit_tensors(folder, edit):
+    """`edit` returns the dict of tensors to store."""
+    from safetensors.numpy import load_file, save_file
+
+    path = folder / "model.safetensors"
+    save_file(edit(load_file(path)), path, {"format": "pt"})
 
 
 def edit_config(folder, name="config.json", **changes):
@@ -93,24 +172,70 @@ def write_plain_checkpoint(folder, *, dtype=np.float32, edit=None, **settings):
     return tensors
 
 
-def _tokens_without_ties(model, generator):
-    """Redraws the earliest token on which a router nearly ties, until none does."""
+def _draw(generator, model_type, name, shape):
+    """Norms and biases too, since ones and zeros would hide a mix-up."""
+    if name.endswith("A_log"):  # slow decay, so that the state remembers
+        return generator.normal(-2.5, 0.3, shape)
+    if name.endswith("bias"):
+        return generator.normal(0, 0.3, shape)
+    if len(shape) == 1:
+        less_one = model_type.endswith("_text") and "linear_attn" not in name
+        return generator.uniform(0.5, 1.5, shape) - less_one
+    if model_type == "gpt_oss" and len(shape) == 3:  # transposed, and large enough to reach the clamps
+        return generator.normal(0, (4 if "gate_up" in name else 0.1) * shape[1] ** -0.5, shape)
+    return generator.normal(0, shape[-1] ** -0.5, shape)
+
+
+def _save_mtp(folder, config, layer):
+    """transformers does not save the layer, so this does, under the names that released checkpoints use."""
+    if config.model_type == "glm4_moe":
+        root, names = f"model.layers.{config.num_hidden_layers}.", {"mtp_block.": "", "post_norm.": "shared_head.norm."}
+    else:
+        root, names = "mtp.", {"mtp_block.": "layers.0.", "post_norm.": "norm.", "eh_proj.": "fc."}
+        names |= {"enorm.": "pre_fc_norm_embedding.", "hnorm.": "pre_fc_norm_hidden."}
+        names |= {"e_proj.": "fc_embedding.", "h_proj.": "fc_hidden."}
+    added = {}
+    for name, weight in layer.state_dict().items():
+        first, rest = name.split(".", 1)
+        added[root + names.get(f"{first}.", f"{first}.") + rest] = weight.numpy()
+    if config.model_type == "glm4_moe":  # which has a tensor for each expert
+        gate, up = np.split(added.pop(f"{root}mlp.experts.gate_up_proj"), 2, axis=1)
+        for part, stack in (("gate", gate), ("up", up), ("down", added.pop(f"{root}mlp.experts.down_proj"))):
+            added |= {f"{root}mlp.experts.{i}.{part}_proj.weight": matrix.copy() for i, matrix in enumerate(stack)}
+        edit_config(folder, num_nextn_predict_layers=1)
+    edit_tensors(folder, lambda tensors: tensors | added)
+
+
+def _tokens_without_ties(model, mtp, generator):
+    """Redraws the earliest token on which a router or an indexer nearly ties, until none does."""
     import torch
 
-    scores = []
-    for module in model.modules():
-        if getattr(getattr(module, "weight", None), "shape", None) == (EXPERTS, model.config.hidden_size):
-            module.register_forward_pre_hook(
-                lambda router, x: scores.append(x[0].reshape(TOKENS, -1) @ router.weight.T)
-            )
-    tokens = generator.integers(model.config.vocab_size, size=TOKENS)
+    tied = np.zeros(TOKENS, bool)
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ == "topk" and (k := (kwargs or {}).get("k") or args[1]) < args[0].shape[-1]:
+                ranked = np.sort(args[0].reshape(-1, args[0].shape[-1]).numpy())
+                ranked[ranked < -1e30] = np.nan  # masked
+                spread = np.ma.masked_invalid(ranked).std(1).filled(0)
+                tied[-len(ranked) :] |= ranked[:, -k] - ranked[:, -k - 1] <= LEAD * spread
+            return function(*args, **kwargs or {})
+
+    hidden, decoder = [], model.get_decoder()
+    if hasattr(decoder, "hyper_connection_mixer"):
+        decoder.hyper_connection_mixer.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0]))
+    else:
+        decoder.norm.register_forward_hook(lambda _, inputs, normed: hidden.append(normed))
+    tokens, drafts = generator.integers(model.config.vocab_size, size=TOKENS), None
+    tokens[END_AT] = END
     while True:
-        scores.clear()
-        logits = model(torch.from_numpy(tokens)[None]).logits[0].numpy()
-        tied = np.zeros(TOKENS, bool)
-        for layer in scores:
-            ranked = np.sort(layer.numpy())
-            tied |= ranked[:, -TOP_K] - ranked[:, -TOP_K - 1] < LEAD * ranked.std()
+        tied[:], ids = False, torch.from_numpy(tokens)[None]
+        with Watch():
+            logits = model(ids, use_cache=False).logits[0].numpy()
+            if mtp:
+                state = mtp.forward_layer(0, hidden.pop()[:, :-1], torch.arange(1, TOKENS)[None], None, ids[:, 1:])
+                drafts = model.lm_head(state[0] if isinstance(state, tuple) else state)[0].numpy()
         if not tied.any():
-            return tokens.tolist(), logits
-        tokens[tied.argmax()] = generator.integers(model.config.vocab_size)
+            return tokens.tolist(), logits, drafts
+        earliest = tied.argmax()
+        tokens[earliest - (earliest == END_AT)] = generator.integers(model.config.vocab_size)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from hotset.host.errors import HotsetError
 from hotset.models import glm4moe, gpt_oss, granitemoe, kolibri1, llama, qwen3moe, qwen4exp, qwen35moe
+from hotset.models.companions import with_mtp, with_ngram_table
 from hotset.models.decoder import Decoder
-from hotset.models.mtp import with_mtp
 from hotset.plan.builder import Builder
 from hotset.plan.ops import Plan
 from hotset.weights.families import check_family
@@ -48,7 +48,7 @@ def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = Fals
     check_family(file.path, family, FAMILIES)
     if isinstance(mtp, ModelFile):
         file = with_mtp(file, mtp, family)
-    builder = Builder(file, family)
+    builder = Builder(with_ngram_table(file, family), family)
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise builder.unsupported("rotated weights (prism.hadamard)")
     if file.metadata.get("adapter.type") is not None:

@@ -9,7 +9,7 @@ from hotset.weights.header import MAGIC
 from hotset.weights.names import HubName, parse_model
 
 # Raise it whenever the same checkpoint would give another file: cached conversions are then made again.
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 
 TYPES = {name: FORMATS[name.upper()] for name in ("q8_0", "q4_0", "bf16", "f32")}
 DEFAULT_TYPE = "q8_0"

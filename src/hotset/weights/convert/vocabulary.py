@@ -164,7 +164,8 @@ def _adds_leading_token(processor: Json | None) -> bool:
 
 def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: Json, ids: dict[str, int], size: int) -> None:
     """Which tokens begin, end and pad a text. The tokenizer's word comes first, then the model's."""
-    sources = [_read(folder / "generation_config.json"), _read(folder / "config.json")]
+    model = _read(folder / "config.json")
+    sources = [_read(folder / "generation_config.json"), model, model.get("text_config") or {}]
 
     def find(role: str) -> list[int]:
         text = config.get(f"{role}_token")

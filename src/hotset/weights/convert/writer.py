@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +15,8 @@ import numpy as np
 
 from hotset.weights.convert.config import Config, Settings
 from hotset.weights.convert.encode import Bytes, encode
-from hotset.weights.convert.layout import Target, lay_out
+from hotset.weights.convert.layout import lay_out
+from hotset.weights.convert.source import Derived, Target
 from hotset.weights.convert.vocabulary import write_vocabulary
 from hotset.weights.formats import FORMATS, Format
 from hotset.weights.storage import check_room, whole_file
@@ -23,12 +25,17 @@ from hotset.weights.tensor import Tensor
 PIECE_WEIGHTS = 1 << 18  # a piece and its temporaries stay in a core's cache
 MOST_THREADS = 4  # more would only wait for the GIL
 
+_STAYS_F32 = re.compile(r"ffn_gate_inp|conv1d|\.bias$")
+# An error in the head goes straight into the logits. The others are small, and decide what passes through a layer.
+_AT_LEAST_Q8 = re.compile(r"^(token_embd|output)\.|nextn\.|hc_|indexer\.|ssm_alpha|ssm_beta")
+
 
 def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: bool) -> None:
     config = Config(folder)
     name = _model_name(folder)
-    writer = _describe(config, name, wanted, version)
-    targets = [(target, _format_of(target, wanted)) for target in lay_out(folder, config)]
+    tensors, settings = lay_out(folder, config, config.settings())
+    writer = _describe(config, settings, name, wanted, version)
+    targets = [(target, _format_of(target, wanted)) for target in tensors]
     write_vocabulary(writer, folder, config.vocabulary)
 
     if (divisors := config.rope_divisors()) is not None:
@@ -62,32 +69,35 @@ def _model_name(folder: Path) -> str:
     return name.encode(errors="replace").decode() or "model"
 
 
-def _describe(config: Config, name: str, wanted: Format, version: int) -> gguf.GGUFWriter:
+def _describe(config: Config, settings: Settings, name: str, wanted: Format, version: int) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, config.family)
     writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if wanted.name == "F32" else f"MOSTLY_{wanted.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_uint32("hotset.converter_version", version)
-    _add(writer, config.family, config.settings(), gguf.GGUFValueType.UINT32)
+    _add(writer, config.family, settings, gguf.GGUFValueType.UINT32)
     _add(writer, "general.sampling", config.sampling(), gguf.GGUFValueType.INT32)
     return writer
 
 
 def _add(writer: gguf.GGUFWriter, prefix: str, settings: Settings, integer: gguf.GGUFValueType) -> None:
     for key, value in settings.items():
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(f"{prefix}.{key}", value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+            continue
         kind = integer if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{prefix}.{key}", value, kind)
 
 
 def _format_of(target: Target, wanted: Format) -> Format:
-    if len(target.shape) == 1 or target.name.endswith("ffn_gate_inp.weight"):
+    if len(target.shape) == 1 or _STAYS_F32.search(target.name):
         return FORMATS["F32"]
     if wanted.quantised and {part.format.name for part in target.parts} == {"MXFP4"}:
         return FORMATS["MXFP4"]  # smaller than either choice, and exact
     if target.shape[-1] % wanted.block:
         return FORMATS["F32"] if len({part.format for part in target.parts}) > 1 else target.parts[0].format
-    if wanted.quantised and target.name in ("token_embd.weight", "output.weight"):
-        return FORMATS["Q8_0"]  # an error in the head goes straight into the logits
+    if wanted.quantised and _AT_LEAST_Q8.search(target.name):
+        return FORMATS["Q8_0"]
     return wanted
 
 
@@ -109,6 +119,9 @@ def _pieces(target: Target) -> Iterator[Tensor]:
     unit = target.head or 1
     step = unit * max(1, PIECE_WEIGHTS // (unit * target.shape[-1]))
     for part in target.parts:
+        if isinstance(part, Derived):
+            yield part
+            continue
         for start in range(0, part.shape[0], step):
             yield part.rows(start, min(start + step, part.shape[0]))
 

@@ -1,10 +1,25 @@
-"""Joins a model with an MTP layer that comes as a file of its own."""
+"""Joins a model with the parts that come as files of their own: an MTP layer, or an n-gram table."""
 
 from dataclasses import replace
 
 from hotset.host.errors import HotsetError
 from hotset.plan.builder import Builder
 from hotset.weights.gguf import ModelFile
+
+NGRAM_TABLE = "per_layer_token_embd.weight"
+
+
+def with_ngram_table(main: ModelFile, family: str) -> ModelFile:
+    """A model that was written without its table takes it from the file ple-NAME beside it."""
+    if f"{family}.ple.layers" not in main.metadata or NGRAM_TABLE in main.tensors:
+        return main
+    named = main.path.with_name("ple-" + main.path.name.removeprefix("no-ple-"))
+    found = [named] if named.exists() else list(main.path.parent.glob("ple-*.gguf"))
+    if len(found) != 1 or NGRAM_TABLE not in (tensors := ModelFile.open(found[0]).tensors):
+        raise HotsetError(
+            f"{main.path}: the model's n-gram table is not in this file. Put it beside it, as {named.name}."
+        )
+    return replace(main, tensors=main.tensors | tensors)
 
 
 def with_mtp(main: ModelFile, mtp: ModelFile, family: str) -> ModelFile:

@@ -1,0 +1,105 @@
+"""A checkpoint's tensors, handed out to become those of a GGUF."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.host.errors import HotsetError
+from hotset.weights.convert.checkpoint import read_checkpoint
+from hotset.weights.formats import FORMATS, Format
+from hotset.weights.tensor import Tensor
+
+Edit = Callable[..., NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A GGUF tensor: the rows of `parts`, which are matrices, end to end."""
+
+    name: str
+    shape: tuple[int, ...]
+    parts: list[Tensor]
+    # If set, the rows are heads this wide, whose halves are interleaved so that RoPE turns adjacent pairs.
+    head: int = 0
+
+
+@dataclass(frozen=True)
+class Derived(Tensor):
+    """A matrix that is worked out when it is read. It can only be read whole."""
+
+    make: Callable[[], NDArray[Any]]
+
+    def read(self) -> NDArray[np.uint8]:
+        return np.ascontiguousarray(self.make()).reshape(self.shape[0], -1).view(np.uint8)
+
+
+def edited(shape: tuple[int, ...], edit: Edit, *sources: Tensor) -> Derived:
+    """What `edit` makes of the sources' floats."""
+    return _derived(sources[0], shape, FORMATS["F32"], lambda: edit(*(one.floats() for one in sources)).astype("f4"))
+
+
+def every_other_row(matrix: Tensor, first: int) -> Derived:
+    """In the format that they have, so that quantised rows stay exact."""
+    return _derived(matrix, (matrix.shape[0] // 2, matrix.shape[1]), matrix.format, lambda: matrix.read()[first::2])
+
+
+def _derived(origin: Tensor, shape: tuple[int, ...], stored: Format, make: Callable[[], NDArray[Any]]) -> Derived:
+    return Derived(origin.name, (1, *shape)[-2:], stored, origin.path, 0, make)
+
+
+class Source:
+    """Hands out each tensor once, if it has the shape that config.json implies."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        tensors = read_checkpoint(folder).items()
+        self._left = {name.removeprefix("model.").removeprefix("language_model."): tensor for name, tensor in tensors}
+        self.pass_over("visual.")
+
+    def has(self, name: str) -> bool:
+        return name in self._left
+
+    def peek(self, *spellings: str) -> Tensor:
+        return self._left[self._spelling(spellings)]
+
+    def take(self, shape: tuple[int, ...], *spellings: str) -> Tensor:
+        tensor = self._left.pop(self._spelling(spellings))
+        if tensor.shape != shape:
+            raise HotsetError(
+                f"{tensor.path}: {tensor.name} has shape {list(tensor.shape)}, "
+                f"where config.json implies {list(shape)}. Use the config.json that came with these weights."
+            )
+        return tensor
+
+    def take_integers(self, count: int, name: str) -> NDArray[np.uint64]:
+        tensor = self.take((count,), name)
+        if tensor.format.name != "I64":
+            raise HotsetError(f"{tensor.path}: {tensor.name} has been rounded to floats. Use the original checkpoint.")
+        return tensor.read().view("<u8")
+
+    def copy(
+        self, name: str, shape: tuple[int, ...], *spellings: str, head: int = 0, edit: Edit | None = None
+    ) -> Target:
+        tensor = self.take(shape, *spellings)
+        part = edited(shape, edit, tensor) if edit else replace(tensor, shape=(1, *shape)[-2:])
+        return Target(name, shape, [part], head)
+
+    def pass_over(self, prefix: str) -> None:
+        self._left = {name: tensor for name, tensor in self._left.items() if not name.startswith(prefix)}
+
+    def finish(self) -> None:
+        for name, tensor in self._left.items():
+            if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what config.json already says
+                raise HotsetError(
+                    f"{tensor.path}: the model has the tensor {tensor.name!r}, which hotset does not implement. "
+                    "Use a model without it."
+                )
+
+    def _spelling(self, spellings: tuple[str, ...]) -> str:
+        if (found := next(filter(self.has, spellings), None)) is None:
+            raise HotsetError(f"{self._folder}: the checkpoint lacks the tensor {spellings[0]}. Download it again.")
+        return found
