@@ -4,7 +4,7 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from hotset.engine.events import Event, Grammar, Result, Sink
 from hotset.engine.options import checked, whole
 from hotset.engine.request import Request
 from hotset.engine.stream import Stream
+from hotset.experts.trace import check_traceable, with_routing_kept
 from hotset.host.errors import HotsetError
 from hotset.models import FAMILIES, load_model
 from hotset.text.chat import Chat, ChatRequest, PreparedChat
@@ -56,6 +57,9 @@ class LLM:
         self._label = os.fspath(model)
         self._file = ModelFile.open(locate(self._label, families=FAMILIES, progress=True))
         self.model = load_model(self._file)
+        if self.config.trace_routing:
+            check_traceable(self.config.trace_routing, self.model.plan)
+            self.model = replace(self.model, plan=with_routing_kept(self.model.plan))
         if (sample := self.model.plan.sample) is None:
             raise HotsetError(f"{self._label}: this model has no output head. Use one that generates text.")
         self.sampling = recommended_sampling(self._file.metadata).updated(sampling)

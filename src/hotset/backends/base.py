@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hotset.experts.trace import TraceWriter
 from hotset.plan.ops import Buffer, Pool
 from hotset.plan.window import Window
 
@@ -58,6 +59,7 @@ class Backend(ABC):
     """Runs one plan. One thread, the engine's own, builds it, runs it and closes it."""
 
     capacity: Capacity
+    trace: TraceWriter | None = None  # is given each pass over the plan, while its buffers still hold it
 
     @abstractmethod
     def run(self, window: Window) -> Outcome: ...
@@ -123,6 +125,10 @@ class Backend(ABC):
         outcome = self.run(window)
         outcome.seconds["python"] = outcome.seconds.get("python", 0.0) + spent
         return outcome
+
+    def record_routing(self, rows: int) -> None:
+        if self.trace:
+            self.trace.record(self.read, rows)
 
     def claim_thread(self) -> None:  # noqa: B027
         """Pin the calling thread to the host's core. Call it last: threads started later inherit that one CPU."""

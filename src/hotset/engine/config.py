@@ -8,7 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotset.engine.options import Settings, existing_file, number, one_of, option, refuse_unknown, size, switch, whole
+from hotset.engine.options import (
+    Settings,
+    existing_file,
+    new_file,
+    number,
+    one_of,
+    option,
+    refuse_unknown,
+    size,
+    switch,
+    whole,
+)
 from hotset.host.errors import HotsetError
 
 log = logging.getLogger(__name__)
@@ -70,6 +81,7 @@ class Config(Settings):
         False, switch, "", "Compute every expert on the card, so that runs give the same bits."
     )
     chat_template: Path | None = option(None, existing_file, "FILE", "Jinja, in place of the model's.")  # noqa: RUF009
+    trace_routing: Path | None = option(None, new_file, "FILE", "Record routing, for `hotset replay`.")  # noqa: RUF009
     parallel: int = option(4, whole(1, 64), "N", "How many requests share a window.")
     max_queue: int = option(64, whole(0, 1 << 16), "N", "How many more may wait.")
 

@@ -8,6 +8,7 @@ from hotset.backends.base import Backend
 from hotset.backends.cpu import CpuBackend, choose_isa, scratch_bytes
 from hotset.engine.config import Config
 from hotset.engine.memory import MemoryPlan, plan_for_card, plan_for_cpu
+from hotset.experts.trace import TraceWriter
 from hotset.host.errors import HotsetError
 from hotset.host.memory import available_memory
 from hotset.host.placement import place_threads
@@ -71,6 +72,13 @@ def _choose_card(name: str, model: Model, config: Config, isa: str, available: i
 
 
 def open_backend(plan: Plan, device: Device, config: Config) -> Backend:
+    trace = TraceWriter(config.trace_routing, plan) if config.trace_routing else None
+    backend = _build_backend(plan, device, config)
+    backend.trace = trace
+    return backend
+
+
+def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
     placement = place_threads(config.pool_workers, config.pool_affinity)
     for warning in placement.warnings:
         log.warning("%s", warning)

@@ -100,6 +100,17 @@ def switch(value: Any) -> bool:
     return value
 
 
+def new_file(value: Any) -> Path:
+    with suppress(TypeError, OSError, RuntimeError):
+        if (
+            (path := Path(value).expanduser().absolute()).parent.is_dir()
+            and not path.is_dir()
+            and "\0" not in path.name
+        ):
+            return path
+    raise ValueError("the path of a file in a folder that exists")
+
+
 def existing_file(value: Any) -> Path:
     with suppress(TypeError, OSError, RuntimeError):
         if (path := Path(value).expanduser()).is_file():

@@ -58,6 +58,7 @@ class CpuBackend(Backend):
         except ValueError as error:
             raise HotsetError(f"The CPU backend refused a window: {error}.") from error
         returned = perf_counter()
+        self.record_routing(len(window))
         tokens = self.read(self._sample.tokens, len(window.outputs))[:, 0] if self._sample else np.empty(0, np.int32)
         seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
         seconds["python"] = called - start + perf_counter() - returned

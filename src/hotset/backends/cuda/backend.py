@@ -78,8 +78,10 @@ class CudaBackend(Backend):
         meter = Meter()
         if self._goes_wide(len(window)):
             self._wide.run(window, meter)
+            self.record_routing(len(window))
         elif len(window) <= self._narrow.width:
             self._narrow.run(window, meter, chore)
+            self.record_routing(len(window))
         else:
             self._run_in_pieces(window, meter)
         tokens = self._on.tokens[: len(window.outputs) if self._plan.sample else 0].copy()
@@ -144,6 +146,7 @@ class CudaBackend(Backend):
                 window, **by_row, outputs=window.outputs[first:stop] - np.int32(start), draws=window.draws[first:stop]
             )
             self._narrow.run(piece, meter)
+            self.record_routing(len(piece))
             if sample and stop > first:
                 tokens[first:stop] = on.tokens[: stop - first]
                 self._device.copy(on.storage.kept_logits + first * row_bytes, logits, (stop - first) * row_bytes)
