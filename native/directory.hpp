@@ -16,17 +16,18 @@ struct Directory {
   struct Layer {
     std::array<Matrix, 3> parts;        // the formats and shapes that the layer's experts share; no data
     std::array<size_t, 3> offsets;      // of each part in a blob
-    std::vector<const uint8_t*> blobs;  // by expert
+    std::vector<const uint8_t*> blobs;  // by expert; null while it is only on disk
+    // By expert, if the disk tier is in use: how far each part lies from its offset, since it is read in whole sectors.
+    std::vector<std::array<ptrdiff_t, 3>> shifts{};
 
     int hidden() const { return parts[kGate].columns; }
     int width() const { return parts[kGate].rows; }
-    Matrix matrix(int expert, Part part) const { return parts[part].at(blobs[expert] + offsets[part]); }
-
-    size_t expert_bytes() const {
-      size_t bytes = 0;
-      for (const Matrix& part : parts) bytes += part.rows * part.row_bytes;
-      return bytes;
+    Matrix matrix(int expert, Part part) const {
+      return parts[part].at(blobs[expert] + offsets[part] + (shifts.empty() ? 0 : shifts[expert][part]));
     }
+
+    size_t part_bytes(int part) const { return parts[part].rows * parts[part].row_bytes; }
+    size_t expert_bytes() const { return part_bytes(kGate) + part_bytes(kUp) + part_bytes(kDown); }
   };
 
   std::vector<Layer> layers;

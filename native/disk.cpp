@@ -1,8 +1,6 @@
 #include "disk.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <limits>
 #include <system_error>
 
 namespace hotset {
@@ -13,6 +11,15 @@ constexpr int kParts = 3;
 
 size_t whole_sectors(size_t bytes) { return (bytes + kSector - 1) / kSector * kSector; }
 
+// Empty if there is none. A write changes a file's time before its bytes, so those read before this check are the old.
+std::string fault_of(const os::Reads::Read& read, int64_t bytes) {
+  const os::File::Fate fate = read.file->fate();
+  if (fate == os::File::Fate::kGone) return "the file was moved or deleted. Put it back, or load the model again";
+  if (fate == os::File::Fate::kChanged) return "the file has changed. Load the model again";
+  if (bytes < 0) return std::generic_category().message(-bytes) + ". Check the disk";
+  return bytes < int64_t(read.size) ? "the file ends too soon. Download or convert it again" : "";
+}
+
 }  // namespace
 
 Disk::Disk(Directory& directory, const std::vector<std::string>& paths, bool direct, Tables tables)
@@ -20,8 +27,8 @@ Disk::Disk(Directory& directory, const std::vector<std::string>& paths, bool dir
       tables_(tables),
       reads_(kParts * kMostReading),
       slots_(tables.owner.size()),
-      slot_of_(tables.scores.size(), kEmpty) {
-  require(tables.uses.size() == tables.scores.size(), "the tables differ in length");
+      slot_of_(tables.chances.size(), kEmpty) {
+  require(tables.uses.size() == tables.chances.size(), "the tables differ in length");
   std::ranges::fill(tables_.owner, kEmpty);
   for (const std::string& path : paths) {
     try {
@@ -72,6 +79,7 @@ void Disk::run_waves(int layer, std::span<const int> experts, const Use& use) {
     (holds(layer, expert) ? ready_ : absent).push_back(expert);
     if (holds(layer, expert)) slots_[slot_of_[first_key + expert]].held = true;
   }
+  if (reading_) reading_since_ = Clock::now();
   counters.uses += experts.size();
   counters.misses += absent.size();
 
@@ -94,18 +102,19 @@ void Disk::run_waves(int layer, std::span<const int> experts, const Use& use) {
   }
 }
 
-// The slot whose expert is expected back last. experts/policies.py has the same rule, for replaying traces.
+// The slot whose expert is expected back last. experts/replay.py has the same rule, for replaying traces.
 int Disk::choose_victim(int layer) const {
   const int first = layers_[layer].first_slot, layers = std::ssize(layers_);
   int victim = kEmpty;
-  float longest = -1;
+  float longest = 0;
   for (int index = first; index < first + layers_[layer].slots; ++index) {
     const Slot& slot = slots_[index];
     if (slot.held || slot.parts_due) continue;
     const int key = tables_.owner[index];
     if (key == kEmpty) return index;
     const int ahead = slot.layer > layer ? slot.layer - layer : slot.layer - layer + layers;
-    const float wait = ahead + layers * (1 / tables_.scores[key] - 1);
+    const float chance = tables_.chances[key] + tables_.gain * tables_.uses[key];
+    const float wait = ahead + layers * (1 / chance - 1);
     if (wait > longest || victim == kEmpty) longest = wait, victim = index;
   }
   return victim;
@@ -150,15 +159,9 @@ void Disk::collect(Clock::duration patience) {
     Slot& slot = slots_[index];
     const os::Reads::Read read = read_of(index, tag % kParts);
     counters.bytes += std::max<int64_t>(bytes, 0);
-    // A write changes a file's time before its bytes, so bytes that were read before this check are the old ones.
-    if (const os::File::Fate fate = read.file->fate(); slot.sound) {
-      slot.sound = fate == os::File::Fate::kSame && bytes >= int64_t(read.size);
-      if (!slot.sound) {
-        fail(*read.file, fate == os::File::Fate::kGone ? "the file was moved or deleted. Put it back, or load the model again"
-                         : fate == os::File::Fate::kChanged ? "the file has changed. Load the model again"
-                         : bytes < 0 ? std::string(std::strerror(-bytes)) + ". Check the disk"
-                                     : "the file ends too soon. Download or convert it again");
-      }
+    if (const std::string fault = slot.sound ? fault_of(read, bytes) : ""; !fault.empty()) {
+      slot.sound = false;
+      fail(*read.file, fault);
     }
     if (--slot.parts_due == 0) land(index);
   }

@@ -32,11 +32,13 @@ class Disk {
   static constexpr int kMostReading = 16;  // experts; as many make a wave, so the disk is busy while one is computed
   static constexpr std::chrono::seconds kPatience{30};
 
-  // Shared with the policy, which changes `scores` between windows.
+  // Shared with the policy, which changes `chances` between windows.
   struct Tables {
-    std::span<const float> scores;  // by key: the chance that a token uses it
-    std::span<int32_t> owner;       // by slot: a key, or kEmpty
-    std::span<int32_t> uses;        // by key: how often the last rows of windows chose it, until the policy clears it
+    std::span<const float> chances;  // by key: that a token uses it; never 0
+    std::span<int32_t> owner;        // by slot: a key, or kEmpty
+    std::span<int32_t> uses;         // by key: how often the last rows of windows chose it, until the policy clears it
+    float gain;                      // what each of those uses adds to a chance meanwhile
+    int recent_rows;                 // how many of a window's last rows count
   };
 
   struct Extent {
@@ -45,7 +47,9 @@ class Disk {
 
   struct Counters {
     uint64_t uses = 0, misses = 0, bytes = 0;
-    Clock::duration waiting{}, reading{};  // the host was blocked; a read was under way, as far as the host saw
+    Clock::duration reading{};  // a read was under way, as far as the host saw
+    Clock::duration waiting{};  // the host could do nothing else
+    Clock::duration copying{};  // the part of `waiting` that was for a copy to a card
   };
 
   Disk(Directory& directory, const std::vector<std::string>& paths, bool direct, Tables tables);
@@ -63,6 +67,7 @@ class Disk {
 
   bool holds(int layer, int expert) const { return directory_.layers[layer].blobs[expert] != nullptr; }
   void count_use(int layer, int expert) { ++tables_.uses[layers_[layer].first_key + expert]; }
+  int recent_rows() const { return tables_.recent_rows; }
   bool direct() const;
 
   Counters counters;

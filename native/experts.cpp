@@ -32,7 +32,13 @@ size_t Experts::run(int index, const float* x, const int32_t* ids, const float* 
   const Layer& layer = directory_.layers[index];
   require(std::all_of(ids, ids + size_t(rows) * top_k, [&](int32_t id) { return id < std::ssize(layer.blobs); }),
           "an expert id is out of range");
+  if (disk_) return run_from_disk(index, x, ids, weights, rows, top_k, scale, target);
+  return run_resident(index, x, ids, weights, rows, top_k, scale, target);
+}
 
+size_t Experts::run_resident(int index, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
+                             float scale, float* target) {
+  const Layer& layer = directory_.layers[index];
   size_t bytes = 0;
   const int slab = divide_up(kSlabUses, top_k);
   for (int first = 0; first < rows; first += slab) {

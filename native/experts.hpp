@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "directory.hpp"
+#include "disk.hpp"
 #include "matrix.hpp"
 #include "pool.hpp"
 
@@ -26,9 +27,15 @@ class Experts {
   // target[row] += scale * the sum over j, in order, of weights[row][j] * expert[ids[row][j]](x[row]).
   // x and target are [rows, hidden]; ids and weights are [rows, top_k]. A negative id adds nothing.
   // Returns the bytes of the distinct experts that it read. For the pool's host thread; it needs no GIL.
-  // Throws std::invalid_argument, with `target` untouched, if the layer or an id is out of range.
+  // Throws std::invalid_argument, with `target` untouched, if the layer or an id is out of range; or ReadError.
   size_t run(int layer, const float* x, const int32_t* ids, const float* weights, int rows, int top_k, float scale,
              float* target);
+
+  // Writes these distinct experts' blobs, `stride` bytes apart. Throws ReadError.
+  void copy(int layer, std::span<const int> experts, uint8_t* target, size_t stride);
+
+  // From now on an expert that is not in RAM is read by `disk`, which the caller owns.
+  void read_through(Disk* disk) { disk_ = disk; }
 
  private:
   // Uses of one expert, which are adjacent once sorted.
@@ -36,6 +43,10 @@ class Experts {
     int expert, first, count;
   };
 
+  size_t run_resident(int layer, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
+                      float scale, float* target);
+  size_t run_from_disk(int layer, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
+                       float scale, float* target);
   int sort_uses(const Directory::Layer& layer, const int32_t* ids, int uses);
   void expand(const Directory::Layer& layer, const float* x, int rows, int top_k);
   void contract(const Directory::Layer& layer);
@@ -44,6 +55,8 @@ class Experts {
   Pool& pool_;
   const Kernels& kernels_;
   Directory directory_;
+  Disk* disk_ = nullptr;
+  Scratch<float> wave_inputs_, wave_results_;  // by use, in the order in which the experts came
 
   std::vector<int> starts_;  // by expert: its first slot
   std::vector<int> slots_;   // by use: its place in order of expert, or -1

@@ -19,7 +19,7 @@ size_t Experts::run_from_disk(int index, const float* x, const int32_t* ids, con
     if (uses_of[ids[use]].empty()) experts.push_back(ids[use]);
     uses_of[ids[use]].push_back(use);
     all_held = all_held && disk_->holds(index, ids[use]);
-    if (use >= uses - kRecentRows * top_k) disk_->count_use(index, ids[use]);
+    if (use >= uses - disk_->recent_rows() * top_k) disk_->count_use(index, ids[use]);
   }
   if (all_held) {
     disk_->counters.uses += experts.size();
@@ -70,7 +70,10 @@ void Experts::copy(int index, std::span<const int> experts, uint8_t* target, siz
       if (start < size) std::memcpy(blob + layer.offsets[part] + start, source + start, std::min(kPiece, size - start));
     });
   };
-  disk_ ? disk_->visit(index, experts, copy_wave) : copy_wave(experts);
+  if (!disk_) return copy_wave(experts);
+  const auto before = disk_->counters.waiting;
+  disk_->visit(index, experts, copy_wave);
+  disk_->counters.copying += disk_->counters.waiting - before;
 }
 
 }  // namespace hotset

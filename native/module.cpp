@@ -4,6 +4,7 @@
 namespace hotset {
 void bind_pool(nanobind::module_& module);
 void bind_experts(nanobind::module_& module);
+void bind_disk(nanobind::module_& module);
 void bind_runner(nanobind::module_& module);
 void bind_doorbell(nanobind::module_& module);
 void bind_instruments(nanobind::module_& module);
@@ -13,6 +14,7 @@ NB_MODULE(_native, module) {
   module.doc() = "The parts of hotset that must be native.";
   hotset::bind_pool(module);
   hotset::bind_experts(module);
+  hotset::bind_disk(module);
   hotset::bind_runner(module);
   hotset::bind_doorbell(module);
   hotset::bind_instruments(module);

@@ -41,6 +41,15 @@ size_t run(Experts& experts, size_t layer, Rows<const float> x, Rows<const int32
   return experts.run(layer, x.data(), ids.data(), weights.data(), rows, top_k, scale, target.data());
 }
 
+void copy(Experts& experts, size_t index, const std::vector<int>& ids, Rows<uint8_t> target) {
+  const Directory::Layer& layer = experts.directory().layers.at(index);
+  require(target.shape(0) == ids.size() && target.shape(1) >= layer.offsets[2] + layer.part_bytes(2) &&
+              std::ranges::all_of(ids, [&](size_t id) { return id < layer.blobs.size(); }),
+          "the experts do not fit the target");
+  nb::gil_scoped_release released;
+  experts.copy(index, ids, target.data(), target.shape(1));
+}
+
 }  // namespace
 
 void bind_experts(nb::module_& module) {
@@ -56,6 +65,7 @@ void bind_experts(nb::module_& module) {
       .def_ro_static("SLAB_USES", &Experts::kSlabUses)
       .def("add_layer", add_layer, "formats"_a, "hidden"_a, "width"_a, "offsets"_a, "blobs"_a)
       .def("interleave", &Experts::interleave, nb::call_guard<nb::gil_scoped_release>())
+      .def("copy", copy, "layer"_a, "experts"_a, "target"_a.noconvert())
       .def("run", run, "layer"_a, "x"_a, "ids"_a, "weights"_a, "scale"_a, "target"_a.noconvert());
 }
 

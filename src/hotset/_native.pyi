@@ -31,6 +31,7 @@ class Experts:
     def add_layer(
         self, formats: Sequence[str], hidden: int, width: int, offsets: Sequence[int], blobs: Sequence[int]
     ) -> None: ...
+    def copy(self, layer: int, experts: Sequence[int], target: NDArray[np.uint8]) -> None: ...
     def interleave(self, layer: int, /) -> None: ...
     def run(
         self,
@@ -41,6 +42,27 @@ class Experts:
         scale: float,
         target: NDArray[np.float32],
     ) -> int: ...
+
+class Disk:
+    def __init__(
+        self,
+        experts: Experts,
+        paths: Sequence[bytes],
+        direct: bool,
+        chances: NDArray[np.float32],
+        owner: NDArray[np.int32],
+        uses: NDArray[np.int32],
+        gain: float,
+        recent_rows: int,
+    ) -> None: ...
+    @staticmethod
+    def room_for(nbytes: int, /) -> int: ...
+    @property
+    def direct(self) -> bool: ...
+    def add_layer(self, first: int, count: int, memory: int, slot_bytes: int, extents: NDArray[np.int64]) -> None: ...
+    def load(self, layer: int, experts: Sequence[int], /) -> None: ...
+    def take_counters(self) -> tuple[int, int, int, float, float, float]:
+        """Since the last call: uses, misses, bytes, and seconds of reading, of waiting, and of waiting for copies."""
 
 class Buffer:
     def __init__(self, address: int, width: int, outputs_only: bool, /) -> None: ...

@@ -35,9 +35,11 @@ class Outcome:
     """One window's tokens, and what they cost. A term or counter that does not apply is absent.
 
     seconds, each timed by itself and together the whole call:
-        gpu_wait, expert_pool, cpu_dense, sampling, commit (cache upkeep), python
+        gpu_wait, disk_wait, expert_pool, cpu_dense, sampling, commit (cache upkeep), python
     counters:
-        expert_uses, expert_hits   distinct experts that the layers chose, and those found on the card
+        expert_uses, expert_hits   distinct experts that the layers chose, and those found in the nearest cache
+        ram_uses, ram_hits         experts asked of the disk tier, and those found in its slots
+        disk_bytes, disk_seconds   what it read, and for how long a read was under way
         pool_bytes                 expert weights read by the pool during `expert_pool`
         link_bytes, link_seconds   expert weights sent to the card, and how long the link was busy with them
     """

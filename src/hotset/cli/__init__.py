@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from hotset.cli import chat, convert, inspect, models, run, serve
+from hotset.cli import chat, convert, inspect, models, replay, run, serve
 from hotset.engine.errors import EngineStoppedError
 from hotset.host.errors import HotsetError
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (run.run, chat.chat, serve.serve, inspect.inspect, models.models, convert.convert):
+for command in (run.run, chat.chat, serve.serve, inspect.inspect, models.models, convert.convert, replay.replay):
     app.command()(command)
 
 

@@ -52,6 +52,8 @@ def print_stats(stats: Mapping[str, Any]) -> None:
         *([("drafts", f"{stats['accepted_tokens']} of {stats['drafted_tokens']} kept")] if kept else []),
         *([("  by position", " ".join(f"{share:.0%}" for share in kept))] if kept else []),
         *row("hit rate", "hit_rate", "{:.1%}"),
+        *row("hit rate in RAM", "ram_hit_rate", "{:.1%}"),
+        *row("disk", "disk_gb_s", "{:.2f} GB/s"),
         *row("pool", "pool_gb_s", "{:.1f} GB/s"),
         *row("link", "link_gb_s", "{:.1f} GB/s"),
         *row("round", "round_ms", "{:8.3f} ms"),

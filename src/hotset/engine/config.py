@@ -51,6 +51,9 @@ class Config(Settings):
     expert_cache: int | None = option(
         None, size, "SIZE", "The part of the card for experts. By default all that is left."
     )
+    expert_ram: int | None = option(
+        None, size, "SIZE", "RAM for experts; the rest stay on disk. By default all, or else most of what is free."
+    )
     prefix_cache: int | None = option(
         None, size, "SIZE", "RAM for conversations pushed out of the KV pool. By default a share of what is free."
     )

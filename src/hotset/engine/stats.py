@@ -7,7 +7,7 @@ from typing import Any
 
 from hotset.engine.config import MAX_WINDOW
 
-TERMS = ("gpu_wait", "expert_pool", "cpu_dense", "drafter", "commit", "sampling", "python")
+TERMS = ("gpu_wait", "disk_wait", "expert_pool", "cpu_dense", "drafter", "commit", "sampling", "python")
 
 
 def ratio(top: float | None, bottom: float | None, scale: float = 1.0) -> float | None:
@@ -80,6 +80,9 @@ class Tally:
             "round_ms": ratio(self.wall, self.rounds, 1e3),
             "terms_ms": terms or None,
             "hit_rate": ratio(counters.get("expert_hits"), counters.get("expert_uses")),
+            "ram_hit_rate": ratio(counters.get("ram_hits"), counters.get("ram_uses")),
+            "disk_bytes": counters.get("disk_bytes"),
+            "disk_gb_s": ratio(counters.get("disk_bytes"), counters.get("disk_seconds"), 1e-9),
             "pool_gb_s": ratio(counters.get("pool_bytes"), seconds.get("expert_pool"), 1e-9),
             "link_gb_s": ratio(counters.get("link_bytes"), counters.get("link_seconds"), 1e-9),
         }

@@ -1,4 +1,7 @@
-"""Which experts deserve the card's slots. An expert's key is layer * experts a layer + its id."""
+"""Which experts deserve a cache's slots, on the card or in RAM.
+
+An expert's key is layer * experts a layer + its id.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 HALF_LIFE = 32  # tokens after which a use counts half
+GAIN = 1 - 2 ** (-1 / HALF_LIFE)  # what a use adds to an expert's chance, so that one used by every token nears 1
+LEAST_CHANCE = np.float32(1e-30)  # for whoever divides by one
 EMPTY = -1
 
 
@@ -33,6 +38,17 @@ def share_slots(sizes: Sequence[int], experts: int, budget: int, least: int) -> 
     return classes
 
 
+def fit_slots(sizes: Sequence[int], experts: int, budget: int) -> list[SizeClass]:
+    """The same with one slot a class to begin with. Those alone may be over the budget."""
+    whole, least = sum(sizes) * experts, sum(set(sizes))
+    classes, first = [], 0
+    for each in share_slots(sizes, experts, whole, 0):
+        count = 1 + (len(each.slots) - 1) * (min(max(budget, least), whole) - least) // max(whole - least, 1)
+        classes.append(SizeClass(each.layers, each.slot_bytes, range(first, first + count)))
+        first += count
+    return classes
+
+
 class HotSet:
     """Scores experts by decayed frequency of use, and names the slots to give up first.
 
@@ -51,12 +67,28 @@ class HotSet:
         """By key. Only their order means anything."""
         return self._scores[:-1]
 
+    def chances(self) -> NDArray[np.float32]:
+        """By key, an estimate of how likely the next token is to use it."""
+        return self.scores * np.float32(GAIN / self._worth)
+
+    def chances_below(self) -> NDArray[np.float32]:
+        """The same for a cache beneath this one, which need not keep what lies in the safer half of these slots."""
+        chances, held = self.chances(), self.owner[self.owner != EMPTY]
+        chances[held[np.argpartition(chances[held], len(held) // 2)[len(held) // 2 :]] if len(held) else held] = 0
+        return chances
+
+    def restore(self, chances: NDArray[np.float32]) -> None:
+        self.scores[:], self._worth = chances / np.float32(GAIN), 1.0
+
+    def best(self, size_class: SizeClass) -> NDArray[np.intp]:
+        """The keys that most deserve the class's slots, in rising order. On a tie the layers share them equally."""
+        keys = np.add.outer(np.arange(self.experts), self.experts * np.array(size_class.layers)).ravel()
+        return np.sort(keys[np.argsort(-self.scores[keys], kind="stable")[: len(size_class.slots)]])
+
     def spread(self) -> None:
-        """Knowing nothing yet, give each layer an equal run of its class's slots, for its first experts."""
+        """Give the slots to the best experts, so that each layer has one run of its class's."""
         for size_class in self.classes:
-            runs = np.array_split(np.array(size_class.slots), len(size_class.layers))
-            for layer, slots in zip(size_class.layers, runs, strict=True):
-                self.owner[slots] = layer * self.experts + np.arange(len(slots))
+            self.owner[size_class.slots.start : size_class.slots.stop] = self.best(size_class)
 
     def observe(self, keys: NDArray[np.integer], tokens: int) -> None:
         """Note that `tokens` more tokens have used these experts, once for each time that a key is given."""

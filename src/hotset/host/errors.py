@@ -5,5 +5,9 @@ class HotsetError(Exception):
     """Something the user can put right. The message names the file or flag, the cause and the remedy."""
 
 
+class ReadError(HotsetError):
+    """Weights that were left on disk could not be read. The window is lost, and the backend can run the next."""
+
+
 class HubError(HotsetError):
     """The Hugging Face hub refused, or could not be reached."""

@@ -11,6 +11,7 @@ from hotset import _native
 from hotset.backends.base import Backend, Capacity, Outcome
 from hotset.backends.cpu.isa import choose_isa
 from hotset.backends.cpu.program import Program, buffer_shape
+from hotset.experts.saved import SavedHotSet
 from hotset.host.errors import HotsetError
 from hotset.host.placement import Placement
 from hotset.plan.ops import Buffer, Plan, Pool
@@ -34,13 +35,26 @@ def scratch_bytes(plan: Plan, capacity: Capacity) -> int:
 
 
 class CpuBackend(Backend):
-    def __init__(self, plan: Plan, capacity: Capacity, placement: Placement, isa: str | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        capacity: Capacity,
+        placement: Placement,
+        isa: str | None = None,
+        *,
+        expert_ram: int | None = None,
+        saved: SavedHotSet | None = None,
+    ) -> None:
+        """With `expert_ram`, experts are read from disk as they are needed, and `saved` says which to start with."""
+        self._saved = saved
         self.capacity = capacity
         self.isa = choose_isa(isa)
         self._sample = plan.sample
         self._pool = _native.Pool(placement.host, placement.workers, placement.spare)
         try:
-            self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa)
+            self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa, expert_ram)
+            if self._loaded.disk and saved and (chances := saved.load()) is not None:
+                self._loaded.disk.warm(chances)
         except BaseException:
             self._pool.close()
             raise
@@ -62,7 +76,10 @@ class CpuBackend(Backend):
         tokens = self.read(self._sample.tokens, len(window.outputs))[:, 0] if self._sample else np.empty(0, np.int32)
         seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
         seconds["python"] = called - start + perf_counter() - returned
-        return Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
+        outcome = Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
+        if program.disk:
+            program.disk.settle(outcome, len(window))
+        return outcome
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
         return self._program.arrays[buffer][:rows].copy()
@@ -84,6 +101,8 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self._pool.close()
+        if self._loaded and self._loaded.disk and self._saved:
+            self._saved.save(self._loaded.disk.hot_set.chances())
         self._loaded = None
 
     @property

@@ -23,7 +23,7 @@ def buffer_shape(buffer: Buffer, capacity: Capacity) -> tuple[int, int]:
 class Program:
     """`runner` holds addresses in this object's arenas, so it must not outlive it."""
 
-    def __init__(self, plan: Plan, capacity: Capacity, pool: _native.Pool, isa: str) -> None:
+    def __init__(self, plan: Plan, capacity: Capacity, pool: _native.Pool, isa: str, expert_ram: int | None) -> None:
         self.runner = _native.Runner(pool, isa, capacity.rows, capacity.outputs, capacity.pages)
         self.arrays: dict[Buffer, NDArray[Any]] = {}
         self._capacity = capacity
@@ -53,7 +53,8 @@ class Program:
             matrix = _native.Matrix(self.runner, tensor.format.name, self._weights.address + offset, *tensor.shape)
             matrix.interleave(pool)
             self._matrices[tensor] = matrix
-        self._experts = HostExperts(plan, pool, isa)
+        self._experts = HostExperts(plan, pool, isa, expert_ram)
+        self.disk = self._experts.disk
         self._experts.interleave()
 
         for op in plan.ops:

@@ -1,0 +1,54 @@
+"""`hotset replay`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hotset.cli.flags import JsonFlag
+from hotset.cli.output import columns
+from hotset.engine.options import checked, format_size, size
+from hotset.host.errors import HotsetError
+
+MOST_SIZES = 32
+LABELS = {"lru": "LRU", "frequency": "decayed frequency", "default": "default", "belady": "Belady's optimum"}
+
+
+def replay(
+    path: Annotated[Path, typer.Argument(metavar="TRACE", help="A file that --trace-routing wrote.")],
+    sizes: Annotated[
+        list[str] | None,
+        typer.Option("--size", metavar="SIZE", help="A cache to try, such as 4G or 25%. By default six shares."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare the hit rates of cache policies on recorded routing."""
+    from hotset.experts.replay import POLICIES, SHARES, hit_rates
+    from hotset.experts.trace import read_trace
+
+    trace = read_trace(path)
+    whole = sum(trace.expert_bytes) * trace.experts
+    words = [word for text in sizes or () for word in text.split(",")]
+    if len(words) > MOST_SIZES:
+        raise HotsetError(f"--size names {len(words)} caches, and the limit is {MOST_SIZES}. Name fewer.")
+    shares = [checked("--size", word, lambda text: share_of(text, whole)) for word in words] or list(SHARES)
+    rates = {policy: hit_rates(trace, policy, shares) for policy in POLICIES}
+    tokens = sum(window.shape[1] for window in trace.windows)
+    if as_json:
+        caches = [{"share": share, "bytes": round(share * whole)} for share in shares]
+        print(json.dumps({"model": trace.model, "tokens": tokens, "caches": caches, "hit_rates": rates}))
+        return
+    print(f"{trace.model!r}: {tokens} tokens in {len(trace.windows)} windows, {format_size(whole)} of experts\n")
+    rows = [["cache", *(f"{share:.1%}" for share in shares)], ["", *(format_size(share * whole) for share in shares)]]
+    print(columns(rows + [[LABELS[policy], *(f"{rate:.1%}" for rate in line)] for policy, line in rates.items()]))
+
+
+def share_of(text: str, whole: int) -> float:
+    try:
+        share = float(text.removesuffix("%")) / 100 if text.endswith("%") else size(text) / whole
+    except ValueError:
+        share = 0
+    if not share > 0:
+        raise ValueError("a size such as 4G, or a share such as 25%")
+    return min(share, 1.0)

@@ -1,0 +1,111 @@
+"""Replays a routing trace through caches of several sizes. Any expert that is needed is brought in.
+
+A policy only ranks experts, whatever is in the cache, so one pass serves every size.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.experts.hot_set import GAIN, HALF_LIFE, LEAST_CHANCE, HotSet, SizeClass, fit_slots
+from hotset.experts.trace import Trace
+
+SHARES = (0.05, 0.125, 0.25, 0.375, 0.5, 0.75)
+DECODING_ROWS = 8  # a wider window is a prompt's: it fills the cache, and is not scored
+WAVE = 16  # up to so many experts of a layer are needed in the cache together
+
+Keys = NDArray[np.intp]
+Ranks = Iterator[NDArray[np.floating]]  # for each layer of each window, a number by key: the highest leaves first
+
+
+def _lru(trace: Trace) -> Ranks:
+    ages = np.zeros(_key_count(trace))
+    for step, keys in enumerate(_steps(trace), 1):
+        ages[keys] = -step
+        yield ages
+
+
+def _frequency(trace: Trace) -> Ranks:
+    for chances, _ in _chances(trace):
+        yield from [-chances] * len(trace.expert_bytes)
+
+
+def _default(trace: Trace) -> Ranks:
+    """The layers that should pass before an expert is next used. native/disk.cpp has the same rule."""
+    layers = len(trace.expert_bytes)
+    layer_of = np.arange(_key_count(trace)) // trace.experts
+    ahead = np.arange(1, layers + 1, dtype=np.float32)
+    for before, uses in _chances(trace):
+        chances = np.maximum(before, LEAST_CHANCE)
+        waits = layers * (1 / chances - 1)
+        after = layers * (1 / (chances + np.float32(GAIN) * uses.astype(np.float32)) - 1)
+        for layer in range(layers):
+            own = slice(layer * trace.experts, (layer + 1) * trace.experts)
+            waits[own] = after[own]
+            yield np.roll(ahead, layer + 1)[layer_of] + waits
+
+
+def _optimal(trace: Trace) -> Ranks:
+    """Belady's: the step of an expert's next use, which only hindsight knows."""
+    steps, upcoming, following = list(_steps(trace)), np.full(_key_count(trace), np.inf), []
+    for step in reversed(range(len(steps))):
+        following.append(upcoming[steps[step]])
+        upcoming[steps[step]] = step
+    for keys in steps:
+        upcoming[keys] = following.pop()
+        yield upcoming
+
+
+POLICIES = {"lru": _lru, "frequency": _frequency, "default": _default, "belady": _optimal}
+
+
+def hit_rates(trace: Trace, policy: str, shares: Sequence[float] = SHARES) -> list[float]:
+    """For caches that start empty and have room for these shares of the experts' bytes."""
+    layers, whole = len(trace.expert_bytes), sum(trace.expert_bytes) * trace.experts
+    caches = [fit_slots(trace.expert_bytes, trace.experts, round(share * whole)) for share in shares]
+    class_of = {}
+    for index, each in enumerate(caches[0]):
+        members = np.add.outer(np.array(each.layers) * trace.experts, np.arange(trace.experts)).ravel()
+        class_of |= dict.fromkeys(each.layers, (members, np.array([[len(cache[index].slots)] for cache in caches])))
+    widths = [window.shape[1] for window in trace.windows]
+    scored = max(DECODING_ROWS, min(widths))
+
+    held = np.zeros((len(shares), _key_count(trace)), bool)
+    hits, uses = np.zeros(len(shares)), 0
+    for step, (keys, ranks) in enumerate(zip(_steps(trace), POLICIES[policy](trace), strict=True)):
+        if widths[step // layers] <= scored:
+            hits += held[:, keys].sum(axis=1)
+            uses += len(keys)
+        held[:, keys] = True
+        members, slots = class_of[step % layers]
+        order = members[np.argsort(ranks[members])]
+        if len(keys) <= WAVE:
+            needed = np.zeros(held.shape[1], bool)
+            needed[keys] = True
+            order = np.concatenate([order[needed[order]], order[~needed[order]]])
+        kept = held[:, order]
+        held[:, order] = kept & (kept.cumsum(axis=1) <= slots)
+    return [float(count) / max(uses, 1) for count in hits]
+
+
+def _key_count(trace: Trace) -> int:
+    return len(trace.expert_bytes) * trace.experts
+
+
+def _steps(trace: Trace) -> Iterator[Keys]:
+    """The distinct experts of each layer of each window."""
+    for window in trace.windows:
+        for layer, ids in enumerate(window):
+            yield layer * trace.experts + np.flatnonzero(np.bincount(ids[ids >= 0]))
+
+
+def _chances(trace: Trace) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
+    """For each window and by key: the hot set's estimate before it, and the uses by its last rows."""
+    layers = tuple(range(len(trace.expert_bytes)))
+    hot_set = HotSet([SizeClass(layers, 0, range(0))], trace.experts, np.empty(0, np.int32))
+    for window in trace.windows:
+        recent = window[:, -HALF_LIFE:]
+        keys = (recent + trace.experts * np.array(layers)[:, None, None])[recent >= 0]
+        yield hot_set.chances(), np.bincount(keys, minlength=_key_count(trace))
+        hot_set.observe(keys, recent.shape[1])
