@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from hotset import LLM
+from hotset.experts.replay import POLICIES, SHARES, hit_rates
 from hotset.experts.trace import read_trace
 from peer import GRANITE, HERE, STORE
 from report import print_table
@@ -26,8 +27,6 @@ def record(path: Path, model: str, prompts: list[str], tokens: int) -> None:
 
 
 def main() -> None:
-    from hotset.experts.replay import POLICIES, SHARES, replay
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--traces", type=Path, default=STORE / "traces")
@@ -40,7 +39,7 @@ def main() -> None:
         if not (path := args.traces / f"{args.set}-{kind}.jsonl").exists():
             record(path, args.model, prompts, args.tokens)
         trace = read_trace(path)
-        rates.append([[replay(trace, policy, share).hit_rate for share in SHARES] for policy in POLICIES])
+        rates.append([hit_rates(trace, policy) for policy in POLICIES])
         rows += [[kind, policy, *line] for policy, line in zip(POLICIES, rates[-1], strict=True)]
     rows += [["mean", policy, *line] for policy, line in zip(POLICIES, np.mean(rates, axis=0), strict=True)]
     head = ["trace", "policy", *(f"{share:.1%}" for share in SHARES), "mean"]

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 
 #include "trace.hpp"
 
@@ -16,15 +17,6 @@ void raise_flag(uint32_t& flag, uint32_t round) { std::atomic_ref(flag).store(ro
 }  // namespace
 
 Doorbell::Report Doorbell::serve(uint32_t round, int rows, int first, int stop, Clock::duration patience) {
-  try {
-    return answer(round, rows, first, stop, patience);
-  } catch (...) {
-    answer(round, rows, first, stop, {});  // with no patience, it only raises the flags
-    throw;
-  }
-}
-
-Doorbell::Report Doorbell::answer(uint32_t round, int rows, int first, int stop, Clock::duration patience) {
   Report report;
   auto since = Clock::now();
   auto lap = [&since](Clock::duration& term) {
@@ -75,8 +67,14 @@ bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patienc
 
 void Doorbell::stage(int layer) {
   const trace::Span span("staging", layer);
+  constexpr size_t kPiece = 128 << 10;
   const Mail& mail = box_.mail[layer];
-  experts_.copy(layer, {mail.pulled, size_t(mail.pulls)}, box_.ring, strides_[layer]);
+  const size_t size = strides_[layer], pieces = (size + kPiece - 1) / kPiece;
+  pool_.run(mail.pulls * static_cast<int>(pieces), [&](int task, int) {
+    size_t place = task / pieces, start = task % pieces * kPiece;
+    const uint8_t* blob = experts_.directory().layers[layer].blobs[mail.pulled[place]];
+    std::memcpy(box_.ring + place * size + start, blob + start, std::min(kPiece, size - start));
+  });
 }
 
 }  // namespace hotset

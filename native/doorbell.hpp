@@ -35,11 +35,10 @@ class Doorbell {
       : pool_(pool), experts_(experts), box_(mailbox), top_k_(top_k), strides_(std::move(strides)) {}
 
   // Serves layers [first, stop) of a round. It gives up if the card has, or is silent for `patience`; either way the
-  // card is left with nothing to wait for. So it is if this throws ReadError.
+  // card is left with nothing to wait for.
   Report serve(uint32_t round, int rows, int first, int stop, Clock::duration patience);
 
  private:
-  Report answer(uint32_t round, int rows, int first, int stop, Clock::duration patience);
   bool await_request(Mail& mail, uint32_t round, Clock::duration patience) const;
   void stage(int layer);
 

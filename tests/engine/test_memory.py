@@ -38,6 +38,15 @@ def test_the_context_is_cut_to_fit(plan_30b, free):
     assert sum(memory.ram.values()) + RESERVE <= free * GIB
 
 
+@pytest.mark.parametrize("options", [{}, {"ctx": 8192}, {"prefix_cache": "1G"}])
+@pytest.mark.parametrize("free", [4, 8, 16])
+def test_experts_that_do_not_fit_stay_on_disk(plan_30b, free, options):
+    memory = plan_30b(free * GIB, **options)
+    assert memory.ram["experts"] == memory.expert_ram > 0.8 * (free - 2.5) * GIB
+    assert sum(memory.ram.values()) + RESERVE <= free * GIB
+    assert plan_30b(18 * GIB).expert_ram is plan_30b(18 * GIB, expert_ram="16G").expert_ram is None
+
+
 def test_what_is_asked_for_is_kept(plan_30b):
     limits = plan_30b(20 * GIB, ctx=1000, parallel=40, prefix_cache="30M").limits
     assert (limits.context, limits.capacity.pages, limits.capacity.outputs, limits.saved_pages) == (1000, 32, 40, 10)
@@ -46,7 +55,8 @@ def test_what_is_asked_for_is_kept(plan_30b):
 @pytest.mark.parametrize(
     ("free", "options", "message"),
     [
-        (8, {}, r"30b.gguf: the model is too big .* needs 16\.\d GiB of RAM, and 8.0 GiB is free. Use a smaller"),
+        (1, {}, r"30b.gguf: the model is too big .* needs 1\.\d GiB of RAM, and 1.0 GiB is free. Use a smaller"),
+        (8, {"expert_ram": "7.5G"}, r"--expert-ram 7.5 GiB is more than the 6\.\d GiB of RAM"),
         (18, {"ctx": 40_960}, r"30b.gguf: with --ctx 40960 .* 3.8 GiB of that for KV, .* Lower --ctx"),
         (18, {"prefix_cache": "5G"}, r"--prefix-cache 5.0 GiB is more than .* Lower it"),
     ],

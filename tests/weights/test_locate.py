@@ -213,14 +213,17 @@ def test_a_gguf_is_checked_before_it_is_fetched(hub):
 
 
 @pytest.mark.parametrize("name", ["org/plain", "org/quants"])
-@pytest.mark.parametrize("lacking", ["memory", "disk"])
-def test_room_is_checked_before_a_download(hub, checkpoint, quants, monkeypatch, name, lacking):
-    if lacking == "memory":
-        monkeypatch.setattr(hub_module, "available_memory", lambda: 10_000)
-    else:
-        usage = shutil.disk_usage(quants)._replace(free=10_000)
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(HotsetError, match=f"{name}: .*{lacking}"):
+def test_a_model_larger_than_memory_is_fetched_with_a_warning(checkpoint, quants, monkeypatch, caplog, name):
+    monkeypatch.setattr(hub_module, "available_memory", lambda: 10_000)
+    assert locate(name).is_file()
+    assert "read from disk" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["org/plain", "org/quants"])
+def test_room_is_checked_before_a_download(hub, checkpoint, quants, monkeypatch, name):
+    usage = shutil.disk_usage(quants)._replace(free=10_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(HotsetError, match=f"{name}: .*disk"):
         locate(name)
     assert set(hub.downloads) <= {"config.json"}
 

@@ -83,6 +83,7 @@ def describe_plan(device: "Device") -> dict[str, Any]:
         "kv_pages": limits.capacity.pages,
         "parallel": limits.parallel,
         "ram": {"free": device.memory.available, "bytes": device.memory.ram},
+        "expert_ram": device.memory.expert_ram,
         "card": card,
     }
 
@@ -104,6 +105,8 @@ def report_rows(report: dict[str, Any]) -> Rows:
         ("RAM", f"{format_size(report['ram']['free'])} free; KV and the prefix cache take theirs as they fill"),
         *parts(report["ram"]["bytes"]),
     ]
+    if report["expert_ram"] is not None:
+        rows += [("disk", f"{format_size(report['expert_bytes'])} of experts, read as they are needed")]
     if card := report["card"]:
         rows += [("card", f"{card['name']}, {format_size(card['free'])} free of {format_size(card['total'])}")]
         rows += parts(card["bytes"])

@@ -8,7 +8,7 @@ from hotset.backends.base import Backend
 from hotset.backends.cpu import CpuBackend, choose_isa, scratch_bytes
 from hotset.engine.config import Config
 from hotset.engine.memory import MemoryPlan, plan_for_card, plan_for_cpu
-from hotset.engine.options import format_size
+from hotset.engine.tiers import describe_tier
 from hotset.experts.saved import SavedHotSet
 from hotset.experts.trace import TraceWriter
 from hotset.host.errors import HotsetError
@@ -86,12 +86,7 @@ def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
         log.warning("%s", warning)
     expert_ram, saved = device.memory.expert_ram, SavedHotSet(plan)
     if expert_ram is not None:
-        sizes = format_size(expert_ram), format_size(plan.expert_bytes)
-        cause = "" if config.expert_ram is not None else "They do not fit in the free memory; see --expert-ram."
-        log.info(
-            "%s",
-            "Keeping {} of the {} of experts in RAM, and reading the rest from disk. {}".format(*sizes, cause).strip(),
-        )
+        log.info("%s", describe_tier(plan, config, expert_ram))
     if device.card is None or device.memory.card is None:
         return CpuBackend(
             plan, device.memory.limits.capacity, placement, device.isa, expert_ram=expert_ram, saved=saved
@@ -108,6 +103,4 @@ def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
         pcie_frac=config.pcie_frac,
         deterministic=config.deterministic,
         transport=config.transport,
-        expert_ram=expert_ram,
-        saved=saved,
     )

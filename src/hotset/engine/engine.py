@@ -21,7 +21,7 @@ from hotset.engine.request import Request
 from hotset.engine.scheduler import Batch, Scheduler
 from hotset.engine.stats import Counters, Stopwatch, Tally
 from hotset.engine.windows import build_window, gather_masks
-from hotset.host.errors import HotsetError
+from hotset.host.errors import HotsetError, ReadError
 from hotset.plan.ops import Buffer
 from hotset.plan.window import Window
 
@@ -162,7 +162,12 @@ class Engine:
                 watch = Stopwatch()
                 self._take_requests()
                 if self._scheduler.running or self._scheduler.waiting:
-                    self._round(backend, watch)
+                    try:
+                        self._round(backend, watch)
+                    except ReadError as error:  # the lost window settled nothing, so what is cached still holds
+                        for request in self._scheduler.running.copy():
+                            request.error = error.with_traceback(None)
+                            self._finish(request, Event())
                 else:
                     self._sleep(backend)
         except BaseException as error:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hotset.backends.base import Capacity
+from hotset.backends.cpu.disk import wave_bytes
 from hotset.engine.config import Config
 from hotset.engine.options import format_size
 from hotset.engine.pages import pages_for
+from hotset.engine.tiers import choose_expert_ram
 from hotset.host.errors import HotsetError
 from hotset.plan.ops import PAGE_TOKENS, Plan
 
@@ -43,6 +45,7 @@ class MemoryPlan:
     available: int  # RAM
     ram: dict[str, int]  # each part's most bytes
     card: "CardLayout | None" = None
+    expert_ram: int | None = None  # of the disk tier's slots; None if no expert stays on disk
 
 
 def plan_for_cpu(
@@ -63,12 +66,22 @@ def plan_for_cpu(
         return capacity, ram | {"kv": capacity.pages * plan.page_bytes}
 
     least = min(config.ctx or model_context, LEAST_CONTEXT)
-    needed = sum(at(least)[1].values()) + RESERVE
+    capacity, ram = at(least)
+    waves, room = wave_bytes(plan, CPU_ROWS), available - RESERVE - sum(ram.values()) + plan.expert_bytes
+    if config.ctx and (config.expert_ram or plan.expert_bytes > room):  # its KV comes before the disk tier's slots
+        room = available - RESERVE - sum(at(config.ctx)[1].values()) + plan.expert_bytes
+    expert_ram = choose_expert_ram(name, plan, config, room, waves)
+
+    def tiered(ram: dict[str, int]) -> dict[str, int]:
+        return ram if expert_ram is None else ram | {"experts": expert_ram, "scratch": ram["scratch"] + waves}
+
+    needed = sum(tiered(ram).values()) + RESERVE
     if needed > available:
         raise too_big(name, needed, available)
-    roomy = least + (available - needed) // 2 // plan.page_bytes * PAGE_TOKENS
+    roomy = least + max(available - needed - (config.prefix_cache or 0), 0) // 2 // plan.page_bytes * PAGE_TOKENS
     context = config.ctx or min(model_context, roomy)
     capacity, ram = at(context)
+    ram = tiered(ram)
     if (needed := sum(ram.values()) + RESERVE) > available:
         raise HotsetError(
             f"{name}: with --ctx {context} it needs {format_size(needed)} of RAM, {format_size(ram['kv'])} of that for "
@@ -76,7 +89,7 @@ def plan_for_cpu(
         )
     shared_rows = min(capacity.rows, CPU_SHARED_ROWS)
     limits = Limits(context, capacity, shared_rows, capacity.outputs, config.parallel, config.max_queue, 0)
-    return with_store(name, plan, config, MemoryPlan(limits, available, ram))
+    return with_store(name, plan, config, MemoryPlan(limits, available, ram, expert_ram=expert_ram))
 
 
 def plan_for_card(name: str, plan: Plan, layout: "CardLayout", config: Config, available: int) -> MemoryPlan:

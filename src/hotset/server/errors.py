@@ -8,7 +8,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
 from hotset.engine.errors import EngineStoppedError, PromptTooLongError, QueueFullError
-from hotset.host.errors import HotsetError
+from hotset.host.errors import HotsetError, ReadError
 from hotset.server.wire import json_response
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,8 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, PromptTooLongError):
         return ContextError(error.tokens, error.limit)
+    if isinstance(error, ReadError):
+        return ApiError(500, str(error))
     if isinstance(error, HotsetError):
         status = 429 if isinstance(error, QueueFullError) else 503 if isinstance(error, EngineStoppedError) else 400
         return ApiError(status, str(error))

@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub into its usual cache, after checking that the model will be of use."""
 
 import fnmatch
+import logging
 import os
 import sys
 from collections.abc import Collection, Iterator
@@ -23,6 +24,8 @@ from hotset.weights.gguf import FormatError, entry_format
 from hotset.weights.header import parse_header, peek_family
 from hotset.weights.names import choose_gguf
 from hotset.weights.storage import check_room, describe_size
+
+log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 20
 HEADER_BYTES = 16 << 20  # enough for the header of a GGUF with the largest vocabulary in use
@@ -144,9 +147,11 @@ class Repo:
 
     def _check_memory(self, size: int) -> None:
         if size > (memory := available_memory()):
-            raise HotsetError(
-                f"{self._name}: the model takes {describe_size(size)}, and {describe_size(memory)} of memory is free, "
-                "so it was not downloaded. Close other programs, or choose a smaller model or quant (org/repo:QUANT)."
+            log.warning(
+                "%s takes %s, and %s of memory is free. Experts that do not fit will be read from disk, more slowly.",
+                self._name,
+                describe_size(size),
+                describe_size(memory),
             )
 
     def _download(self, files: list[str], size: int, also: dict[Path, int]) -> list[Path]:

@@ -18,9 +18,7 @@ from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.narrow import NarrowRunner
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.wide import WideRunner
-from hotset.experts.saved import SavedHotSet
 from hotset.experts.split import streaming_pays
-from hotset.host.errors import ReadError
 from hotset.host.placement import Placement
 from hotset.plan.ops import Buffer, Embed, Plan, Pool
 from hotset.plan.window import Window
@@ -40,8 +38,6 @@ class CudaBackend(Backend):
         pcie_frac: float | None = None,
         deterministic: bool = False,
         transport: str = "auto",
-        expert_ram: int | None = None,
-        saved: SavedHotSet | None = None,
         device: Device | None = None,
     ) -> None:
         if device is None:
@@ -50,16 +46,14 @@ class CudaBackend(Backend):
             device = Driver(card)
         self.capacity, self._plan, self._device, self._deterministic = layout.capacity, plan, device, deterministic
         self._on: Residence
-        self._saved: SavedHotSet | None = None
         try:
             self._on = Residence(device, plan, layout)
-            self._on.load_experts(placement, isa, expert_ram, saved.load() if saved else None)
+            self._on.load_experts(placement, isa)
             self._narrow = NarrowRunner(self._on, pcie_frac=pcie_frac, deterministic=deterministic, transport=transport)
             self._wide = WideRunner(self._on)
             if plan.sample and isinstance(plan.ops[0], Embed):
                 device.prepare(self.kernels())
             device.finish()
-            self._saved = saved
         except BaseException:
             self.close()
             raise
@@ -81,31 +75,11 @@ class CudaBackend(Backend):
         return self._run(window, chore) if len(window) <= self._narrow.width else super().run_with(window, chore)
 
     def _run(self, window: Window, chore: Callable[[], None] | None) -> Outcome:
-        on = self._on
-        if not (on.slots and on.offload and (disk := on.offload.experts.disk)):
-            return self._run_window(window, chore)
-        copying_term = "python" if self._goes_wide(len(window)) else "commit"
-        try:
-            outcome = self._run_window(window, chore)
-        except ReadError:  # slots were promised bytes that never came
-            self._device.finish()
-            on.slots.clear()
-            raise
-        meter = Meter()
-        disk.publish(on.slots.hot_set.chances_below())
-        disk.account(outcome, copying_term)
-        meter.lap("commit")
-        outcome.seconds["commit"] += meter.seconds["commit"]
-        return outcome
-
-    def _run_window(self, window: Window, chore: Callable[[], None] | None) -> Outcome:
         meter = Meter()
         if self._goes_wide(len(window)):
             self._wide.run(window, meter)
-            self.record_routing(len(window))
         elif len(window) <= self._narrow.width:
             self._narrow.run(window, meter, chore)
-            self.record_routing(len(window))
         else:
             self._run_in_pieces(window, meter)
         tokens = self._on.tokens[: len(window.outputs) if self._plan.sample else 0].copy()
@@ -143,8 +117,6 @@ class CudaBackend(Backend):
     def close(self) -> None:
         self._device.close()
         if hasattr(self, "_on") and self._on.offload:
-            if self._saved and self._on.slots:
-                self._saved.save(self._on.slots.hot_set.chances())
             self._on.offload.close()
 
     def _goes_wide(self, rows: int) -> bool:
@@ -172,7 +144,6 @@ class CudaBackend(Backend):
                 window, **by_row, outputs=window.outputs[first:stop] - np.int32(start), draws=window.draws[first:stop]
             )
             self._narrow.run(piece, meter)
-            self.record_routing(len(piece))
             if sample and stop > first:
                 tokens[first:stop] = on.tokens[: stop - first]
                 self._device.copy(on.storage.kept_logits + first * row_bytes, logits, (stop - first) * row_bytes)

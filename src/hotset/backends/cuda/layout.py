@@ -40,7 +40,6 @@ class CardLayout:
     cached_experts: int
     host_bytes: int  # RAM for what is not on the card
     host_tables: tuple[Tensor, ...]  # embeddings, which the card reads from RAM a row at a time
-    host_expert_bytes: int = 0  # the part of `host_bytes` that is experts
 
 
 def size_classes(plan: Plan, budget: int) -> list[SizeClass]:
@@ -126,7 +125,6 @@ def plan_card(
         cached_experts=sum(len(size_class.slots) for size_class in classes),
         host_bytes=(full_cache if cache < full_cache else 0) + sum(table.nbytes for table in tables) + ring_bytes(plan),
         host_tables=tables,
-        host_expert_bytes=full_cache if cache < full_cache else 0,
     )
 
 

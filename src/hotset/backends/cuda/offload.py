@@ -22,13 +22,11 @@ PATIENCE_SECONDS = 1.0
 
 
 class Offload:
-    def __init__(
-        self, device: Device, plan: Plan, ring: Ring, placement: Placement, isa: str | None, expert_ram: int | None
-    ) -> None:
+    def __init__(self, device: Device, plan: Plan, ring: Ring, placement: Placement, isa: str | None) -> None:
         layers = plan.expert_layers
         self._device, self._ring = device, ring
         self.pool = _native.Pool(placement.host, list(placement.workers), list(placement.spare))
-        self.experts = HostExperts(plan, self.pool, choose_isa(isa), expert_ram)
+        self.experts = HostExperts(plan, self.pool, choose_isa(isa))
         self.pinned: list[Mapped] = []  # the first layers' experts; the others' go through the ring
         self.patience_ns = int(PATIENCE_SECONDS * 1e9)
 

@@ -1,7 +1,6 @@
 """A plan made resident: everything that both kinds of window run on."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hotset.backends.cuda import sizes
 from hotset.backends.cuda.dense_ops import Shape, sample_launch
@@ -28,20 +27,14 @@ class Residence:
         self.slots = Slots(device, plan, layout.cache_bytes) if plan.expert_layers else None
         self.offload: Offload | None = None
 
-    def load_experts(
-        self, placement: Placement, isa: str | None, expert_ram: int | None, chances: NDArray[np.float32] | None
-    ) -> None:
-        """If all fit on the card they have no home in RAM, and there is no pool. `chances` warm both caches."""
+    def load_experts(self, placement: Placement, isa: str | None) -> None:
+        """If all fit on the card they have no home in RAM, and there is no pool."""
         if self.slots is None:
             return
         if not self.slots.complete:
-            self.offload = Offload(self.device, self.plan, self.ring, placement, isa, expert_ram)
-            if chances is not None:
-                self.slots.hot_set.restore(chances)
-        self.slots.fill(self.ring, self.offload.experts.native if self.offload else None)
+            self.offload = Offload(self.device, self.plan, self.ring, placement, isa)
+        self.slots.fill(self.ring, self.offload.experts.layers if self.offload else None)
         if self.offload:
-            if self.offload.experts.disk:
-                self.offload.experts.disk.warm(self.slots.hot_set.chances_below())
             self.offload.pin()
 
     def shape(self, rows: int, outputs: int, runs: tuple[range, ...] | None = None) -> Shape:

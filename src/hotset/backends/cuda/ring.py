@@ -30,18 +30,5 @@ class Ring:
             self._device.upload(target + start, piece, Stream.COPY)
             self._device.record(emptied, Stream.COPY)
 
-    def scatter(self, targets: list[int], size: int, fill: Callable[[slice, Bytes], object]) -> None:
-        """Queue `size` bytes for each target. `fill(which, rows)` supplies those of `targets[which]`, a row each."""
-        step = len(self._halves[0][0]) // size
-        for start in range(0, len(targets), step):
-            self._halves.reverse()
-            (half, emptied), which = self._halves[0], slice(start, start + step)
-            rows = half[: len(targets[which]) * size].reshape(-1, size)
-            self._device.await_event(emptied)
-            fill(which, rows)
-            for target, row in zip(targets[which], rows, strict=True):
-                self._device.upload(target, row, Stream.COPY)
-            self._device.record(emptied, Stream.COPY)
-
     def send_array(self, target: int, data: Bytes) -> None:
         self.send(target, len(data), lambda piece, start: np.copyto(piece, data[start : start + len(piece)]))

@@ -1,13 +1,11 @@
 """The card's expert slots, and the tables through which the hot-set policy steers the dispatch kernel."""
 
 import logging
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
-from hotset import _native
 from hotset.backends.cpu.experts import blob_layout
 from hotset.backends.cuda import sizes
 from hotset.backends.cuda.device import Device, OutOfMemoryError
@@ -54,6 +52,9 @@ class Slots:
         self._tables_address = device.allocate(4 * starts[-1])
         self._table_addresses = [self._tables_address + 4 * start for start in starts]
 
+        self.hot_set.spread()
+        self.send_owners()
+
     def size_class(self, layer: int) -> SizeClass:
         return self.hot_set.classes[self._class_of[layer]]
 
@@ -88,36 +89,30 @@ class Slots:
         self.hot_set.owner[:] = EMPTY
         self.send_owners()
 
-    def fill(self, ring: Ring, host: _native.Experts | None) -> None:
-        """Bring in the best experts, from the host's tiers or else from the file."""
-        self.hot_set.spread()
-        self.send_owners()
+    def fill(self, ring: Ring, blobs: list[Bytes] | None) -> None:
+        """Bring in the experts that `spread` chose, from each layer's blobs in RAM or else from the file."""
         with ThreadPoolExecutor(_READERS) as threads:
             for op, slots in zip(self._layers, self.hot_set.slot_table(), strict=True):
-                experts = np.flatnonzero(slots != EMPTY)
-                read = partial(host.copy, op.layer) if host else partial(_read_blobs, threads, op)
-                self.send(ring, op.layer, experts.tolist(), slots[experts].tolist(), read)
-
-    def send(
-        self, ring: Ring, layer: int, experts: list[int], slots: list[int], read: Callable[[list[int], Bytes], None]
-    ) -> None:
-        """Through the ring. `read(experts, blobs)` writes an expert to each row."""
-        targets = [self.address(layer, slot) for slot in slots]
-        ring.scatter(targets, self.size_class(layer).slot_bytes, lambda which, blobs: read(experts[which], blobs))
+                stride, count = self.size_class(op.layer).slot_bytes, int((slots != EMPTY).sum())
+                target = self.address(op.layer, int(slots[0]))
+                if blobs is None:
+                    ring.send(target, count * stride, partial(_read_blobs, threads, op, stride), unit=stride)
+                else:
+                    ring.send_array(target, blobs[op.layer][: count * stride])
 
     def _victim_count(self, size_class: SizeClass, rows: int) -> int:
         """Enough for a round in which nothing hits, or all slots. The kernel goes round the list again if need be."""
         return min(len(size_class.slots), len(size_class.layers) * min(self.experts, rows * self.top_k))
 
 
-def _read_blobs(threads: ThreadPoolExecutor, op: Experts, experts: list[int], blobs: Bytes) -> None:
+def _read_blobs(threads: ThreadPoolExecutor, op: Experts, stride: int, piece: Bytes, start: int) -> None:
     starts = blob_layout(op)
 
     def read(expert: Expert, blob: Bytes) -> None:
         for matrix, offset in zip(expert, starts, strict=False):
             matrix.read_into(blob[offset : offset + matrix.nbytes])
 
-    list(threads.map(read, [op.experts[expert] for expert in experts], blobs))
+    list(threads.map(read, op.experts[start // stride :], piece.reshape(-1, stride)))
 
 
 def _allocate(device: Device, plan: Plan, budget: int) -> tuple[list[SizeClass], int]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -79,15 +78,15 @@ class WideRunner:
             self._device.launch(launch)
 
     def _stream(self, slots: Slots, offload: Offload, layer: int, batch: Batch, launches: list[Launch]) -> None:
-        device = self._device
+        device, blobs = self._device, offload.experts.layers[layer]
         first, stride = slots.address(layer), slots.size_class(layer).slot_bytes
         device.order_after(self._used[batch.part], Stream.COPY)
-        if offload.staged(layer):
-            slots.send(self._on.ring, layer, batch.experts, batch.slots, partial(offload.experts.native.copy, layer))
-        else:
-            blobs = offload.experts.layers[layer]
-            for expert, slot in zip(batch.experts, batch.slots, strict=True):
-                device.upload(first + slot * stride, blobs[expert * stride : (expert + 1) * stride], Stream.COPY)
+        for expert, slot in zip(batch.experts, batch.slots, strict=True):
+            blob = blobs[expert * stride : (expert + 1) * stride]
+            if offload.staged(layer):
+                self._on.ring.send_array(first + slot * stride, blob)
+            else:
+                device.upload(first + slot * stride, blob, Stream.COPY)
         device.record(self._arrived, Stream.COPY)
         device.order_after(self._arrived)
         self._launch(launches)
