@@ -121,7 +121,7 @@ def test_a_mistake_is_one_message_before_any_weight_is_read(hotset, tiny, monkey
 def test_a_file_that_cannot_run_is_one_message_from_a_real_process(tiny, tmp_path, fault):
     path = tmp_path / f"{fault}.gguf"
     if fault == "huge":
-        write_hollow(path, formats="F32", **QWEN3_30B | {"experts": 256, "width": 8192})
+        write_hollow(path, formats="F32", **QWEN3_30B | {"hidden": 1 << 20, "experts": 8, "width": 32})  # 4 TB dense
     elif fault != "missing":
         path.write_bytes(tiny.read_bytes()[:-4096] if fault == "cut" else b"<html>" * 100)
     process = start("run", "x", "-m", path)

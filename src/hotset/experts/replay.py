@@ -64,7 +64,7 @@ def hit_rates(trace: Trace, policy: str, shares: Sequence[float] = SHARES) -> li
     """For caches that start empty and have room for these shares of the experts' bytes."""
     layers, whole = len(trace.expert_bytes), sum(trace.expert_bytes) * trace.experts
     caches = [fit_slots(trace.expert_bytes, trace.experts, round(share * whole)) for share in shares]
-    class_of = {}
+    class_of: dict[int, tuple[Keys, Keys]] = {}  # by layer: its class's keys, and each cache's slots for them
     for index, each in enumerate(caches[0]):
         members = np.add.outer(np.array(each.layers) * trace.experts, np.arange(trace.experts)).ravel()
         class_of |= dict.fromkeys(each.layers, (members, np.array([[len(cache[index].slots)] for cache in caches])))
