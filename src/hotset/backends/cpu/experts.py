@@ -50,6 +50,11 @@ class HostExperts:
             formats = [part.format.name for part in op.experts[0]]
             load_codebooks(formats)
             self.native.add_layer(formats, hidden, width, (gate, up, down), addresses)
+            index = ops.index(op)
+            if op.biases:
+                self.native.set_biases(index, [bias.floats().reshape(len(op.experts), -1) for bias in op.biases])
+            if op.clamped:
+                self.native.set_clamp(index, op.clamped.limit, op.clamped.slope)
             for expert, at in zip(op.experts, blobs, strict=True):
                 places += zip(expert, (at + gate, at + up, at + down), strict=True)
         self.disk = None if expert_ram is None else DiskTier(plan, self.native, expert_ram)
