@@ -154,6 +154,22 @@ def test_a_spoiled_file_fails_the_request_and_leaves_no_false_hit(plain, tmp_pat
         assert llm.engine.counters().pages_in_use == 0
 
 
+@pytest.mark.parametrize("family", ["qwen4exp", "gpt-oss", "glm4moe"])
+def test_state_biases_and_drafts_survive_lost_windows(tmp_path, family):
+    drafts = family != "gpt-oss"
+    path = write_tiny(tmp_path / "model.gguf", family, formats="Q8_0", mtp=drafts, hidden=128, width=64)
+    with opened(path) as llm:
+        expected = answers(llm)
+    with opened(path, expert_ram="100K", spec="mtp" if drafts else "off", parallel=1) as llm:
+        assert answers(llm) == expected
+        path.rename(tmp_path / "away")
+        for _ in range(12):  # more than there are slots of state
+            with pytest.raises(ReadError):
+                llm.generate(TOKENS[40:90], max_tokens=4)
+        (tmp_path / "away").rename(path)
+        assert answers(llm) == expected
+
+
 def test_a_short_read_is_an_error(plain, tmp_path, reads, monkeypatch):
     path = Path(shutil.copy2(plain, tmp_path / "model.gguf"))
 

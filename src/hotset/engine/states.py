@@ -122,7 +122,8 @@ class States:
     def release(self, request: Request) -> None:
         """Before its lease is emptied. It leaves a checkpoint for the next turn, or for the end of its pause."""
         if request in self._held:
-            if self._held[request].marks and request.lease.length:
+            held = self._held[request]
+            if held.marks and request.lease.length and not held.targets:  # a window that was lost leaves none
                 self._save(request, request.lease.length)
             self._empty(self._held.pop(request))
 

@@ -80,8 +80,8 @@ class CpuBackend(Backend):
         seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
         seconds["python"] = called - start + perf_counter() - returned
         outcome = Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
-        if program.disk:
-            program.disk.settle(outcome, len(window))
+        if disk := self._program.disk:
+            disk.settle(outcome, len(window))
         return outcome
 
     def draft_once(self, window: Window) -> Drafts:
@@ -89,6 +89,8 @@ class CpuBackend(Backend):
         if sample is None or sample.chances is None:
             return super().draft_once(window)
         self._call(_arguments(window, draft=True))
+        if disk := self._program.disk:
+            disk.carry_over()
         return Drafts(self.read(sample.tokens, outputs), self.read(sample.chances, outputs))
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:

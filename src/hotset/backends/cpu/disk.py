@@ -37,6 +37,7 @@ class DiskTier:
         self.hot_set = HotSet(classes, len(layers[0].experts), np.empty(classes[-1].slots.stop, np.int32))
         self._chances = np.full(len(self.hot_set.scores), LEAST_CHANCE, np.float32)
         self._uses = np.zeros(len(self._chances), np.int32)
+        self._carried = np.zeros(4)
         starts = lay_out(len(each.slots) * each.slot_bytes for each in classes)
         self._arena = Arena(starts[-1] + LINE)
 
@@ -82,9 +83,15 @@ class DiskTier:
         counters |= {"expert_uses": counters["ram_uses"], "expert_hits": counters["ram_hits"]}
         outcome.seconds["commit"] = perf_counter() - began
 
+    def carry_over(self) -> None:
+        """After a draft, which is timed as a whole. Its reads are counted with the next window's, and its waits not."""
+        self._carried += self._native.take_counters()[:4]
+
     def account(self, outcome: Outcome, copying_term: str = "commit") -> None:
         """Adds the counters, and moves the waits to a term of their own from those in which they fell."""
-        uses, misses, nbytes, reading, waiting, copying = self._native.take_counters()
+        *counts, waiting, copying = self._native.take_counters()
+        uses, misses, nbytes, reading = (self._carried + counts).tolist()
+        self._carried[:] = 0
         outcome.counters |= {"ram_uses": uses, "ram_hits": uses - misses, "disk_bytes": nbytes, "disk_seconds": reading}
         outcome.seconds["disk_wait"] = waiting
         for term, seconds in (("expert_pool", waiting - copying), (copying_term, copying)):
