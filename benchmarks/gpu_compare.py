@@ -17,12 +17,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 from peer import HERE, STORE, make_parser, output_of, tool
 from report import interleaved, print_table, ratios, spread
 
-CONTEXT = 4096
-Run = dict[str, float]
+Run = dict[str, Any]
 
 
 def parse() -> Namespace:
@@ -33,27 +33,36 @@ def parse() -> Namespace:
     add("--runs", type=int, default=3, help="timed requests a start, after one to warm up")
     add("--prompt", type=int, default=2048)
     add("--tokens", type=int, default=256)
-    add("--cache", type=int, default=3888, metavar="MIB", help="VRAM for experts")
+    add("--turns", type=int, nargs="+", default=[], metavar="TOKENS", help="time one conversation: see walk_speed.py")
+    add("--cache", type=int, default=3888, metavar="MIB", help="VRAM for experts; 0 puts them all on the card")
+    add("--vram", metavar="SIZE", help="give hotset this much of the card in all, instead of --cache")
     add("--cpu-shares", nargs="+", default=["0", "0.5", "0.75"], help="one llama.cpp arm for each share of misses")
     add("--peer-flags", default="", help='more flags for llama-server, as in --peer-flags="-t 8"')
     add("--hotset-flags", action="append", help="more flags for hotset; repeat it for several arms")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses the comparison without a card")
-    return parser.parse_args()
+    args = parser.parse_args()
+    needed = args.prompt + sum(args.turns) + (len(args.turns) + 1) * args.tokens
+    args.context = math.ceil(needed / 4096) * 4096
+    return args
 
 
 def hotset_arms(args: Namespace) -> dict[str, str]:
     command = shlex.join([sys.executable, "-m", "hotset", "serve", "-m", str(args.model)])
-    command += f" --device {args.device} --ctx {CONTEXT} --spec off"
-    if args.device == "cuda":
+    command += f" --device {args.device} --ctx {args.context} --spec off"
+    if args.vram:
+        command += f" --vram {args.vram}"
+    elif args.device == "cuda" and args.cache:
         command += f" --expert-cache {args.cache}M"
     return {f"hotset {flags}".strip(): f"{command} {flags}" for flags in args.hotset_flags or [""]}
 
 
 def peer_arms(args: Namespace) -> dict[str, str]:
     command = shlex.join([str(tool(args.peer, "llama-server", args.device)), "-m", str(args.model)])
-    command += f" -c {CONTEXT} -np 1 -fa on -b 2048 -ub 2048 -fit off --cache-ram 0 -lm none"
+    command += f" -c {args.context} -np 1 -fa on -b 2048 -ub 2048 -fit off --cache-ram 0 -lm none"
     if args.device == "cpu":
         return {"llama.cpp": f"{command} {args.peer_flags}"}
+    if not args.cache:
+        return {"llama.cpp": f"{command.removesuffix(' -lm none')} -ngl 99 -t 8 {args.peer_flags}"}
     threads = max(len(os.sched_getaffinity(0)) - 1, 1)
     command += f" -ngl 99 -t {threads} -cmoe --moe-cache-mib {args.cache} {args.peer_flags}"
     return {f"llama.cpp, CPU share {share}": f"{command} --moe-cache-cpu-share {share}" for share in args.cpu_shares}
@@ -77,6 +86,7 @@ def watching_vram(run: Run) -> Iterator[None]:
 
 def time_server(command: str, args: Namespace) -> Run:
     sizes = [f"--prompt={args.prompt}", f"--tokens={args.tokens}", f"--runs={args.runs}"]
+    sizes += ["--turns", *map(str, args.turns)] if args.turns else []
     timer = [sys.executable, HERE / "walk_speed.py", *sizes, "--", *shlex.split(command), "--port", "{port}"]
     with subprocess.Popen(timer, stdout=subprocess.PIPE) as process:
         _, status, usage = os.wait4(process.pid, 0)  # the usage covers the server, which the timer has waited for
@@ -103,7 +113,7 @@ def main() -> None:
         print(f"{arm}: {json.dumps(run)}", file=sys.stderr, flush=True)
         runs[arm].append(run)
 
-    def column(arm: str, key: str) -> list[float]:
+    def column(arm: str, key: str) -> list[Any]:
         return [run[key] for run in runs[arm]]
 
     best = max(theirs, key=lambda arm: statistics.median(column(arm, "decode")))
@@ -112,8 +122,13 @@ def main() -> None:
         row = [arm]
         for key in ("decode", "prefill"):
             row += [spread(column(arm, key)), ratios(column(arm, key), column(best, key))]
-        rows.append(row + [f"{max(column(arm, key)):.0f}" for key in ("vram", "ram")])
-    print_table(["engine", "decode tok/s", "ratio", "prefill tok/s", "ratio", "peak VRAM MiB", "peak RAM MiB"], rows)
+        peaks = [f"{max(column(arm, key)):.0f}" for key in ("vram", "ram")]
+        rows.append([*row, spread(column(arm, "ready_s")), *peaks])
+    speeds = ["decode tok/s", "ratio", "prefill tok/s", "ratio"]
+    print_table(["engine", *speeds, "ready, s", "peak VRAM MiB", "peak RAM MiB"], rows)
+    if args.turns:
+        waits = [[arm, *(spread(turn, 2) for turn in zip(*column(arm, "first_token_s"), strict=True))] for arm in runs]
+        print_table(["first token, s", *(f"{new} new" for new in (args.prompt, *args.turns))], waits)
     print(f"\nMedians and ranges of {args.rounds} rounds. The file is {args.model.stat().st_size / 2**20:.0f} MiB.")
 
 

@@ -1,11 +1,15 @@
 #!/usr/bin/env python3
-"""Where a card's time goes, kernel by kernel, in a prefill chunk and in decoding. Needs PyTorch for its profiler."""
+"""Where a card's time goes, kernel by kernel, in a prefill chunk and in decoding. Needs PyTorch for its profiler.
+
+From compute capability 9.0 on, a decoding kernel starts while the one before it runs, so their times overlap.
+"""
 
 import argparse
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +19,7 @@ from hotset.backends.base import Outcome
 from hotset.backends.cuda.backend import CudaBackend
 from hotset.backends.cuda.cards import choose_card
 from hotset.backends.cuda.layout import plan_card
+from hotset.backends.cuda.mailbox import MAX_NARROW
 from hotset.host.placement import place_threads
 from hotset.models import load_model
 from hotset.plan.window import Window, greedy_draws
@@ -54,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="from walk_model.py")
     parser.add_argument("--cache", type=int, metavar="MIB", help="VRAM for experts; by default all are on the card")
-    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="widths of the decoding windows")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="widths of the windows after the prompt")
     args = parser.parse_args()
     plan, card = load_model(ModelFile.open(args.model)).plan, choose_card()
     layout = plan_card(plan, card, model_context=8192, expert_cache=args.cache and args.cache << 20)
@@ -74,9 +79,12 @@ def main() -> None:
         step(PROMPT, 1)
         report(f"{PROMPT} rows", lambda: step(PROMPT, 1, restart=True), 2, 1)
         for rows in args.rows:
+            if rows > MAX_NARROW:
+                report(f"{rows} rows", partial(step, rows, 1), 3, 1)
+                continue
             for _ in range(TIMED // 2):
                 step(rows, rows)
-            report(f"{rows} rows", lambda rows=rows: step(rows, rows), TIMED, PROFILED)
+            report(f"{rows} rows", partial(step, rows, rows), TIMED, PROFILED)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@
 Starts the server on a free loopback port, sends one warm-up request and then each run on a
 stretch of the walk that it has not seen, and prints the medians as one JSON line. A reply
 that leaves the walk is an error. Decode speed excludes the first token.
+
+With --turns it plays a coding agent instead: one conversation, which opens with the prompt and
+grows by each turn's tokens, sampled at temperature 0.7 with top-p 0.95.
 """
 
 import argparse
@@ -17,6 +20,9 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
 
 
 def wait_until_ready(url: str, server: subprocess.Popen, seconds: float = 300) -> None:
@@ -30,7 +36,7 @@ def wait_until_ready(url: str, server: subprocess.Popen, seconds: float = 300) -
     raise RuntimeError("the server did not come up")
 
 
-def one_run(url: str, start: int, prompt: int, tokens: int) -> tuple[float, float]:
+def one_run(url: str, start: int, prompt: int, tokens: int, **sampling: float) -> tuple[float, float]:
     """Prefill and decode speed, in tokens a second."""
     body = {
         "model": "walk",
@@ -38,7 +44,7 @@ def one_run(url: str, start: int, prompt: int, tokens: int) -> tuple[float, floa
         "max_tokens": tokens,
         "temperature": 0,
         "stream": True,
-    }
+    } | sampling
     request = urllib.request.Request(
         f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
@@ -54,7 +60,25 @@ def one_run(url: str, start: int, prompt: int, tokens: int) -> tuple[float, floa
     return prompt / (first - sent), (tokens - len(opening.split())) / (last - first)
 
 
-def measure(command: list[str], prompt: int, tokens: int, runs: int) -> dict[str, object]:
+def fresh_runs(url: str, prompt: int, tokens: int, runs: int) -> dict[str, object]:
+    speeds = [one_run(url, 1000 + run * (prompt + tokens + 200), prompt, tokens) for run in range(runs + 1)][1:]
+    prefill, decode = zip(*speeds, strict=True)
+    return {"prefill": round(statistics.median(prefill), 1)} | decode_speeds(decode)
+
+
+def conversation(url: str, prompt: int, tokens: int, turns: list[int]) -> dict[str, object]:
+    one_run(url, 39_000, 600, 16)
+    lengths = list(accumulate((tokens + turn for turn in turns), initial=prompt))
+    prefill, decode = zip(*(one_run(url, 1000, n, tokens, temperature=0.7, top_p=0.95) for n in lengths), strict=True)
+    waits = [round(length / speed, 3) for length, speed in zip(lengths, prefill, strict=True)]
+    return {"prefill": round(prefill[0], 1), "first_token_s": waits} | decode_speeds(decode)
+
+
+def decode_speeds(speeds: Sequence[float]) -> dict[str, object]:
+    return {"decode": round(statistics.median(speeds), 1), "decode_runs": [round(speed, 1) for speed in speeds]}
+
+
+def measure(command: list[str], work: Callable[[str], dict[str, object]]) -> dict[str, object]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -63,21 +87,13 @@ def measure(command: list[str], prompt: int, tokens: int, runs: int) -> dict[str
         server = subprocess.Popen([word.replace("{port}", str(port)) for word in command], stdout=log, stderr=log)
         try:
             wait_until_ready(url, server)
-            ready = time.perf_counter() - began
-            speeds = [one_run(url, 1000 + run * (prompt + tokens + 200), prompt, tokens) for run in range(runs + 1)][1:]
+            return {"ready_s": round(time.perf_counter() - began, 1)} | work(url)
         except (RuntimeError, OSError) as error:
             log.seek(0)
             sys.exit(f"{log.read()[-1500:]}\nwalk_speed: {error}")
         finally:
             server.kill()
             server.wait()
-    prefill, decode = zip(*speeds, strict=True)
-    return {
-        "ready_s": round(ready, 1),
-        "prefill": round(statistics.median(prefill), 1),
-        "decode": round(statistics.median(decode), 1),
-        "decode_runs": [round(speed, 1) for speed in decode],
-    }
 
 
 if __name__ == "__main__":
@@ -85,6 +101,8 @@ if __name__ == "__main__":
     parser.add_argument("--prompt", type=int, default=2048)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--turns", type=int, nargs="+", metavar="TOKENS")
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
-    print(json.dumps(measure(args.command, args.prompt, args.tokens, args.runs)))
+    work = partial(conversation, turns=args.turns) if args.turns else partial(fresh_runs, runs=args.runs)
+    print(json.dumps(measure(args.command, partial(work, prompt=args.prompt, tokens=args.tokens))))

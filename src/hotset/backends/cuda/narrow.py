@@ -31,7 +31,7 @@ class Captured:
     """The doorbell has one graph. The plain transport has one up to each layer's hand-over, and one for the rest."""
 
     graphs: list[object]
-    sampling: list[Launch]
+    sampling: object | None  # a graph of its own, so that it can be timed
     requests: list[tuple[int, int, int]]  # what the host is to serve, in order: rows, and a range of mail records
 
 
@@ -124,8 +124,8 @@ class NarrowRunner:
             self._serve(*request, meter)
         device.replay(last)
         device.record(self._body_done)
-        for launch in captured.sampling:
-            device.launch(launch)
+        if captured.sampling is not None:
+            device.replay(captured.sampling)
         if chore:
             chore()
         meter.lap("python")
@@ -153,10 +153,11 @@ class NarrowRunner:
             whole = [launch for segment in segments for launch in segment]
             self._device.load(launch.kernel for launch in whole + sampling)
             graphs = [self._device.capture(part) for part in (segments if plain else [whole])]
+            drawing = self._device.capture(sampling) if sampling else None
             first = len(on.plan.expert_layers) - 1 if steps else 0
             rings = range(first, first + len(segments) - 1) if on.offload else ()
             requests = [(outputs if steps and record > first else rows, record, record + 1) for record in rings]
-            self._captured[key] = Captured(graphs, sampling, requests if plain else _joined(requests))
+            self._captured[key] = Captured(graphs, drawing, requests if plain else _joined(requests))
         return self._captured[key]
 
     def _serve(self, rows: int, first: int, stop: int, meter: Meter) -> bool:
