@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.engine import devices
+from hotset.engine.calibration import calibrated
 from hotset.engine.config import recommended_sampling, split_options
 from hotset.engine.engine import Engine
 from hotset.engine.errors import PromptTooLongError
@@ -60,6 +61,7 @@ class LLM:
             raise HotsetError(f"{self._label}: this model has no output head. Use one that generates text.")
         self.sampling = recommended_sampling(self._file.metadata).updated(sampling)
         self.device = devices.choose_device(self._label, self.model, self.config)
+        self.config = calibrated(self.config, options, self._file, self.device)
         self.context = self.device.memory.limits.context
         if self.context > self.model.context:
             log.warning("--ctx %d is past the %d tokens that the model is made for.", self.context, self.model.context)

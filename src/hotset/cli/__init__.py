@@ -11,6 +11,7 @@ import typer
 from hotset.cli import chat, convert, inspect, models, run, serve
 from hotset.engine.errors import EngineStoppedError
 from hotset.host.errors import HotsetError
+from hotset.host.machine import installed_version
 
 app = typer.Typer(
     add_completion=False,
@@ -32,15 +33,6 @@ def hotset(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
-
-
-def installed_version() -> str:
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        return version("hotset")
-    except PackageNotFoundError:
-        return "(not installed)"
 
 
 def main() -> None:

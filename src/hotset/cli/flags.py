@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hotset.engine.options import Option, Settings, checked, flag_name
+from hotset.engine.options import Option, Settings, checked, flag_name, whole
 
 Command = Callable[..., None]
 
@@ -22,6 +22,17 @@ ModelFlag = Annotated[
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 StatsFlag = Annotated[bool, typer.Option("--stats", help="Show where the time went, on standard error.")]
+PromptTokensFlag = Annotated[str | None, typer.Option("--prompt-tokens", metavar="N", help="The prompt of each run.")]
+TokensFlag = Annotated[str | None, typer.Option("--tokens", metavar="N", help="The reply of each run.")]
+
+
+def run_size(prompt_tokens: str | None, tokens: str | None, options: dict[str, Any]) -> tuple[int | None, int | None]:
+    """The two flags, checked. --max-tokens is taken out of `options`, and stands for --tokens."""
+    reply = options.pop("max_tokens", None) if tokens is None else tokens
+    return (
+        None if prompt_tokens is None else checked("--prompt-tokens", prompt_tokens, whole(1, 1 << 21)),
+        None if reply is None else checked("--tokens", reply, whole(2, 1 << 21)),
+    )
 
 
 def model_or_default(model: str | None) -> str:

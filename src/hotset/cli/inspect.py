@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from hotset.cli.flags import JsonFlag, ModelFlag, model_or_default, with_flags
 from hotset.cli.output import Rows, table
 from hotset.engine.config import Config
-from hotset.engine.options import format_size
+from hotset.engine.options import as_flags, flag_name, format_size
 
 if TYPE_CHECKING:
+    from hotset.engine.calibration import Calibration
     from hotset.engine.devices import Device
     from hotset.models import Model
     from hotset.weights.gguf import ModelFile
@@ -26,6 +27,7 @@ PARTS = {
 @with_flags(Config)
 def inspect(model: ModelFlag = None, as_json: JsonFlag = False, **options: Any) -> None:
     """Show what a model is and where each part would go. Loads no weights."""
+    from hotset.engine.calibration import load_calibration
     from hotset.engine.devices import choose_device
     from hotset.models import FAMILIES, load_model
     from hotset.weights.gguf import ModelFile
@@ -34,7 +36,10 @@ def inspect(model: ModelFlag = None, as_json: JsonFlag = False, **options: Any) 
     name = model_or_default(model)
     file = ModelFile.open(locate(name, families=FAMILIES, progress=True))
     loaded = load_model(file)
-    report = describe_model(file, loaded) | describe_plan(choose_device(name, loaded, Config().updated(options)))
+    config = Config().updated(options)
+    device = choose_device(name, loaded, config)
+    saved = load_calibration(file, device) if config.calibration == "auto" else None
+    report = describe_model(file, loaded) | describe_plan(device) | {"calibration": describe_saved(saved, options)}
     print(json.dumps(report) if as_json else table(report_rows(report)))
 
 
@@ -87,6 +92,22 @@ def describe_plan(device: "Device") -> dict[str, Any]:
     }
 
 
+def describe_saved(saved: "Calibration | None", given: dict[str, Any]) -> dict[str, Any] | None:
+    if saved is None:
+        return None
+    overridden = [name for name in saved.settings if name in given]
+    return {"settings": saved.settings, "overridden": overridden, "stale": saved.changes}
+
+
+def calibration_text(saved: dict[str, Any] | None) -> str:
+    if saved is None:
+        return "none in use; see `hotset calibrate`"
+    text = as_flags(saved["settings"]) or "nothing beat the defaults"
+    if saved["stale"]:
+        return f"{text} (stale, so unused: {'; '.join(saved['stale'])})"
+    return f"{text} (overridden: {', '.join(map(flag_name, saved['overridden']))})" if saved["overridden"] else text
+
+
 def report_rows(report: dict[str, Any]) -> Rows:
     def parts(sizes: dict[str, int]) -> Rows:
         return [(f"  {PARTS.get(part, part)}", f"{format_size(size):>10}") for part, size in sizes.items() if size]
@@ -99,6 +120,7 @@ def report_rows(report: dict[str, Any]) -> Rows:
         ("layers", f"{report['layers']}, {experts.format_map(report)}"),
         ("vocabulary", str(report["vocabulary"])),
         ("device", "{device}, {isa}".format_map(report)),
+        ("calibration", calibration_text(report["calibration"])),
         ("context", "{context} tokens (the model's own is {model_context})".format_map(report)),
         ("window", "up to {window_rows} rows, from up to {parallel} requests".format_map(report)),
         ("RAM", f"{format_size(report['ram']['free'])} free; KV and the prefix cache take theirs as they fill"),

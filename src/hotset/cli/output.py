@@ -1,6 +1,8 @@
 """Prints replies and tables."""
 
+import re
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -59,3 +61,18 @@ def print_stats(stats: Mapping[str, Any]) -> None:
     parts = terms | {"all terms": sum(terms.values())} if terms else {}
     rows += [(f"  {term}", f"{ms:8.3f} ms  {ms / stats['round_ms']:6.1%}") for term, ms in parts.items()]
     print(table(rows), file=sys.stderr)
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the head. Whatever a cell holds stays text."""
+    head, *body = ([re.sub(r"([\\|`*_<\[&])", r"\\\1", " ".join(cell.split())) for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 116, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def print_report(*blocks: str, warnings: Sequence[str]) -> None:
+    listed = "\n".join(paragraph(f"Warning: {warning}") for warning in warnings)
+    print("\n\n".join(block for block in (*blocks, listed) if block))

@@ -60,6 +60,9 @@ class Config(Settings):
     )
     spec_window: int = option(MAX_WINDOW, whole(1, MAX_WINDOW), "N", "The most tokens that a request gets in a round.")
     spec_min_p: float = option(0.0, number(0, 1), "P", "End a window at the first draft less likely than P.")
+    calibration: str = option(
+        "auto", one_of("auto", "off"), "auto|off", "Whether to use what `hotset calibrate` saved. Flags override it."
+    )
     isa: str | None = option(
         None,
         one_of("portable", "avx2", "avx-vnni", "avx512-vnni", "neon"),

@@ -27,7 +27,7 @@ def kernels(tmp_path_factory):
     plan = load_model(ModelFile.open(write_hollow(tmp_path_factory.mktemp("kernels") / "30b.gguf", **shape))).plan
     with closing(open_cuda("emulated", plan, Capacity(rows=16, outputs=8, pages=1), cached=0.5)) as backend:
         widest = {each for each in backend.kernels() if dict(each.defines).get("BATCH", 8) == 8}
-    return widest | {kernel("embed", FORMAT=name) for name in FORMATS}
+    return widest | {kernel("stamp")} | {kernel("embed", FORMAT=name) for name in FORMATS}
 
 
 def test_no_kernel_is_left_out(kernels):

@@ -16,6 +16,7 @@ from hotset.backends.cuda.layout import CardLayout
 from hotset.backends.cuda.mailbox import MAX_NARROW
 from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.narrow import NarrowRunner
+from hotset.backends.cuda.probes import Probe
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.wide import WideRunner
 from hotset.experts.split import streaming_pays
@@ -105,6 +106,9 @@ class CudaBackend(Backend):
     def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
         storage = self._on.storage
         self._device.upload(storage.pages + page * storage.page_bytes, np.ascontiguousarray(data))
+
+    def probe(self) -> Probe:
+        return Probe(self._on, self._narrow, self.run)
 
     def claim_thread(self) -> None:
         if self._on.offload:

@@ -5,6 +5,7 @@ import importlib.util
 from dataclasses import dataclass
 
 from hotset.host.errors import HotsetError
+from hotset.host.sysfs import ROOT, read_text
 
 OLDEST_CAPABILITY = 75
 OLDEST_DRIVER = 13000  # CUDA 13.0, which came with driver 580
@@ -18,6 +19,7 @@ class Card:
     free: int  # bytes, once the driver has taken its part for this process
     total: int
     processors: int
+    bus: str = ""  # its PCI address, as sysfs spells it
 
     @property
     def driver_bytes(self) -> int:
@@ -53,6 +55,11 @@ def choose_card(index: int | None = None) -> Card:
     if not usable:
         raise HotsetError(" ".join(reasons))
     return max(usable, key=lambda card: card.free)
+
+
+def describe_driver() -> str:
+    cuda = _driver_version() or 0
+    return f"{read_text(ROOT / 'sys/module/nvidia/version')} CUDA {cuda // 1000}.{cuda % 1000 // 10}".strip()
 
 
 def _checked(card: Card) -> Card:

@@ -39,13 +39,15 @@ def describe_card(index: int) -> Card:
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
     name = _call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode()
+    _, address = cu.cuDeviceGetPCIBusId(32, device)  # a virtual card may have none
+    bus = (address or b"").partition(b"\0")[0].decode().lower()
     _call(cu.cuCtxPushCurrent, _call(cu.cuDevicePrimaryCtxRetain, device))
     try:
         free, total = _call(cu.cuMemGetInfo)
     finally:
         cu.cuCtxPopCurrent()
         cu.cuDevicePrimaryCtxRelease(device)
-    return Card(index, name, 10 * major + minor, free, total, processors)
+    return Card(index, name, 10 * major + minor, free, total, processors, bus)
 
 
 class Driver:

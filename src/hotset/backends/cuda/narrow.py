@@ -15,6 +15,7 @@ from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.offload import Offload
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.slots import Slots
+from hotset.backends.cuda.timeline import Stamps, Timeline
 from hotset.experts.split import Rate, balanced_pulls, fixed_pulls
 from hotset.plan.ops import Experts
 from hotset.plan.window import Window
@@ -30,12 +31,14 @@ class Captured:
 
     graphs: list[object]
     sampling: list[Launch]
+    stamps: Stamps | None = None
 
 
 class NarrowRunner:
     def __init__(self, on: Residence, *, pcie_frac: float | None, deterministic: bool, transport: str) -> None:
         self._on, self._device = on, on.device
-        self._captured: dict[tuple[int, int, bool], Captured] = {}
+        self._captured: dict[tuple[int, int, bool, Timeline | None], Captured] = {}
+        self.timeline: Timeline | None = None  # an instrument's
         self._body_done = self._device.event()
         self._round, self._voids = 0, 0
         self._pairs = sum(op.ids.width for op in on.plan.expert_layers)  # a row
@@ -123,6 +126,8 @@ class NarrowRunner:
         meter.lap("gpu_wait")
         device.finish()
         meter.lap("sampling")
+        if self.timeline and captured.stamps:
+            self.timeline.read(captured.stamps)
 
         if on.slots and on.offload:
             if not served or on.offload.voided.view(np.uint32)[0] == self._round:
@@ -134,13 +139,15 @@ class NarrowRunner:
         return True
 
     def _capture(self, rows: int, outputs: int, plain: bool) -> Captured:
-        if (key := (rows, outputs, plain)) not in self._captured:
+        if (key := (rows, outputs, plain, self.timeline)) not in self._captured:
             shape = self._on.shape(rows, outputs)
             segments, sampling = self.segments(shape), self._on.sampling(shape)
+            if stamps := self.timeline.stamp(shape, segments) if self.timeline else None:
+                segments = stamps.segments
             whole = [launch for segment in segments for launch in segment]
             self._device.load(launch.kernel for launch in whole + sampling)
             self._captured[key] = Captured(
-                [self._device.capture(part) for part in (segments if plain else [whole])], sampling
+                [self._device.capture(part) for part in (segments if plain else [whole])], sampling, stamps
             )
         return self._captured[key]
 

@@ -1,0 +1,7 @@
+// Notes the card's clock, in nanoseconds, once the kernel before it has ended. Only instruments launch it.
+#include "common.cuh"
+
+KERNEL(32) stamp(u64* time) {
+  await_turn();
+  if (threadIdx.x == 0) *time = now_ns();
+}

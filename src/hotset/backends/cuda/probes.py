@@ -1,0 +1,131 @@
+"""Measures what a card could do: the rate of its link, and the time of a round in which no expert is missing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+
+from hotset.backends.base import Outcome
+from hotset.backends.cuda.device import Device, Stream
+from hotset.backends.cuda.narrow import NarrowRunner
+from hotset.backends.cuda.residence import Residence
+from hotset.backends.cuda.timeline import Reading, Timeline
+from hotset.host.spans import Span
+from hotset.plan.window import Window
+
+_REPEATS = 9  # of a window, after one that captures its graph
+
+
+class Link:
+    """Copies from pinned RAM to the card, in pieces so large that starting each costs nothing."""
+
+    PIECE = 32 << 20
+
+    def __init__(self, device: Device, pieces: int = 16) -> None:
+        """The source is larger than most processors' caches."""
+        self._device = device
+        self._sources = device.allocate_mapped(pieces * self.PIECE).array.reshape(pieces, -1)
+        self._sources[:] = 1
+        self._target = device.allocate(self.PIECE)
+
+    def alone(self) -> float:
+        """Bytes a second: the best of three."""
+        count = len(self._sources)
+        return count * self.PIECE / min(self._arrivals(self._send(count))[-1] for _ in range(3))
+
+    def beside(self, rival: Callable[[float], float], alone: float, seconds: float = 0.1) -> tuple[float, float]:
+        """The link's rate and the rival's while both run. `rival(seconds)` reads RAM for at least that long."""
+        events = self._send(2 + int(2 * seconds * alone / self.PIECE))  # enough to outlast it
+        began = perf_counter()
+        other = rival(seconds)
+        lasted = perf_counter() - began
+        arrivals = self._arrivals(events)
+        shared = [time for time in arrivals if time <= lasted] or arrivals[:1]
+        return len(shared) * self.PIECE / shared[-1], other
+
+    def _send(self, count: int) -> list[object]:
+        events = [self._device.event() for _ in range(count + 1)]
+        self._device.record(events[0], Stream.COPY)
+        for index, event in enumerate(events[1:]):
+            self._device.upload(self._target, self._sources[index % len(self._sources)], Stream.COPY)
+            self._device.record(event, Stream.COPY)
+        return events
+
+    def _arrivals(self, events: list[object]) -> list[float]:
+        self._device.finish()
+        return [self._device.seconds_between(events[0], event) for event in events[1:]]
+
+
+@dataclass(frozen=True)
+class Floor:
+    """A window with no misses, in seconds."""
+
+    rows: int
+    graph: float  # on the card
+    stages: dict[str, float]  # they add up to `graph`
+    whole: float  # with sampling, the launch and the upkeep of the hot set
+    misses: int  # that there were after all
+
+
+class Probe:
+    """For the thread that owns the backend."""
+
+    def __init__(self, on: Residence, narrow: NarrowRunner, run: Callable[[Window], Outcome]) -> None:
+        self._on, self._narrow, self._run = on, narrow, run
+
+    def start_trace(self) -> None:
+        self._narrow.timeline = Timeline(self._on)
+
+    def stop_trace(self) -> list[Span]:
+        timeline, self._narrow.timeline = self._narrow.timeline, None
+        return timeline.spans() if timeline else []
+
+    def floor(self, window: Window) -> Floor | None:
+        """Runs a window again. It writes nonsense to its pages, so no cached prefix may be used afterwards."""
+        if len(window) > self._narrow.width:
+            return None
+        with self._everything_hits():
+            outcomes = [self._run(window) for _ in range(1 + _REPEATS)][1:]
+            ends, staged = (self._read(window, by_stage) for by_stage in (False, True))
+        graph = 1e-9 * median(reading.times[-1] - reading.times[0] for reading in ends)
+        lengths = 1e-9 * np.median(np.diff([reading.times for reading in staged]), axis=0)
+        # Stamps take time themselves, and about the same each.
+        lengths = np.maximum(lengths - (lengths.sum() - graph) / len(lengths), 0)
+        stages: dict[str, float] = {}
+        for name, length in zip(staged[0].stamps.stages, (lengths * graph / lengths.sum()).tolist(), strict=True):
+            stages[name] = stages.get(name, 0.0) + length
+        counters = Counter[str]()
+        for outcome in outcomes:
+            counters.update(outcome.counters)
+        whole = median(sum(outcome.seconds.values()) for outcome in outcomes)
+        return Floor(len(window), graph, stages, whole, int(counters["expert_uses"] - counters["expert_hits"]))
+
+    def _read(self, window: Window, by_stage: bool) -> list[Reading]:
+        timeline = self._narrow.timeline = Timeline(self._on, by_stage)
+        try:
+            for _ in range(1 + _REPEATS):
+                self._run(window)
+        finally:
+            self._narrow.timeline = None
+        return timeline.readings[1:]
+
+    @contextmanager
+    def _everything_hits(self) -> Iterator[None]:
+        """Tells the card that every expert lies in some slot of the right size. A product takes as long on any."""
+        slots = self._on.slots
+        if slots is None or slots.complete:
+            yield
+            return
+        table = slots.hot_set.slot_table()
+        for layer, row in enumerate(table):
+            places = slots.size_class(layer).slots
+            row[:] = places.start + (layer * len(row) + np.arange(len(row))) % len(places)
+        self._on.device.upload(slots.slot_of, table)
+        try:
+            yield
+        finally:
+            slots.send_owners()

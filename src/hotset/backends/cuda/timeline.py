@@ -1,0 +1,114 @@
+"""Times a graph from inside, with a kernel between its stages that notes the card's clock."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from time import perf_counter
+
+import numpy as np
+
+from hotset.backends.cuda.dense_ops import Shape, dense_launches
+from hotset.backends.cuda.expert_ops import narrow_launches
+from hotset.backends.cuda.launch import Launch, kernel
+from hotset.backends.cuda.residence import Residence
+from hotset.host.spans import Span
+from hotset.plan.ops import Experts
+from hotset.plan.stages import stages
+
+STAMP = kernel("stamp")
+SUM = "sum"  # the stage in which the card waits for the pool
+
+
+@dataclass(frozen=True)
+class Stamps:
+    """One graph's launches with their stamps: one at the start, and one after each stage."""
+
+    segments: list[list[Launch]]
+    address: int
+    stages: list[str]
+    rings: list[int]  # by layer, the stamp that follows its doorbell
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One round, in the card's nanoseconds."""
+
+    stamps: Stamps
+    times: list[int]
+    link_ns: list[int]  # by layer
+
+
+class Timeline:
+    """While a narrow runner has one, its rounds are stamped: by stage, or only at both ends."""
+
+    def __init__(self, on: Residence, by_stage: bool = True) -> None:
+        self._on, self._by_stage = on, by_stage
+        self.readings: list[Reading] = []
+        on.device.load([STAMP])
+        self._clock = on.device.allocate(8)
+        self._opened = self._match_clocks()
+
+    def stamp(self, shape: Shape, segments: list[list[Launch]]) -> Stamps:
+        address = self._on.device.allocate(8 * (1 + sum(map(len, segments))))
+        stage_of = self._stage_of(shape)
+        stamped: list[list[Launch]] = []
+        names: list[str] = []
+        rings: list[int] = []
+        for segment in segments:
+            stamped.append([] if stamped else [_stamp(address)])
+            for name, launches in groupby(segment, lambda launch: stage_of.get(launch, "other ops")):
+                stamped[-1] += launches
+                if self._by_stage:
+                    names.append(name)
+                    stamped[-1].append(_stamp(address + 8 * len(names)))
+            rings.append(len(names))
+        if not self._by_stage:
+            names.append("graph")
+            stamped[-1].append(_stamp(address + 8))
+        return Stamps(stamped, address, names, rings[:-1])
+
+    def read(self, stamps: Stamps) -> None:
+        """After a round, and before its mail is cleared."""
+        times, offload = np.empty(1 + len(stamps.stages), np.int64), self._on.offload
+        self._on.device.download(times, stamps.address)
+        link_ns = offload.mail["link_ns"].sum(axis=1).tolist() if offload else []
+        self.readings.append(Reading(stamps, times.tolist(), link_ns))
+
+    def spans(self) -> list[Span]:
+        """On the host's clock. The two clocks run at slightly different rates, so they are matched at both ends."""
+        (card_start, host_start), (card_end, host_end) = self._opened, self._match_clocks()
+        rate = (host_end - host_start) / (card_end - card_start)
+        spans = []
+        for reading in self.readings:
+            times = [host_start + (time - card_start) * rate for time in reading.times]
+            spans += [Span("GPU", *stage) for stage in zip(reading.stamps.stages, times, times[1:], strict=False)]
+            for ring, busy in zip(reading.stamps.rings, reading.link_ns, strict=False):
+                if busy:
+                    spans.append(Span("link", "pull", times[ring], times[ring] + busy * rate))
+        return spans
+
+    def _match_clocks(self) -> tuple[int, float]:
+        """One moment by the card's clock and by the host's, from the quickest of a few round trips."""
+        device, time, trips = self._on.device, np.empty(1, np.int64), []
+        for _ in range(16):
+            before = perf_counter()
+            device.launch(_stamp(self._clock))
+            launched = perf_counter()
+            device.finish()
+            after = perf_counter()
+            device.download(time, self._clock)
+            trips.append((after - before, int(time[0]), (launched + after) / 2))
+        return min(trips)[1:]
+
+    def _stage_of(self, shape: Shape) -> dict[Launch, str]:
+        on, found = self._on, dict[Launch, str]()
+        for op, stage in zip(on.plan.ops, stages(type(op).__name__ for op in on.plan.ops), strict=True):
+            if isinstance(op, Experts) and on.slots:
+                ring, *products, total = narrow_launches(op, on.storage, shape, on.slots, on.offload)
+                found |= {ring: "routing", total: SUM} | dict.fromkeys(products, stage)
+            else:
+                found |= dict.fromkeys(dense_launches(op, on.storage, shape), stage)
+        return found
+
+
+def _stamp(address: int) -> Launch:
+    return Launch(STAMP, (1,), 32, (address,))

@@ -1,0 +1,100 @@
+"""`hotset ab`."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from hotset.cli.flags import JsonFlag, ModelFlag, PromptTokensFlag, TokensFlag, model_or_default, run_size, with_flags
+from hotset.cli.output import Rows, columns, print_report, table
+from hotset.engine.config import Config, Sampling
+from hotset.engine.options import checked, whole
+from hotset.host.errors import HotsetError
+
+
+@with_flags(Sampling, Config)
+def ab(
+    model: ModelFlag = None,
+    a: Annotated[str, typer.Option("--a", metavar='"FLAGS"', help="The baseline's flags. By default none.")] = "",
+    b: Annotated[str, typer.Option("--b", metavar='"FLAGS"', help="The flags to compare with them.")] = "",
+    prompt_tokens: PromptTokensFlag = None,
+    tokens: TokensFlag = None,
+    runs: Annotated[str, typer.Option("--runs", metavar="N", help="Of each arm, and of the control.")] = "8",
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Find out whether --b decodes faster than --a. Other flags apply to both, and an arm may name its own -m."""
+    size, rounds = run_size(prompt_tokens, tokens, options), checked("--runs", runs, whole(2, 1000))
+    parsed = parse_arm("--a", a), parse_arm("--b", b)
+
+    from hotset.measure.ab import compare_arms
+    from hotset.measure.arm import Arm
+    from hotset.measure.workload import Workload
+    from hotset.models import FAMILIES
+    from hotset.weights.locate import locate
+
+    first, second = (
+        Arm(str(locate(model_or_default(own or model), families=FAMILIES, progress=True)), options | flags)
+        for own, flags in parsed
+    )
+    report = compare_arms(first, second, Workload(*size), rounds)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print_report(columns(run_rows(report)), table(summary_rows(report)), warnings=report["warnings"])
+
+
+def parse_arm(flag: str, text: str) -> tuple[str | None, dict[str, Any]]:
+    """Its model, if it names one, and its options."""
+    parser, parsed = typer.Typer(add_completion=False), []
+
+    @parser.command(add_help_option=False)
+    @with_flags(Sampling, Config)
+    def arm(model: ModelFlag = None, **options: Any) -> None:
+        parsed.append((model, options))
+
+    command = typer.main.get_command(parser)
+    try:
+        with command.make_context(flag, shlex.split(text)) as context:
+            command.invoke(context)
+    except typer.TyperException as error:
+        raise HotsetError(f"In {flag}: {error.format_message()} Give the flags that `hotset run` takes.") from None
+    except (ValueError, HotsetError) as error:
+        raise HotsetError(f"In {flag}: {error}") from None
+    if "max_tokens" in parsed[0][1]:
+        raise HotsetError(f"In {flag}: the arms' replies must be equally long. Use --tokens, outside the quotes.")
+    return parsed[0]
+
+
+def run_rows(report: Mapping[str, Any]) -> list[list[str]]:
+    """In the order in which they ran."""
+    rows = [["round", "arm", "prefill tok/s", "decode tok/s"]]
+    for run in report["runs"]:
+        rows.append([str(run["round"]), run["arm"], f"{run['prefill_tok_s']:13.1f}", f"{run['decode_tok_s']:12.1f}"])
+    return rows
+
+
+def summary_rows(report: Mapping[str, Any]) -> Rows:
+    def estimate(part: Mapping[str, Any]) -> str:
+        return "{:.3f}x (95% interval {:.3f} to {:.3f})".format(part["ratio"], *part["interval"])
+
+    def arm(name: str) -> tuple[str, str]:
+        model = f"-m {report[name]['model']} " if report["a"]["model"] != report["b"]["model"] else ""
+        return name, model + report[name]["flags"] or "no flags"
+
+    output = "the same" if report["same_output"] else "different"
+    if not report["control"]["same_output"]:
+        output += "; the baseline differs from its own copy too"
+    needed = ", and ".join(f"{count} to see {change}" for change, count in report["runs_to_see"].items())
+    return [
+        arm("a"),
+        arm("b"),
+        ("decode, b over a", estimate(report)),
+        ("control over a", estimate(report["control"])),
+        ("prefill, b over a", f"{estimate(report['prefill'])}: {report['prefill']['verdict']}"),
+        ("output", output),
+        ("runs needed", f"at this noise, about {needed}"),
+        ("verdict", report["verdict"] if report["verdict"] == "no difference" else f"b is {report['verdict']}"),
+    ]

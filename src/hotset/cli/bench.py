@@ -1,0 +1,121 @@
+"""`hotset bench`."""
+
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hotset.cli.flags import JsonFlag, ModelFlag, PromptTokensFlag, TokensFlag, model_or_default, run_size, with_flags
+from hotset.cli.output import Rows, columns, markdown_table, paragraph, print_report, table
+from hotset.engine.config import Config, Sampling
+from hotset.engine.options import checked, whole
+from hotset.host.errors import HotsetError
+
+Report = Mapping[str, Any]
+_BAR = 24  # characters for a whole round
+
+
+@with_flags(Sampling, Config)
+def bench(
+    model: ModelFlag = None,
+    prompt_tokens: PromptTokensFlag = None,
+    tokens: TokensFlag = None,
+    runs: Annotated[str, typer.Option("--runs", metavar="N", help="Timed runs, each on another prompt.")] = "5",
+    as_json: JsonFlag = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a report to paste elsewhere.")] = False,
+    trace: Annotated[Path | None, typer.Option("--trace", metavar="FILE", help="Write a trace for Perfetto.")] = None,
+    **options: Any,
+) -> None:
+    """Time a model, and show where a round goes. By default a run is 512 tokens of prompt and 128 of reply."""
+    if as_json and markdown:
+        raise HotsetError("--json and --markdown each choose the report's form. Give one of them.")
+    size, count = run_size(prompt_tokens, tokens, options), checked("--runs", runs, whole(1, 1000))
+
+    from hotset.measure.bench import benchmark
+    from hotset.measure.workload import Workload
+
+    report = benchmark(model_or_default(model), options, Workload(*size, (512, 128)), count, trace and trace.expanduser())
+    if as_json:
+        print(json.dumps(report))
+    else:
+        (print_markdown if markdown else print_plain)(report)
+
+
+def print_plain(report: Report) -> None:
+    from hotset.measure.anatomy import Bound
+    from hotset.measure.ceilings import Ceilings
+
+    ceilings = [("ceilings", ""), *((f"  {name}", text) for name, text in Ceilings(**report["ceilings"]).rows())]
+    floor = columns(floor_rows(report)) if report["gpu_floor"] else ""
+    blocks = table(summary_rows(report)), columns(round_rows(report, "  ")), floor, table(ceilings)
+    print_report(*blocks, paragraph(str(Bound(**report["largest"]))), warnings=report["warnings"])
+
+
+def print_markdown(report: Report) -> None:
+    from hotset.measure.anatomy import Bound
+    from hotset.measure.ceilings import Ceilings
+
+    tables = [
+        [("hotset bench", ""), *summary_rows(report)],
+        round_rows(report, "- "),
+        floor_rows(report) if report["gpu_floor"] else [],
+        [("ceiling", "measured"), *Ceilings(**report["ceilings"]).rows()],
+        [("warning",), *((text,) for text in report["warnings"])] if report["warnings"] else [],
+    ]
+    print(*(markdown_table(rows) for rows in tables if rows), Bound(**report["largest"]), sep="\n\n")
+
+
+def summary_rows(report: Report) -> Rows:
+    def speed(name: str, tokens: int) -> tuple[str, str]:
+        low, high = report[f"{name}_range"]
+        spread = f"median of {len(report['runs'])}, from {low:.1f} to {high:.1f}" if low < high else "one run"
+        return name, f"{report[f'{name}_tok_s']:.1f} tok/s ({spread}), {tokens} tokens"
+
+    machine = report["machine"]
+    rows = [
+        ("version", machine["version"]),
+        ("model", f"{report['model']} ({', '.join(report['formats'])})"),
+        ("machine", "{processor}; cores: {cores}; {RAM}".format_map(machine)),
+        ("card", "{card}; driver {driver}".format_map(machine) if "card" in machine else ""),
+        ("device", "{device}, {isa}; pool threads: {threads}".format_map(report)),
+        ("flags", report["flags"] or "none"),
+        ("calibrated", report["calibrated"]),
+        speed("prefill", report["prompt_tokens"]),
+        speed("decode", report["tokens"]),
+        ("hit rate", "" if report["hit_rate"] is None else f"{report['hit_rate']:.1%}"),
+    ]
+    if report["drafted_tokens"]:
+        drafts = "{accepted_tokens} of {drafted_tokens} kept, {tokens_per_round:.2f} tokens a round"
+        rows.append(("drafts", drafts.format_map(report)))
+    return [row for row in rows if row[1]]
+
+
+def round_rows(report: Report, indent: str) -> list[list[str]]:
+    blocks = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+
+    def row(term: Report, name: str) -> list[str]:
+        share, ceiling = term["ms"] / report["round_ms"], term["ceiling_ms"]
+        bar, rate = blocks * round(_BAR * share), f"{term['gb_s']:5.1f}" if term["gb_s"] else ""
+        least = "" if ceiling is None else f"{ceiling:7.3f} ({term['limit']})"
+        return [name, f"{term['ms']:7.3f}", f"{share:6.1%}", bar, rate, least]
+
+    rows = [["term", "     ms", " share", "", " GB/s", "ms at the ceiling"]]
+    for term in report["terms"]:
+        rows += [row(term, term["name"]), *(row(part, indent + part["name"]) for part in term["parts"])]
+    rows.append(["round", f"{report['round_ms']:7.3f}", "", "", "", ""])
+    return rows + ([row(report["link"], "link, meanwhile")] if report["link"] else [])
+
+
+def floor_rows(report: Report) -> list[list[str]]:
+    floors = report["gpu_floor"]
+    stages = dict.fromkeys(name for floor in floors for name in floor["stages_ms"])
+    return [
+        ["GPU floor, ms", *(f"{floor['rows']} row{'s' * (floor['rows'] > 1)}" for floor in floors)],
+        *([f"  {name}", *(f"{floor['stages_ms'].get(name, 0):.3f}" for floor in floors)] for name in stages),
+        ["graph", *(f"{floor['graph_ms']:.3f}" for floor in floors)],
+        ["with launch and sampling", *(f"{floor['window_ms']:.3f}" for floor in floors)],
+        ["share of rounds", *(f"{floor['share']:.0%}" for floor in floors)],
+    ]

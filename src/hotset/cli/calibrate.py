@@ -1,0 +1,56 @@
+"""`hotset calibrate`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from hotset.cli.flags import JsonFlag, ModelFlag, PromptTokensFlag, TokensFlag, model_or_default, run_size, with_flags
+from hotset.cli.output import columns, print_report, table
+from hotset.engine.config import Config
+from hotset.engine.options import as_flags, checked, flag_name, number
+
+
+@with_flags(Config)
+def calibrate(
+    model: ModelFlag = None,
+    budget: Annotated[str, typer.Option("--budget", metavar="SECONDS", help="The most time to take.")] = "300",
+    prompt_tokens: PromptTokensFlag = None,
+    tokens: TokensFlag = None,
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Search for the best workers, affinity, PCIe share and --spec-min-p, and save them. Flags given stay fixed."""
+    seconds, size = checked("--budget", budget, number(1, 1e6)), run_size(prompt_tokens, tokens, options)
+
+    from hotset.engine.calibration import save_calibration
+    from hotset.engine.devices import choose_device
+    from hotset.measure.arm import Arm
+    from hotset.measure.calibrate import Search
+    from hotset.measure.workload import Workload
+    from hotset.models import FAMILIES, load_model
+    from hotset.weights.gguf import ModelFile
+    from hotset.weights.locate import locate
+
+    name = model_or_default(model)
+    file = ModelFile.open(locate(name, families=FAMILIES, progress=True))
+    device = choose_device(name, load_model(file), Config().updated(options))
+    arm = Arm(str(file.path), options | {"device": device.name})
+    found = Search(arm, Workload(*size, (192, 96)), seconds).run()
+    # A search that was cut short and found nothing says nothing against the last result.
+    path = save_calibration(file, device, found.settings) if found.settings or not found.untried else None
+    if as_json:
+        print(json.dumps(asdict(found) | {"saved": path and str(path)}))
+        return
+
+    tests = [["tried", "speed", "95% interval", "verdict"]]
+    for test in found.tests:
+        interval = "{:.3f} to {:.3f}".format(*test["interval"]) if "interval" in test else ""
+        tests.append([test["flags"], f"{test['ratio']:.3f}x", interval, test["verdict"]])
+    rows = [("skipped", f"{flag_name(setting)}: {reason}") for setting, reason in found.skipped.items()]
+    if found.untried:
+        rows.append(("out of time", f"{', '.join(found.untried)}; try --budget {found.seconds_needed:.0f}"))
+    rows.append(("result", as_flags(found.settings) or "nothing beat the defaults"))
+    rows.append(("saved", str(path) if path else "nothing; any earlier result stands"))
+    print_report(columns(tests) if found.tests else "", table(rows), warnings=found.warnings)

@@ -1,0 +1,10 @@
+"""A stretch of time on one track of a trace."""
+
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    track: str  # host, worker N, link or GPU
+    name: str
+    begin: float  # seconds, by perf_counter
+    end: float

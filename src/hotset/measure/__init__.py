@@ -1,0 +1,1 @@
+"""The instruments: bench, ab, calibrate and doctor."""

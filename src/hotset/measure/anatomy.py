@@ -1,0 +1,127 @@
+"""A round of decoding as terms, each beside the least that it could take here. Pure: it is told what was measured."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hotset.engine.stats import Tally
+from hotset.measure.ceilings import Ceilings
+from hotset.plan import ops
+from hotset.plan.ops import PAGE_TOKENS, Plan
+from hotset.plan.stages import stages
+
+LABELS = {"gpu_wait": "GPU wait", "expert_pool": "expert pool", "cpu_dense": "dense", "disk_wait": "disk wait"}
+_DENSE_STAGES = ("projections", "attention", "recurrence", "routing", "head", "other ops")
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+    ms: float  # a round
+    ceiling_ms: float | None = None
+    limit: str | None = None  # what sets the ceiling
+    gb_s: float | None = None
+    parts: "list[Term]" = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """What fixing one term could add to the speed, if nothing else changed."""
+
+    term: str
+    share: float  # of the round
+    twice_as_fast: float
+    at_ceiling: float | None
+
+    def __str__(self) -> str:
+        text = f"The largest term is {self.term}, {self.share:.0%} of a round. "
+        text += f"{self.term} 2x faster: at most {self.twice_as_fast:+.0%}"
+        return text + ("." if self.at_ceiling is None else f"; at its ceiling: at most {self.at_ceiling:+.0%}.")
+
+
+def dense_bytes(plan: Plan, position: float) -> dict[str, float]:
+    """What each stage must read in a round, however many rows it has."""
+    sizes: dict[str, float] = {}
+    for op, stage in zip(plan.ops, stages(type(op).__name__ for op in plan.ops), strict=True):
+        match op:
+            case ops.Project():
+                size = float(sum(matrix.nbytes for matrix in op.weights))
+            case ops.Route():
+                size = op.router.nbytes
+            case ops.Attend():
+                seen = min(position, op.heads.window or position)
+                seen = min(seen, op.blocks.width * op.heads.block) if op.blocks else seen
+                size = op.heads.kv_bytes / PAGE_TOKENS * seen
+            case ops.Convolve() | ops.DeltaRule():
+                size = op.page_bytes
+            case _:
+                continue
+        sizes[stage] = sizes.get(stage, 0) + size
+    return sizes
+
+
+def round_terms(
+    tally: Tally, plan: Plan, position: float, split: Mapping[str, float], ceilings: Ceilings, floor_ms: float | None
+) -> list[Term]:
+    """Largest first; they add up to the round. `split` has the traced run's seconds, which give parts their shares."""
+    ms = {name: 1e3 * seconds / tally.rounds for name, seconds in tally.seconds.items() if seconds > 0}
+    moved = {name: amount / tally.rounds for name, amount in tally.counters.items()}
+    terms = []
+    for name, spent in ms.items():
+        label = LABELS.get(name, name.replace("_", " "))
+        if name == "expert_pool":
+            shared = ceilings.ram_with_link if moved.get("link_bytes") else None
+            rate, limit = (shared, "RAM beside PCIe") if shared else (ceilings.ram, "RAM")
+            size = moved.get("pool_bytes", 0)
+            down = sum(op.experts[0].down.nbytes * len(op.experts) for op in plan.expert_layers) / plan.expert_bytes
+            sizes = {"gate/up": size * (1 - down), "down": size * down}
+            times = {part: split.get(part, 0.0) for part in sizes}
+            if "experts" in split:  # on the CPU, where the op is timed too
+                times["sort and sum"] = split["experts"] - sum(times.values())
+            terms.append(_with_parts(label, spent, sizes, times, rate, limit))
+        elif name == "cpu_dense":
+            times = {stage: split[stage] for stage in _DENSE_STAGES if stage in split}
+            terms.append(_with_parts(label, spent, dense_bytes(plan, position), times, ceilings.ram, "RAM"))
+        elif name == "disk_wait":
+            terms.append(_reading(label, spent, moved.get("disk_bytes"), ceilings.disk, "disk"))
+        elif name == "gpu_wait" and floor_ms is not None:
+            terms.append(Term(label, spent, floor_ms, "GPU floor"))
+        else:
+            terms.append(Term(label, spent))
+    if (rest := 1e3 * tally.wall / tally.rounds - sum(ms.values())) > 0.002 * sum(ms.values()):
+        terms.append(Term("untimed", rest))
+    return sorted(terms, key=lambda term: -term.ms)
+
+
+def link_term(tally: Tally, ceilings: Ceilings) -> Term | None:
+    """The link works during the other terms, so it is no part of their sum."""
+    size, seconds = (tally.counters.get(name, 0) / tally.rounds for name in ("link_bytes", "link_seconds"))
+    if not (size and seconds):
+        return None
+    if tally.counters.get("pool_bytes"):
+        return _reading("link", 1e3 * seconds, size, ceilings.link_with_ram, "PCIe beside RAM")
+    return _reading("link", 1e3 * seconds, size, ceilings.link, "PCIe")
+
+
+def largest_term(terms: Sequence[Term]) -> Bound:
+    """Of those that are not split further."""
+    whole = sum(term.ms for term in terms)
+    term = max((leaf for term in terms for leaf in term.parts or [term]), key=lambda leaf: leaf.ms)
+    spare = None if term.ceiling_ms is None else max(term.ms - term.ceiling_ms, 0)
+    at_ceiling = None if spare is None else spare / (whole - spare)
+    return Bound(term.name, term.ms / whole, term.ms / (2 * whole - term.ms), at_ceiling)
+
+
+def _reading(name: str, ms: float, size: float | None, gb_s: float | None, limit: str) -> Term:
+    if not (size and gb_s):
+        return Term(name, ms)
+    return Term(name, ms, size / gb_s / 1e6, limit, size / ms / 1e6)
+
+
+def _with_parts(
+    name: str, ms: float, sizes: Mapping[str, float], times: Mapping[str, float], gb_s: float, limit: str
+) -> Term:
+    term, traced = _reading(name, ms, sum(sizes.values()), gb_s, limit), sum(times.values())
+    for part, seconds in sorted(times.items(), key=lambda pair: -pair[1]):
+        if seconds > 0:
+            term.parts.append(_reading(part, ms * seconds / traced, sizes.get(part), gb_s, limit))
+    return term

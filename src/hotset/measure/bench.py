@@ -1,0 +1,96 @@
+"""`hotset bench`: timed runs, then a traced one, then the machine's ceilings once the model is closed."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from hotset.engine.calibration import SEARCHED, describe_machine
+from hotset.engine.config import Config
+from hotset.engine.options import as_flags
+from hotset.measure.anatomy import largest_term, link_term, round_terms
+from hotset.measure.ceilings import measure_ceilings
+from hotset.measure.effects import unused_settings
+from hotset.measure.profile import Profile, check_writable, take_profile, write_trace
+from hotset.measure.session import Session, run_warnings, total
+from hotset.measure.workload import Workload
+
+log = logging.getLogger(__name__)
+
+
+
+def benchmark(
+    model: str, options: Mapping[str, Any], workload: Workload, runs: int, trace: Path | None = None
+) -> dict[str, Any]:
+    """The report, as --json prints it."""
+    if trace:
+        check_writable(trace)
+    with closing(Session(model, options, workload)) as session:
+        session.warm_up()
+        timed = []
+        for number in range(1, runs + 1):
+            timed.append(run := session.run(number))
+            log.info("Run %d of %d: prefill %.1f, decode %.1f tok/s", number, runs, run.prefill_tok_s, run.decode_tok_s)
+        profile = take_profile(session, runs + 1)
+    if trace:
+        write_trace(trace, profile.spans)
+    llm, setup, tally = session.llm, session.setup, total(timed)
+    plan, defaults = llm.model.plan, vars(Config())
+    tensors = [*plan.dense_tensors, *(part for op in plan.expert_layers for each in op.experts for part in each)]
+    ceilings = measure_ceilings(tensors[0].path, llm.device.card)
+
+    position = setup.prompt_tokens + setup.tokens / 2
+    terms = round_terms(tally, plan, position, profile.host_seconds(), ceilings, _mean_floor_ms(profile))
+    link, largest, formats = link_term(tally, ceilings), largest_term(terms), Counter[str]()
+    for tensor in tensors:
+        formats[tensor.format.name] += tensor.nbytes
+    saved = {name: setup.settings[name] for name in SEARCHED if name not in options}
+    return {
+        **_speeds("prefill", [run.prefill_tok_s for run in timed]),
+        **_speeds("decode", [run.decode_tok_s for run in timed]),
+        "model": llm.model.name,
+        "formats": [name for name, size in formats.most_common() if size >= 0.02 * formats.total()],
+        "machine": describe_machine(llm.device),
+        "flags": as_flags(options),
+        "calibrated": as_flags({name: value for name, value in saved.items() if value != defaults[name]}),
+        "device": setup.device,
+        "isa": setup.isa,
+        "threads": len(setup.threads),
+        "prompt_tokens": setup.prompt_tokens,
+        "tokens": setup.tokens,
+        "runs": [run.summary() for run in timed],
+        **tally.summary(),
+        "terms": [asdict(term) for term in terms],
+        "link": link and asdict(link),
+        "gpu_floor": _floors(profile),
+        "ceilings": asdict(ceilings),
+        "largest": asdict(largest),
+        "warnings": run_warnings(timed) + unused_settings(options, [setup], timed),
+    }
+
+
+def _speeds(name: str, values: Sequence[float]) -> dict[str, Any]:
+    return {f"{name}_tok_s": median(values), f"{name}_range": [min(values), max(values)]}
+
+
+def _mean_floor_ms(profile: Profile) -> float | None:
+    rounds = sum(profile.widths[floor.rows] for floor in profile.floors)
+    return 1e3 * sum(floor.graph * profile.widths[floor.rows] for floor in profile.floors) / rounds if rounds else None
+
+
+def _floors(profile: Profile) -> list[dict[str, Any]]:
+    return [
+        {
+            "rows": floor.rows,
+            "share": profile.widths[floor.rows] / profile.widths.total(),
+            "graph_ms": 1e3 * floor.graph,
+            "window_ms": 1e3 * floor.whole,
+            "misses": floor.misses,
+            "stages_ms": {name: 1e3 * seconds for name, seconds in floor.stages.items()},
+        }
+        for floor in profile.floors
+    ]

@@ -1,0 +1,158 @@
+"""`hotset calibrate`: a quick look at many values, then the `ab` rule for those that look better."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from statistics import geometric_mean
+from time import monotonic
+from typing import Any
+
+from hotset.engine.calibration import SEARCHED
+from hotset.engine.options import as_flags
+from hotset.host.placement import Placement, place_threads
+from hotset.host.topology import find_cores
+from hotset.measure.ab import Runner, compare_speeds
+from hotset.measure.arm import Arm, Trial, run_alone
+from hotset.measure.effects import why_unused
+from hotset.measure.session import run_warnings
+from hotset.measure.verdict import ARMS, LEAST_CHANGE, interleave
+from hotset.measure.workload import Workload
+
+log = logging.getLogger(__name__)
+
+LEAST_ROUNDS, MOST_ROUNDS = 3, 10
+_SCREENING = 0.45  # of the budget, at most
+_SCREEN_PROMPTS = (2, 1, 7)  # by run number; drafts come on the first and the last
+
+Candidate = tuple[str, Any]
+
+
+def candidates(fixed: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The values to try for each setting that no flag fixes, likeliest first. Each placement comes only once."""
+    workers, affinity = fixed.get("pool_workers"), fixed.get("pool_affinity", "auto")
+    default = place_threads(workers, affinity)
+    seen: list[Placement] = [default]
+
+    def is_new(placement: Placement) -> bool:
+        if placement.warnings or placement in seen:
+            return False
+        seen.append(placement)
+        return True
+
+    threads = len(default.workers) + 1
+    cpus = sum(len(core.cpus) for core in find_cores(os.sched_getaffinity(os.getpid())))
+    counts = [count - 1 for count in (threads - 1, threads * 3 // 4, cpus, threads // 2) if count > 0]
+    values: dict[str, list[Any]] = {"pcie_frac": [0.35, 0.2, 0.5, 0.7], "spec_min_p": [0.5, 0.25, 0.75]}
+    if "pool_affinity" not in fixed:
+        values["pool_affinity"] = [mode for mode in ("all", "p-cores", "none") if is_new(place_threads(workers, mode))]
+    if "pool_workers" not in fixed:
+        values["pool_workers"] = [count for count in counts if is_new(place_threads(count, affinity))]
+    return {name: values[name] for name in SEARCHED if name not in fixed and values[name]}
+
+
+@dataclass
+class Findings:
+    settings: dict[str, Any] = field(default_factory=dict)  # those that won
+    tests: list[dict[str, Any]] = field(default_factory=list)  # one for each candidate that was run
+    skipped: dict[str, str] = field(default_factory=dict)  # settings that could do nothing here, and why
+    untried: list[str] = field(default_factory=list)  # for lack of time
+    warnings: list[str] = field(default_factory=list)
+    seconds_needed: float = 0.0  # about, for all of it
+
+
+class Search:
+    """No run starts unless it can end within the budget, going by the slowest so far. The first always runs."""
+
+    def __init__(
+        self,
+        arm: Arm,
+        workload: Workload,
+        budget: float,
+        runner: Runner = run_alone,
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
+        self._arm, self._workload, self._budget, self._runner, self._clock = arm, workload, budget, runner, clock
+        self._began = clock()
+        self._durations: list[float] = []
+        self._trials: list[Trial] = []
+        self._found = Findings()
+
+    def run(self) -> Findings:
+        found = self._found
+        baseline = self._trial({}, _SCREEN_PROMPTS[0])
+        values = candidates(self._arm.options)
+        for name in list(values):
+            if reason := why_unused(name, [baseline.setup], [baseline.run]):
+                found.skipped[name] = reason
+                del values[name]
+        # By turns, so that a short budget still gives each setting its likeliest value.
+        by_turns = zip_longest(*([(name, value) for value in listed] for name, listed in values.items()))
+        pending = [candidate for turn in by_turns for candidate in turn if candidate]
+        gains = self._screen(pending, baseline)
+        found.untried += [as_flags(dict([candidate])) for candidate in pending if candidate not in gains]
+
+        best: dict[str, Candidate] = {}
+        for candidate in sorted(gains, key=lambda each: -gains[each]):
+            if gains[candidate] > 1 + LEAST_CHANGE:
+                best.setdefault(candidate[0], candidate)
+        finalists = list(best.values())
+        for candidate, gain in gains.items():
+            if candidate not in finalists:
+                found.tests.append({"flags": as_flags(dict([candidate])), "ratio": gain, "verdict": "set aside"})
+        for index, candidate in enumerate(finalists):
+            self._confirm(candidate, len(finalists) - index)
+        runs = (1 + len(pending)) / _SCREENING + len(values) * len(ARMS) * LEAST_ROUNDS
+        found.seconds_needed = runs * self._cost
+        found.warnings = run_warnings([trial.run for trial in self._trials])
+        return found
+
+    def _screen(self, pending: list[Candidate], baseline: Trial) -> dict[Candidate, float]:
+        """Each one's speed over the defaults'. Those that are far behind get no second look."""
+        ratios: dict[Candidate, list[float]] = {}
+        for number in _SCREEN_PROMPTS:
+            if ratios:
+                pending = [each for each in ratios if geometric_mean(ratios[each]) > 0.9]
+                if not pending or self._runs_left(_SCREENING) <= len(pending):
+                    break
+                baseline = self._trial({}, number)
+            for candidate in pending:
+                if self._runs_left(_SCREENING) >= 1:
+                    speed = self._trial(dict([candidate]), number).run.decode_tok_s
+                    ratios.setdefault(candidate, []).append(speed / baseline.run.decode_tok_s)
+        return {candidate: geometric_mean(each) for candidate, each in ratios.items()}
+
+    def _confirm(self, candidate: Candidate, waiting: int) -> None:
+        """On fresh runs, against all that has won so far. Their number is fixed first: stopping on a lead would cheat."""
+        found, flags = self._found, as_flags(dict([candidate]))
+        affordable = self._runs_left(1) // len(ARMS)
+        if affordable < LEAST_ROUNDS:
+            found.untried.append(flags)
+            return
+        rounds = min(max(affordable // waiting, LEAST_ROUNDS), MOST_ROUNDS)
+        log.info("Testing %s over %d rounds.", flags, rounds)
+        changed = found.settings | dict([candidate])
+        trials = interleave(rounds, lambda arm, number: self._trial(changed if arm == "b" else found.settings, number))
+        change = compare_speeds(trials).change
+        interval = [change.low, change.high]
+        found.tests.append({"flags": flags, "ratio": change.ratio, "interval": interval, "verdict": change.verdict})
+        if change.verdict == "faster":
+            found.settings = changed
+
+    def _trial(self, settings: Mapping[str, Any], number: int) -> Trial:
+        began = self._clock()
+        arm = Arm(self._arm.model, {**self._arm.options, **settings, "calibration": "off"})
+        self._trials.append(trial := self._runner(arm, self._workload, number))
+        self._durations.append(self._clock() - began)
+        spent, flags = self._clock() - self._began, as_flags(settings) or "the defaults"
+        log.info("%4.0f of %.0f s  %s: %.1f tok/s", spent, self._budget, flags, trial.run.decode_tok_s)
+        return trial
+
+    @property
+    def _cost(self) -> float:
+        """Seconds a run. The first may have read the model from a cold disk, or compiled kernels."""
+        return max(self._durations[1:] or self._durations)
+
+    def _runs_left(self, share: float) -> int:
+        return int((share * self._budget - (self._clock() - self._began)) / self._cost)

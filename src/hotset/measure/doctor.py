@@ -1,0 +1,114 @@
+"""`hotset doctor`: what the machine is, what it can do, and how the pool really ran on it."""
+
+import os
+import resource
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from hotset.backends.cpu.isa import available_isas
+from hotset.backends.cuda.cards import Card, choose_card, describe_driver
+from hotset.host.cgroups import cpu_quota, memory_headroom
+from hotset.host.errors import HotsetError
+from hotset.host.machine import describe_host, installed_version
+from hotset.host.memory import available_memory
+from hotset.host.sysfs import ROOT, read_cpus, read_fields, read_text
+from hotset.host.topology import find_cores
+from hotset.measure.ceilings import measure_ceilings
+from hotset.measure.load import Snapshot, load_warnings, rivals
+from hotset.measure.practice import write_practice_model
+from hotset.measure.session import Session
+from hotset.measure.threads import cpus_are_reported, placement_warnings, sample_during, whereabouts
+from hotset.measure.workload import Workload
+
+_DECODE_SECONDS = 1.0
+
+
+def examine(model: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The report, as --json prints it. With no model, a small random one is decoded on the CPU."""
+    cores = find_cores(os.sched_getaffinity(os.getpid()))
+    card, why_no_card = _find_card(options.get("device", "auto"))
+    with ExitStack() as stack:
+        if model is None:
+            model, options = str(stack.enter_context(_practice_model())), {**options, "device": "cpu"}
+        with closing(Session(model, options, Workload(defaults=(16, 32)))) as session:
+            threads, before = session.pool_threads(), Snapshot.take()
+            sampled = sample_during(lambda: _decode(session), threads)
+            others = rivals(before, Snapshot.take(), session.own_threads())
+            samples = sampled if cpus_are_reported() else None
+            on_huge_pages = read_fields(ROOT / "proc/self/smaps_rollup").get("AnonHugePages")
+        ceilings = measure_ceilings(session.llm.model.plan.dense_tensors[0].path, card)
+
+    warnings = placement_warnings(samples or [], cores) + load_warnings([others])
+    if ceilings.link_mode and "possible" in ceilings.link_mode:
+        warnings.append(
+            f"Under load the card's link ran at {ceilings.link_mode}. Check that its slot is the widest and fastest, "
+            "and that no other device shares its lanes."
+        )
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return {
+        "version": installed_version(),
+        "host": describe_host(),
+        "cores": [asdict(core) for core in cores],
+        "numa_nodes": len(read_cpus(ROOT / "sys/devices/system/node/online")) or None,
+        "limits": {
+            "cpus": sorted(cpu for core in cores for cpu in core.cpus),
+            "cpu_quota": cpu_quota(),
+            "available_memory": available_memory(),
+            "cgroup_memory_left": memory_headroom(),
+            "locked_memory": None if locked == resource.RLIM_INFINITY else locked,
+        },
+        "isas": available_isas(),
+        "huge_pages": {"mode": _chosen("enabled"), "defrag": _chosen("defrag"), "bytes_used": on_huge_pages},
+        "gpu": card and asdict(card) | {"driver": describe_driver()},
+        "no_gpu_reason": why_no_card,
+        "ceilings": asdict(ceilings),
+        "decode": {"model": session.llm.model.name, "device": session.setup.device, "isa": session.setup.isa},
+        "samples": len(samples or []),
+        "threads": None if samples is None else whereabouts(samples, threads.values()),
+        "other_load": [asdict(rival) for rival in others],
+        "warnings": warnings,
+    }
+
+
+def _decode(session: Session) -> None:
+    began, number = perf_counter(), 0
+    while perf_counter() - began < _DECODE_SECONDS:
+        session.reply(number := number + 1)
+
+
+def _find_card(device: str) -> tuple[Card | None, str | None]:
+    if device == "cpu":
+        return None, "Not looked for, under --device cpu."
+    index = device.partition(":")[2]
+    try:
+        return choose_card(int(index) if index else None), None
+    except HotsetError as error:
+        return None, str(error)
+
+
+@contextmanager
+def _practice_model() -> Iterator[Path]:
+    """Beside the cached models if it can be, so that theirs is the disk that is timed."""
+    try:
+        try:
+            folder = TemporaryDirectory(dir=user_cache_path("hotset", ensure_exists=True))
+        except OSError:
+            folder = TemporaryDirectory()
+        path = write_practice_model(Path(folder.name, "practice.gguf"))
+    except OSError as error:
+        raise HotsetError(f"Cannot write a model to decode ({error}). Free 60 MiB, or name one with -m.") from error
+    with folder:
+        yield path
+
+
+def _chosen(setting: str) -> str | None:
+    """The word in brackets, as in "always [madvise] never"."""
+    text = read_text(ROOT / "sys/kernel/mm/transparent_hugepage" / setting)
+    return text.partition("[")[2].partition("]")[0] or None

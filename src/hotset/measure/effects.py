@@ -1,0 +1,60 @@
+"""Whether a setting did anything. It is judged by what the runs did, not by what the flags say."""
+
+from collections.abc import Iterable, Sequence
+
+from hotset.engine.options import flag_name
+from hotset.measure.session import Run, Setup, total
+
+_CARD = ("vram", "expert_cache", "pcie_frac", "transport", "deterministic")
+_POOL = ("pool_workers", "pool_affinity", "isa")
+_DRAFTS = ("spec", "spec_window", "spec_min_p", "mtp")
+_SERVING = ("parallel", "max_queue", "prefix_cache")
+
+
+def why_unused(name: str, setups: Sequence[Setup], runs: Sequence[Run]) -> str | None:
+    """Why what the setting steers never happened in any of these runs, if it did not."""
+    tally = total(runs)
+    count = tally.counters.get
+    on_card = [setup.device != "cpu" for setup in setups]
+    if name in _CARD and not any(on_card):
+        return "no card was in use"
+    if name in ("pcie_frac", "transport") and count("expert_hits", 0) == count("expert_uses", 0):
+        return "no expert was missing from the card"
+    if name == "pcie_frac" and all(setup.settings["deterministic"] for setup in setups):
+        return "--deterministic pulls every miss"
+    if name in _POOL and all(on_card) and not count("pool_bytes"):
+        return "the pool computed no expert"
+    if name in _DRAFTS and not sum(tally.drafted):
+        return "no draft was ever made"
+    if name == "expert_ram" and not count("disk_bytes"):
+        return "decoding read no expert from disk"
+    if name in _SERVING:
+        return "the runs are single requests with fresh prompts"
+    return None
+
+
+def why_alike(name: str, a: Setup, b: Setup) -> str | None:
+    """Why two values of a setting came to the same thing, if they did."""
+    if name in ("pool_workers", "pool_affinity") and sorted(a.threads) == sorted(b.threads):
+        state = "pinned to" if all(len(cpus) == 1 for cpus in a.threads) else "allowed on"
+        return f"the same number of threads were already {state} the same CPUs"
+    if name in ("isa", "device") and getattr(a, name) == getattr(b, name):
+        return f"both arms used {getattr(a, name)}"
+    if name in ("vram", "expert_cache") and a.cached_experts == b.cached_experts:
+        return f"the card held {a.cached_experts} experts in both arms"
+    if a.settings[name] == b.settings[name]:
+        return "it had the same value in both arms"
+    if name == "calibration" and a.settings | {name: None} == b.settings | {name: None}:
+        return "no saved setting was in use"
+    return None
+
+
+def unused_settings(names: Iterable[str], setups: Sequence[Setup], runs: Sequence[Run]) -> list[str]:
+    """A sentence for each that did nothing. Given two arms' setups, also for each that they had in common."""
+    sentences = []
+    for name in names:
+        if len(setups) == 1 and (name, setups[0].settings[name]) == ("spec", "off"):
+            continue
+        if reason := why_unused(name, setups, runs) or (why_alike(name, *setups) if len(setups) == 2 else None):
+            sentences.append(f"{flag_name(name)} never took effect: {reason}.")
+    return sentences

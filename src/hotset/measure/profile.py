@@ -1,0 +1,121 @@
+"""One more run, with every thread recording: the trace, the split of each term, and the card's floor."""
+
+import json
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hotset import _native
+from hotset.backends.base import Backend
+from hotset.engine.stats import Stopwatch
+from hotset.host.errors import HotsetError
+from hotset.host.spans import Span
+from hotset.measure.session import Session
+from hotset.plan.stages import stages
+from hotset.plan.window import Window
+
+if TYPE_CHECKING:
+    from hotset.backends.cuda.probes import Floor, Probe
+
+_OP = "hotset::ops::"
+
+
+@dataclass
+class Profile:
+    spans: list[Span] = field(default_factory=list)
+    floors: "list[Floor]" = field(default_factory=list)  # one for each width that decoding used
+    widths: Counter[int] = field(default_factory=Counter)  # rounds of decoding, by their rows
+
+    def host_seconds(self) -> dict[str, float]:
+        """By name, within rounds of decoding."""
+        rounds = sorted((span.begin, span.end) for span in self.spans if span.name.startswith("decode"))
+        seconds: dict[str, float] = {}
+        for span in self.spans:
+            latest = bisect_right(rounds, (span.begin, float("inf"))) - 1
+            if span.track == "host" and latest >= 0 and span.end <= rounds[latest][1]:
+                seconds[span.name] = seconds.get(span.name, 0.0) + span.end - span.begin
+        return seconds
+
+
+def take_profile(session: Session, number: int) -> Profile:
+    """Do it last: finding the floor spoils the prefix cache."""
+    engine, profile = session.llm.engine, Profile()
+    windows: dict[int, Window] = {}
+
+    def observe(window: Window, watch: Stopwatch, decoding: bool) -> None:
+        name = f"{'decode' if decoding else 'prefill'} x{len(window)}"
+        profile.spans.append(Span("host", name, watch.began, watch.laps[-1][2]))
+        profile.spans += [Span("host", *lap) for lap in watch.laps]
+        if decoding:
+            windows[len(window)] = window
+            profile.widths[len(window)] += 1
+
+    probe = engine.visit(_probe) if session.llm.device.card else None
+    if probe:
+        engine.visit(lambda _: probe.start_trace())
+    engine.observer = observe
+    _native.start_trace()
+    try:
+        session.run(number)
+    finally:
+        engine.observer = None
+        profile.spans += _native_spans(_native.stop_trace())
+    if probe:
+        profile.spans += engine.visit(lambda _: probe.stop_trace())
+        floors = engine.visit(lambda _: [probe.floor(windows[rows]) for rows in sorted(windows)])
+        profile.floors = [floor for floor in floors if floor]
+    return profile
+
+
+def _probe(backend: Backend) -> "Probe | None":
+    from hotset.backends.cuda.backend import CudaBackend
+
+    return backend.probe() if isinstance(backend, CudaBackend) else None
+
+
+def _native_spans(records: list[tuple[str, int, float, float]]) -> list[Span]:
+    staged = stages(name.removeprefix(_OP) for name, *_ in records if name.startswith(_OP))
+    spans = []
+    for name, index, begin, end in records:
+        track = f"worker {index}" if name == "work" else "host"
+        spans.append(Span(track, next(staged) if name.startswith(_OP) else name, begin, end))
+    return spans
+
+
+def check_writable(path: Path) -> None:
+    """Before the runs, so that none is wasted. It leaves the file as it is."""
+    try:
+        existed = path.exists()
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def write_trace(path: Path, spans: list[Span]) -> None:
+    """In Chrome's trace event format, which Perfetto opens. Times are microseconds from the first span."""
+    workers = sorted({span.track for span in spans if span.track.startswith("worker")}, key=lambda name: int(name[7:]))
+    used = {span.track for span in spans}
+    ids = {name: index for index, name in enumerate(["host", *workers, "link", "GPU"], 1) if name in used}
+    events: list[dict[str, object]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "hotset"}}]
+    for name, index in ids.items():
+        track = {"ph": "M", "pid": 1, "tid": index}
+        events.append(track | {"name": "thread_name", "args": {"name": name}})
+        events.append(track | {"name": "thread_sort_index", "args": {"sort_index": index}})
+    start = min(span.begin for span in spans)
+    for span in sorted(spans, key=lambda span: (span.begin, -span.end)):
+        # Whole nanoseconds, so that rounding cannot push a span out of the one around it.
+        begin, end = round(1e9 * (span.begin - start)), round(1e9 * (span.end - start))
+        timing = {"ts": begin / 1e3, "dur": (end - begin) / 1e3}
+        events.append({"ph": "X", "pid": 1, "tid": ids[span.track], "name": span.name} | timing)
+    try:
+        path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":")))
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> HotsetError:
+    return HotsetError(f"--trace {path} cannot be written ({error.strerror}). Name a file in a folder that exists.")

@@ -1,0 +1,171 @@
+"""A model opened for measuring, and the record of one timed run."""
+
+import math
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from hotset.engine.errors import PromptTooLongError
+from hotset.engine.events import Result
+from hotset.engine.stats import Tally
+from hotset.host.errors import HotsetError
+from hotset.llm import LLM
+from hotset.measure.load import Rival, Snapshot, load_warnings, rivals
+from hotset.measure.tasks import all_threads
+from hotset.measure.workload import REPETITIVE, Prompts, Workload, repetition
+
+_WARM_UP = (128, 24)  # tokens of prompt and of reply, at most
+
+
+@dataclass(frozen=True)
+class Run:
+    number: int  # which picks the prompt and the seed
+    prefill_tok_s: float
+    decode_tok_s: float
+    tokens: list[int]
+    decode: Tally
+    rivals: list[Rival]
+
+    @property
+    def repetitive(self) -> bool:
+        return repetition(self.tokens) > REPETITIVE
+
+    def summary(self) -> dict[str, Any]:
+        totals = self.decode.summary()
+        return {
+            "prefill_tok_s": self.prefill_tok_s,
+            "decode_tok_s": self.decode_tok_s,
+            **{key: totals[key] for key in ("hit_rate", "tokens_per_round", "drafted_tokens")},
+            "repetition": repetition(self.tokens),
+            "other_load_cores": sum(rival.cores for rival in self.rivals),
+        }
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a set of flags came to on this machine."""
+
+    settings: dict[str, Any]  # all of them: defaults, calibration and flags
+    device: str
+    isa: str
+    cached_experts: int | None
+    threads: list[list[int]]  # the CPUs that the host and each worker were allowed, as the system reported them
+    prompt_tokens: int
+    tokens: int
+
+
+class Session:
+    """`options` are `LLM`'s. Replies are sampled with a fixed seed, and may not end early."""
+
+    def __init__(self, model: str, options: Mapping[str, Any], workload: Workload) -> None:
+        self._opener, self._strangers = threading.get_native_id(), set(all_threads())
+        try:
+            self.llm = llm = LLM(model, first_prompt=[0] * workload.least_context, **options)
+        except PromptTooLongError as error:
+            raise HotsetError(
+                f"{model}: a run needs a context of {workload.least_context} tokens, and this one is {error.limit}. "
+                "Lower --prompt-tokens or --tokens, or raise --ctx."
+            ) from None
+        try:
+            self._prompts = Prompts(llm)
+            self.host = llm.engine.visit(lambda _: threading.get_native_id())
+            card = llm.device.memory.card
+            self.setup = Setup(
+                vars(llm.config) | vars(llm.sampling),
+                llm.device.name,
+                llm.device.isa,
+                card.cached_experts if card else None,
+                [sorted(os.sched_getaffinity(thread)) for thread in self.pool_threads()],
+                *workload.fitted(llm.context),
+            )
+        except BaseException:
+            llm.close()
+            raise
+
+    def pool_threads(self) -> dict[int, str]:
+        """By id, the host first."""
+        workers = {key: name for key, name in self._named_threads().items() if name.startswith("hotset-pool-")}
+        return {self.host: "host"} | {key: f"worker {name.rpartition('-')[2]}" for key, name in sorted(workers.items())}
+
+    def own_threads(self) -> set[int]:
+        """The engine's, the one that opened the session and the caller."""
+        return {self.host, self._opener, threading.get_native_id(), *self._named_threads()}
+
+    def warm_up(self) -> None:
+        self._generate(0, *map(min, _WARM_UP, (self.setup.prompt_tokens, self.setup.tokens)))
+
+    def reply(self, number: int) -> Result:
+        return self._generate(number, self.setup.prompt_tokens, self.setup.tokens)
+
+    def run(self, number: int) -> Run:
+        engine = self.llm.engine
+        earlier, before = engine.counters().decode, Snapshot.take()
+        result = self.reply(number)
+        after, decode = Snapshot.take(), _since(earlier, engine.counters().decode)
+        if result.stats["decode_tok_s"] is None:
+            raise HotsetError("A reply ended at its first token, so it has no speed. Leave out --stop or --logit-bias.")
+        speeds = result.stats["prefill_tok_s"], result.stats["decode_tok_s"]
+        return Run(number, *speeds, result.tokens, decode, rivals(before, after, self.own_threads()))
+
+    def close(self) -> None:
+        self.llm.close()
+
+    def _generate(self, number: int, prompt_tokens: int, tokens: int) -> Result:
+        llm, given = self.llm, self.llm.sampling
+        bias = dict.fromkeys(llm.tokenizer.end_tokens, -math.inf) | dict(given.logit_bias or {})
+        seed = ((given.seed or 0) + number) % 2**64
+        return llm.generate(self._prompts.make(number, prompt_tokens), max_tokens=tokens, seed=seed, logit_bias=bias)
+
+    def _named_threads(self) -> dict[int, str]:
+        threads = {key: task.name for key, task in sorted(all_threads().items()) if key not in self._strangers}
+        return {key: name for key, name in threads.items() if name.startswith("hotset-")}
+
+
+def _since(earlier: Tally, now: Tally) -> Tally:
+    def less(new: Mapping[str, float], old: Mapping[str, float]) -> dict[str, float]:
+        return {name: amount - old.get(name, 0) for name, amount in new.items()}
+
+    return Tally(
+        now.rounds - earlier.rounds,
+        now.tokens - earlier.tokens,
+        now.wall - earlier.wall,
+        less(now.seconds, earlier.seconds),
+        less(now.counters, earlier.counters),
+        [new - old for new, old in zip(now.drafted, earlier.drafted, strict=True)],
+        [new - old for new, old in zip(now.accepted, earlier.accepted, strict=True)],
+    )
+
+
+def total(runs: Sequence[Run]) -> Tally:
+    """Of all their decoding."""
+    tally = Tally()
+    for part in (run.decode for run in runs):
+        tally.add(part.tokens, part.wall, part.seconds, part.counters)
+        tally.rounds += part.rounds - 1
+        tally.drafted = [a + b for a, b in zip(tally.drafted, part.drafted, strict=True)]
+        tally.accepted = [a + b for a, b in zip(tally.accepted, part.accepted, strict=True)]
+    return tally
+
+
+def run_warnings(runs: Sequence[Run]) -> list[str]:
+    """Why these runs may not show what real use would."""
+    warnings = load_warnings([run.rivals for run in runs])
+    if looped := [run for run in runs if run.repetitive]:
+        text = (
+            f"Repetitive output in {len(looped)} of {len(runs)} runs: "
+            f"{fmean(repetition(run.tokens) for run in looped):.0%} of the phrases had come before. A loop keeps using "
+            "the same experts and is easy to draft, so it flatters the hit rate and the speed."
+        )
+        if varied := [run for run in runs if not run.repetitive]:
+            text += f" Those runs had {_figures(looped)}; the others had {_figures(varied)}."
+        warnings.append(f"{text} Raise --temperature or --repeat-penalty.")
+    return warnings
+
+
+def _figures(runs: Sequence[Run]) -> str:
+    hit_rate = total(runs).summary()["hit_rate"]
+    speed = f"{fmean(run.decode_tok_s for run in runs):.1f} tok/s"
+    return speed if hit_rate is None else f"{speed} and a hit rate of {hit_rate:.0%}"
