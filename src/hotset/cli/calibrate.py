@@ -25,17 +25,18 @@ def calibrate(
     seconds, size = checked("--budget", budget, number(1, 1e6)), run_size(prompt_tokens, tokens, options)
 
     from hotset.engine.calibration import save_calibration
-    from hotset.engine.devices import choose_device
+    from hotset.engine.devices import choose_device, plan_model
     from hotset.measure.arm import Arm
     from hotset.measure.calibrate import Search
     from hotset.measure.workload import Workload
-    from hotset.models import FAMILIES, load_model
+    from hotset.models import FAMILIES
     from hotset.weights.gguf import ModelFile
     from hotset.weights.locate import locate
 
     name = model_or_default(model)
     file = ModelFile.open(locate(name, families=FAMILIES, progress=True))
-    device = choose_device(name, load_model(file), Config().updated(options))
+    config = Config().updated(options)
+    device = choose_device(name, plan_model(name, file, config), config)
     arm = Arm(str(file.path), options | {"device": device.name})
     found = Search(arm, Workload(*size, (192, 96)), seconds).run()
     # A search that was cut short and found nothing says nothing against the last result.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 PARTS = {
     "dense": "dense weights",
     "kv": "KV pool",
+    "state": "state, sliding KV",
     "prefix_cache": "prefix cache",
     "expert_cache": "hot set",
     "margin": "left free",
@@ -28,15 +29,15 @@ PARTS = {
 def inspect(model: ModelFlag = None, as_json: JsonFlag = False, **options: Any) -> None:
     """Show what a model is and where each part would go. Loads no weights."""
     from hotset.engine.calibration import load_calibration
-    from hotset.engine.devices import choose_device
-    from hotset.models import FAMILIES, load_model
+    from hotset.engine.devices import choose_device, plan_model
+    from hotset.models import FAMILIES
     from hotset.weights.gguf import ModelFile
     from hotset.weights.locate import locate
 
     name = model_or_default(model)
     file = ModelFile.open(locate(name, families=FAMILIES, progress=True))
-    loaded = load_model(file)
     config = Config().updated(options)
+    loaded = plan_model(name, file, config)
     device = choose_device(name, loaded, config)
     saved = load_calibration(file, device) if config.calibration == "auto" else None
     report = describe_model(file, loaded) | describe_plan(device) | {"calibration": describe_saved(saved, options)}
@@ -77,6 +78,7 @@ def describe_plan(device: "Device") -> dict[str, Any]:
                 "expert_cache": layout.cache_bytes,
                 "scratch": layout.scratch_bytes,
                 "kv": layout.kv_bytes,
+                "state": layout.state_bytes,
                 "margin": layout.margin,
             },
         }
