@@ -70,10 +70,9 @@ def parse_arm(flag: str, text: str) -> tuple[str | None, dict[str, Any]]:
 
 def run_rows(report: Mapping[str, Any]) -> list[list[str]]:
     """In the order in which they ran."""
-    rows = [["round", "arm", "prefill tok/s", "decode tok/s"]]
-    for run in report["runs"]:
-        rows.append([str(run["round"]), run["arm"], f"{run['prefill_tok_s']:13.1f}", f"{run['decode_tok_s']:12.1f}"])
-    return rows
+    cells = "{round}", "{arm}", "{prefill_tok_s:13.1f}", "{decode_tok_s:12.1f}"
+    rows = ([cell.format_map(run) for cell in cells] for run in report["runs"])
+    return [["round", "arm", "prefill tok/s", "decode tok/s"], *rows]
 
 
 def summary_rows(report: Mapping[str, Any]) -> Rows:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,7 +37,9 @@ def bench(
     from hotset.measure.bench import benchmark
     from hotset.measure.workload import Workload
 
-    report = benchmark(model_or_default(model), options, Workload(*size, (512, 128)), count, trace and trace.expanduser())
+    report = benchmark(
+        model_or_default(model), options, Workload(*size, (512, 128)), count, trace and trace.expanduser()
+    )
     if as_json:
         print(json.dumps(report))
     else:
@@ -58,7 +60,7 @@ def print_markdown(report: Report) -> None:
     from hotset.measure.anatomy import Bound
     from hotset.measure.ceilings import Ceilings
 
-    tables = [
+    tables: list[Sequence[Sequence[str]]] = [
         [("hotset bench", ""), *summary_rows(report)],
         round_rows(report, "- "),
         floor_rows(report) if report["gpu_floor"] else [],

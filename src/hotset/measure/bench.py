@@ -22,7 +22,6 @@ from hotset.measure.workload import Workload
 log = logging.getLogger(__name__)
 
 
-
 def benchmark(
     model: str, options: Mapping[str, Any], workload: Workload, runs: int, trace: Path | None = None
 ) -> dict[str, Any]:

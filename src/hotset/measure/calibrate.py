@@ -124,7 +124,7 @@ class Search:
         return {candidate: geometric_mean(each) for candidate, each in ratios.items()}
 
     def _confirm(self, candidate: Candidate, waiting: int) -> None:
-        """On fresh runs, against all that has won so far. Their number is fixed first: stopping on a lead would cheat."""
+        """On fresh runs, against all that has won. Their number is fixed first: stopping on a lead would cheat."""
         found, flags = self._found, as_flags(dict([candidate]))
         affordable = self._runs_left(1) // len(ARMS)
         if affordable < LEAST_ROUNDS:

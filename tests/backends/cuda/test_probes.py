@@ -1,0 +1,121 @@
+"""The instruments' parts that need a card."""
+
+import json
+import sys
+import time
+from collections import Counter
+from contextlib import closing
+from itertools import pairwise
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from hotset.backends.cuda import cards
+from hotset.backends.cuda.probes import Link
+from hotset.cli import invoke
+from hotset.plan.window import Window, greedy_draws
+from support import emulator
+from support.cards import feed, open_cuda, open_device, real_card
+
+STAGES = {"other ops", "projections", "attention", "routing", "experts", "sum", "head"}
+
+
+@pytest.fixture(autouse=True)
+def few_repeats(monkeypatch):
+    monkeypatch.setattr("hotset.backends.cuda.probes._REPEATS", 2)
+    monkeypatch.setattr(Link, "PIECE", 4 << 20)
+
+
+def window(case, rows):
+    index = np.arange(rows, dtype=np.int32)
+    return Window(case.tokens[:rows].astype(np.int32), index, 0 * index, index[:1], index, greedy_draws(rows))
+
+
+@pytest.mark.parametrize(("cached", "rows"), [(0.25, 1), (0.25, 4), (1, 1)])
+def test_the_floor_has_no_misses_and_leaves_the_hot_set_as_it_was(kind, case, cached, rows):
+    with closing(open_cuda(kind, case.plan, case.capacity, cached=cached, pcie_frac=0.0)) as backend:
+        before, counters = feed(backend, case.plan, case.tokens, [rows])
+        floor = backend.probe().floor(window(case, rows))
+        after, again = feed(backend, case.plan, case.tokens, [rows])
+    assert (counters["expert_hits"] < counters["expert_uses"]) == (cached < 1)
+    assert (floor.rows, floor.misses, set(floor.stages)) == (rows, 0, STAGES)
+    assert sum(floor.stages.values()) == pytest.approx(floor.graph)
+    assert floor.graph > 0
+    assert again["expert_hits"] == counters["expert_hits"]
+    np.testing.assert_array_equal(after, before)
+
+
+@pytest.mark.parametrize("transport", ["doorbell", "plain"])
+def test_a_trace_has_every_layer_in_order_and_changes_no_logit(kind, case, transport):
+    options = {"cached": 0.25, "deterministic": True, "transport": transport}
+    with closing(open_cuda(kind, case.plan, case.capacity, **options)) as backend:
+        probe = backend.probe()
+        began = time.perf_counter()
+        probe.start_trace()
+        traced, counters = feed(backend, case.plan, case.tokens, [1, 1])
+        spans = probe.stop_trace()
+        ended = time.perf_counter()
+        plain, _ = feed(backend, case.plan, case.tokens, [1, 1])
+    np.testing.assert_array_equal(traced, plain)
+    gpu, link = ([span for span in spans if span.track == track] for track in ("GPU", "link"))
+    names = Counter(span.name for span in gpu)
+    assert (set(names), names["experts"], names["head"]) == (STAGES, 2 * 3, 2)
+    assert all(began < one.begin <= one.end <= other.begin < ended for one, other in pairwise(gpu))
+    assert counters["link_bytes"] > 0
+    assert sum(span.end - span.begin for span in link) == pytest.approx(counters["link_seconds"], rel=0.2)
+
+
+def test_the_link_is_timed_alone_and_beside_a_rival(kind):
+    asked = []
+
+    def rival(seconds):
+        asked.append(seconds)
+        time.sleep(seconds)
+        return 7.0
+
+    with closing(open_device(kind)[1]) as device:
+        link = Link(device, pieces=2)
+        alone = link.alone()
+        shared, other = link.beside(rival, alone, seconds=0.01)
+    assert (asked, other) == ([0.01], 7.0)
+    assert min(alone, shared) > 0
+
+
+@pytest.fixture
+def card_in_use(kind, monkeypatch):
+    """Makes the commands find the card of this kind."""
+    if kind == "real":
+        return real_card()
+    monkeypatch.setattr(cards, "choose_card", lambda index: emulator.CARD)
+    monkeypatch.setattr("hotset.measure.doctor.choose_card", cards.choose_card)
+    driver = SimpleNamespace(Driver=lambda card: emulator.EmulatedDevice())
+    monkeypatch.setitem(sys.modules, "hotset.backends.cuda.driver", driver)
+    return emulator.CARD
+
+
+def test_bench_puts_the_card_and_the_link_in_its_report_and_its_trace(card_in_use, case, tmp_path, capsys):
+    from hotset.cli.bench import print_markdown, print_plain
+
+    flags = ["--device", "cuda", "--expert-cache", case.plan.expert_bytes // 4, "--pcie-frac", 0.5, "--pool-workers", 1]
+    sizes = ["--prompt-tokens", 4, "--tokens", 4, "--runs", 1, "--spec", "off"]
+    assert invoke([*map(str, ["bench", "-m", case.path, *flags, *sizes, "--json", "--trace", tmp_path / "t"])]) == 0
+    report = json.loads(capsys.readouterr().out)
+    limits = {term["name"]: term["limit"] for term in [*report["terms"], report["link"]]}
+    assert (limits["GPU wait"], limits["expert pool"]) == ("GPU floor", "RAM beside PCIe")
+    assert limits["link"] == "PCIe beside RAM"
+    assert [(floor["rows"], floor["misses"]) for floor in report["gpu_floor"]] == [(1, 0)]
+    assert 0 < report["hit_rate"] < 1
+    events = json.loads((tmp_path / "t").read_text())["traceEvents"]
+    tracks = {event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    assert tracks >= {"host", "link", "GPU"}
+    for show in (print_plain, print_markdown):
+        show(report)
+        printed = capsys.readouterr().out
+        assert all(text in printed for text in (card_in_use.name, "GPU floor, ms", "both together", "gate/up"))
+
+
+def test_doctor_describes_the_card_and_its_link(card_in_use, capsys):
+    assert invoke(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in (card_in_use.name, "PCIe", "both together"))
