@@ -11,6 +11,7 @@ import numpy as np
 
 from hotset.backends.base import Outcome
 from hotset.backends.cuda.device import Device, Stream
+from hotset.backends.cuda.mailbox import MAX_NARROW
 from hotset.backends.cuda.narrow import NarrowRunner
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.timeline import Reading, Timeline
@@ -86,7 +87,7 @@ class Probe:
 
     def floor(self, window: Window) -> Floor | None:
         """Runs a window again. It writes nonsense to its pages, so no cached prefix may be used afterwards."""
-        if len(window) > self._narrow.width:
+        if len(window) > MAX_NARROW:
             return None
         with self._everything_hits():
             outcomes = [self._run(window) for _ in range(1 + _REPEATS)][1:]

@@ -6,8 +6,9 @@ from time import perf_counter
 
 import numpy as np
 
-from hotset.backends.cuda.dense_ops import Shape, dense_launches
+from hotset.backends.cuda.dense_ops import dense_launches
 from hotset.backends.cuda.expert_ops import narrow_launches
+from hotset.backends.cuda.inputs import Shape
 from hotset.backends.cuda.launch import Launch, kernel
 from hotset.backends.cuda.residence import Residence
 from hotset.host.spans import Span
@@ -25,7 +26,7 @@ class Stamps:
     segments: list[list[Launch]]
     address: int
     stages: list[str]
-    rings: list[int]  # by layer, the stamp that follows its doorbell
+    rings: dict[int, int]  # by mail record, the stamp that follows its doorbell
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Reading:
 
     stamps: Stamps
     times: list[int]
-    link_ns: list[int]  # by layer
+    link_ns: list[int]  # by mail record
 
 
 class Timeline:
@@ -47,15 +48,16 @@ class Timeline:
         self._clock = on.device.allocate(8)
         self._opened = self._match_clocks()
 
-    def stamp(self, shape: Shape, segments: list[list[Launch]]) -> Stamps:
+    def stamp(self, shape: Shape, segments: list[list[Launch]], first_record: int, drafts: bool) -> Stamps:
+        """A chain of drafts is all one stage."""
         address = self._on.device.allocate(8 * (1 + sum(map(len, segments))))
-        stage_of = self._stage_of(shape)
+        stage_of, otherwise = ({}, "drafts") if drafts else (self._stage_of(shape), "other ops")
         stamped: list[list[Launch]] = []
         names: list[str] = []
         rings: list[int] = []
         for segment in segments:
             stamped.append([] if stamped else [_stamp(address)])
-            for name, launches in groupby(segment, lambda launch: stage_of.get(launch, "other ops")):
+            for name, launches in groupby(segment, lambda launch: stage_of.get(launch, otherwise)):
                 stamped[-1] += launches
                 if self._by_stage:
                     names.append(name)
@@ -64,7 +66,7 @@ class Timeline:
         if not self._by_stage:
             names.append("graph")
             stamped[-1].append(_stamp(address + 8))
-        return Stamps(stamped, address, names, rings[:-1])
+        return Stamps(stamped, address, names, dict(enumerate(rings[:-1], first_record)))
 
     def read(self, stamps: Stamps) -> None:
         """After a round, and before its mail is cleared."""
@@ -81,8 +83,8 @@ class Timeline:
         for reading in self.readings:
             times = [host_start + (time - card_start) * rate for time in reading.times]
             spans += [Span("GPU", *stage) for stage in zip(reading.stamps.stages, times, times[1:], strict=False)]
-            for ring, busy in zip(reading.stamps.rings, reading.link_ns, strict=False):
-                if busy:
+            for record, busy in enumerate(reading.link_ns):
+                if busy and (ring := reading.stamps.rings.get(record)) is not None:
                     spans.append(Span("link", "pull", times[ring], times[ring] + busy * rate))
         return spans
 
