@@ -51,7 +51,7 @@ def describe_model(file: "ModelFile", model: "Model") -> dict[str, Any]:
         "family": model.family,
         "file_bytes": file.size,
         "format_bytes": dict(formats.most_common()),
-        "layers": len(model.plan.stores),
+        "layers": model.layers,
         "experts": len(layers[0].experts) if layers else None,
         "experts_used": layers[0].ids.width if layers else None,
         "total_experts": sum(len(layer.experts) for layer in layers),

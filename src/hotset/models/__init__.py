@@ -32,6 +32,7 @@ class Model:
     family: str
     name: str
     plan: Plan
+    layers: int  # without the MTP layer
     context: int  # the most tokens that a sequence may have
     vocabulary: int  # the width of the logits
     has_mtp: bool = False  # whether or not the plan uses it
@@ -60,4 +61,4 @@ def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = Fals
     name = file.metadata.get("general.name")
     if not isinstance(name, str) or re.fullmatch("[0-9a-f]{40}|", name):  # some converters write the hub's revision
         name = file.path.stem
-    return Model(family, name, builder.finish(), decoder.context, decoder.vocabulary, decoder.has_mtp)
+    return Model(family, name, builder.finish(), decoder.layers, decoder.context, decoder.vocabulary, decoder.has_mtp)

@@ -1,6 +1,7 @@
 """How long a window is: the length with the most expected tokens a second. Pure: it is told what was measured."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,30 +61,28 @@ class Costs:
         self._covariance = ratios + 1e3  # the common factor is unknown
         self._growth = ratios / self.MEMORY + self.DRIFT**2
         self._seen: set[int] = set()
-        self._rounds = 0
+        self._rounds = self._absorbed = 0
+        self._latest: deque[tuple[int, float]] = deque(maxlen=4)
 
     def observe(self, rows: int, seconds: float) -> None:
+        """The filter runs only when a cost is asked for, so a round with no draft on offer pays almost nothing."""
         self._rounds += 1
-        if rows not in self._seen:  # a width's first round may capture a graph
-            self._seen.add(rows)
-            return
-        index, covariance = rows - 1, self._covariance
-        variance = covariance.item(index, index) + self.NOISE**2
-        limit = 2 * math.sqrt(variance)  # a round that lost its core says little
-        error = max(-limit, min(math.log(seconds) - self._mean.item(index), limit))
-        gain = covariance[index] / variance
-        self._mean += gain * error
-        covariance += self._growth - gain[:, None] * covariance[index]
+        if rows in self._seen:  # a width's first round may capture a graph
+            self._latest.append((rows, seconds))
+        self._seen.add(rows)
 
     def disturb(self) -> None:
         """The next rounds may be much slower or faster than the last."""
+        self._absorb()
         self._covariance += self.JUMP**2
 
     def seconds(self, rows: int) -> float:
+        self._absorb()
         return math.exp(self._mean[rows - 1])
 
     def relative(self, rows: int) -> list[float]:
         """The costs of `rows`, `rows` + 1 and so on, over that of `rows`."""
+        self._absorb()
         index, covariance = rows - 1, self._covariance
         logs = self._mean[index:] - self._mean[index]
         if slant := self.SLANTS[self._rounds % len(self.SLANTS)]:
@@ -91,6 +90,21 @@ class Costs:
             logs += slant * np.sqrt(np.abs(doubt))
         costs: list[float] = np.exp(np.maximum(logs, 0)).tolist()
         return costs
+
+    def _absorb(self) -> None:
+        if not self._latest:
+            return
+        covariance = self._covariance
+        covariance += (self._rounds - self._absorbed) * self._growth
+        self._absorbed = self._rounds
+        while self._latest:
+            rows, seconds = self._latest.popleft()
+            column = covariance[rows - 1]
+            variance = column.item(rows - 1) + self.NOISE**2
+            limit = 2 * math.sqrt(variance)  # a round that lost its core says little
+            gain = column / variance
+            self._mean += gain * max(-limit, min(math.log(seconds) - self._mean.item(rows - 1), limit))
+            covariance -= gain[:, None] * column
 
 
 class Odds:
