@@ -11,7 +11,8 @@ from hotset.engine.options import Option, Settings, checked, flag_name
 
 Command = Callable[..., None]
 
-ALONE = {"parallel": 1}  # for a command with one request at a time: each further one holds memory for its state
+# For a command with one request at a time, since each further one holds memory for its state.
+ALONE: dict[str, Any] = {"parallel": 1}
 
 ModelFlag = Annotated[
     str | None,
