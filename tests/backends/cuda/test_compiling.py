@@ -33,7 +33,7 @@ def kernels(tmp_path_factory):
     widest = needed("qwen3moe", **QWEN3_30B | {"layers": 1, "experts": 16, "vocabulary": 320})
     later = needed("qwen4exp", "q8_0", mtp=True, head=256, delta_head=128, index_head=128) | needed("gpt-oss")
     later = {each for each in later if each.name not in ("project", "matmul", "experts_up")}
-    return widest | later | {kernel("embed", FORMAT=name) for name in FORMATS}
+    return widest | later | {kernel("stamp")} | {kernel("embed", FORMAT=name) for name in FORMATS}
 
 
 def test_no_kernel_is_left_out(kernels):

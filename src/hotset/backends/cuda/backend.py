@@ -14,6 +14,7 @@ from hotset.backends.cuda.layout import CardLayout
 from hotset.backends.cuda.mailbox import MAX_NARROW
 from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.narrow import NarrowRunner
+from hotset.backends.cuda.probes import Probe
 from hotset.backends.cuda.products import BATCHES
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.wide import WideRunner
@@ -123,6 +124,9 @@ class CudaBackend(Backend):
     def copy_page(self, source: int, target: int, pool: Pool = Pool.FULL) -> None:
         storage = self._on.storage
         self._device.copy(storage.page(target, pool), storage.page(source, pool), storage.page_bytes[pool])
+
+    def probe(self) -> Probe:
+        return Probe(self._on, self._narrow, self.run)
 
     def claim_thread(self) -> None:
         if self._on.offload:
