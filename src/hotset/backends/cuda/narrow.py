@@ -17,6 +17,7 @@ from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.offload import Offload
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.slots import Slots
+from hotset.backends.cuda.timeline import Stamps, Timeline
 from hotset.experts.split import Rate, balanced_pulls, fixed_pulls
 from hotset.plan.ops import Experts, Op, Route
 from hotset.plan.window import Window
@@ -31,8 +32,9 @@ class Captured:
     """The doorbell has one graph. The plain transport has one up to each layer's hand-over, and one for the rest."""
 
     graphs: list[object]
-    sampling: list[Launch]
+    sampling: object | None  # a graph of its own, so that it can be timed
     requests: list[tuple[int, int, int]]  # what the host is to serve, in order: rows, and a range of mail records
+    stamps: Stamps | None
 
 
 class NarrowRunner:
@@ -40,7 +42,8 @@ class NarrowRunner:
 
     def __init__(self, on: Residence, *, link_share: float | None, transport: str) -> None:
         self._on, self._device = on, on.device
-        self._captured: dict[tuple[int, int, int, bool], Captured] = {}
+        self._captured: dict[tuple[int, int, int, bool, Timeline | None], Captured] = {}
+        self.timeline: Timeline | None = None  # an instrument's
         self._body_done = self._device.event()
         self._round, self._voids = 0, 0
         self._pairs = sum(op.ids.width for op in on.plan.ops if isinstance(op, Experts))  # a row
@@ -124,8 +127,8 @@ class NarrowRunner:
             self._serve(*request, meter)
         device.replay(last)
         device.record(self._body_done)
-        for launch in captured.sampling:
-            device.launch(launch)
+        if captured.sampling is not None:
+            device.replay(captured.sampling)
         if chore:
             chore()
         meter.lap("python")
@@ -137,6 +140,8 @@ class NarrowRunner:
         meter.lap("gpu_wait")
         device.finish()
         meter.lap("sampling")
+        if self.timeline and captured.stamps:
+            self.timeline.read(captured.stamps)
 
         if on.offload:
             if not served or on.offload.voided.view(np.uint32)[0] == self._round:
@@ -147,16 +152,19 @@ class NarrowRunner:
         return True
 
     def _capture(self, rows: int, outputs: int, steps: int, plain: bool) -> Captured:
-        if (key := (rows, outputs, steps, plain)) not in self._captured:
+        if (key := (rows, outputs, steps, plain, self.timeline)) not in self._captured:
             on, shape = self._on, self._on.shape(rows, outputs)
             segments, sampling = self.segments(shape, steps), [] if steps else on.sampling(on.plan.sample, shape)
+            first = len(on.plan.expert_layers) - 1 if steps else 0
+            if stamps := self.timeline.stamp(shape, segments, first, bool(steps)) if self.timeline else None:
+                segments = stamps.segments
             whole = [launch for segment in segments for launch in segment]
             self._device.load(launch.kernel for launch in whole + sampling)
             graphs = [self._device.capture(part) for part in (segments if plain else [whole])]
-            first = len(on.plan.expert_layers) - 1 if steps else 0
+            drawing = self._device.capture(sampling) if sampling else None
             rings = range(first, first + len(segments) - 1) if on.offload else ()
             requests = [(outputs if steps and record > first else rows, record, record + 1) for record in rings]
-            self._captured[key] = Captured(graphs, sampling, requests if plain else _joined(requests))
+            self._captured[key] = Captured(graphs, drawing, requests if plain else _joined(requests), stamps)
         return self._captured[key]
 
     def _serve(self, rows: int, first: int, stop: int, meter: Meter) -> bool:
