@@ -1,6 +1,8 @@
 """Prints replies and tables."""
 
+import re
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +54,8 @@ def print_stats(stats: Mapping[str, Any]) -> None:
         *([("drafts", f"{stats['accepted_tokens']} of {stats['drafted_tokens']} kept")] if kept else []),
         *([("  by position", " ".join(f"{share:.0%}" for share in kept))] if kept else []),
         *row("hit rate", "hit_rate", "{:.1%}"),
+        *row("hit rate in RAM", "ram_hit_rate", "{:.1%}"),
+        *row("disk", "disk_gb_s", "{:.2f} GB/s"),
         *row("pool", "pool_gb_s", "{:.1f} GB/s"),
         *row("link", "link_gb_s", "{:.1f} GB/s"),
         *row("round", "round_ms", "{:8.3f} ms"),
@@ -59,3 +63,18 @@ def print_stats(stats: Mapping[str, Any]) -> None:
     parts = terms | {"all terms": sum(terms.values())} if terms else {}
     rows += [(f"  {term}", f"{ms:8.3f} ms  {ms / stats['round_ms']:6.1%}") for term, ms in parts.items()]
     print(table(rows), file=sys.stderr)
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the head. Whatever a cell holds stays text."""
+    head, *body = ([re.sub(r"([\\|`*_<\[&])", r"\\\1", " ".join(cell.split())) for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 116, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def print_report(*blocks: str, warnings: Sequence[str]) -> None:
+    listed = "\n".join(paragraph(f"Warning: {warning}") for warning in warnings)
+    print("\n\n".join(block for block in (*blocks, listed) if block))

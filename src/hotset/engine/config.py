@@ -8,7 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hotset.engine.options import Settings, existing_file, number, one_of, option, refuse_unknown, size, switch, whole
+from hotset.engine.options import (
+    Settings,
+    existing_file,
+    new_file,
+    number,
+    one_of,
+    option,
+    refuse_unknown,
+    size,
+    switch,
+    whole,
+)
 from hotset.host.errors import HotsetError
 
 log = logging.getLogger(__name__)
@@ -41,6 +52,9 @@ class Config(Settings):
     expert_cache: int | None = option(
         None, size, "SIZE", "The part of the card for experts. By default all that is left."
     )
+    expert_ram: int | None = option(
+        None, size, "SIZE", "RAM for experts; the rest stay on disk. By default all, or else most of what is free."
+    )
     prefix_cache: int | None = option(
         None, size, "SIZE", "RAM for checkpoints, and for KV that the pool has no room for."
     )
@@ -65,6 +79,9 @@ class Config(Settings):
     mtp: Path | None = option(None, existing_file, "FILE", "The model's MTP layer, if it is a GGUF of its own.")  # noqa: RUF009
     spec_window: int = option(MAX_WINDOW, whole(1, MAX_WINDOW), "N", "The most tokens that a request gets in a round.")
     spec_min_p: float = option(0.0, number(0, 1), "P", "End a window at the first draft less likely than P.")
+    calibration: str = option(
+        "auto", one_of("auto", "off"), "auto|off", "Whether to use what `hotset calibrate` saved. Flags override it."
+    )
     isa: str | None = option(
         None,
         one_of("portable", "avx2", "avx-vnni", "avx512-vnni", "neon"),
@@ -75,6 +92,7 @@ class Config(Settings):
         False, switch, "", "Compute every expert on the card, so that runs give the same bits."
     )
     chat_template: Path | None = option(None, existing_file, "FILE", "Jinja, in place of the model's.")  # noqa: RUF009
+    trace_routing: Path | None = option(None, new_file, "FILE", "Record routing, for `hotset replay`.")  # noqa: RUF009
     parallel: int = option(4, whole(1, 64), "N", "How many requests share a window.")
     max_queue: int = option(64, whole(0, 1 << 16), "N", "How many more may wait.")
 
