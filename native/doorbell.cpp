@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 #include "trace.hpp"
 
@@ -17,6 +16,15 @@ void raise_flag(uint32_t& flag, uint32_t round) { std::atomic_ref(flag).store(ro
 }  // namespace
 
 Doorbell::Report Doorbell::serve(uint32_t round, int rows, int first, int stop, Clock::duration patience) {
+  try {
+    return answer(round, rows, first, stop, patience);
+  } catch (...) {
+    answer(round, rows, first, stop, {});  // with no patience, it only raises the flags
+    throw;
+  }
+}
+
+Doorbell::Report Doorbell::answer(uint32_t round, int rows, int first, int stop, Clock::duration patience) {
   Report report;
   auto since = Clock::now();
   auto lap = [&since](Clock::duration& term) {
@@ -68,13 +76,7 @@ bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patienc
 
 void Doorbell::stage(int layer, const Mail& mail) {
   const trace::Span span("staging", layer);
-  constexpr size_t kPiece = 128 << 10;
-  const size_t size = strides_[layer], pieces = (size + kPiece - 1) / kPiece;
-  pool_.run(mail.pulls * static_cast<int>(pieces), [&](int task, int) {
-    size_t place = task / pieces, start = task % pieces * kPiece;
-    const uint8_t* blob = experts_.directory().layers[layer].blobs[mail.pulled[place]];
-    std::memcpy(box_.ring + place * size + start, blob + start, std::min(kPiece, size - start));
-  });
+  experts_.copy(layer, {mail.pulled, size_t(mail.pulls)}, box_.ring, strides_[layer]);
 }
 
 }  // namespace hotset

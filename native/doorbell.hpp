@@ -35,10 +35,11 @@ class Doorbell {
       : pool_(pool), experts_(experts), box_(mailbox), top_k_(top_k), strides_(std::move(strides)) {}
 
   // Serves mail [first, stop) of a round. It gives up if the card has, or is silent for `patience`; either way the
-  // card is left with nothing to wait for.
+  // card is left with nothing to wait for. So it is if this throws ReadError.
   Report serve(uint32_t round, int rows, int first, int stop, Clock::duration patience);
 
  private:
+  Report answer(uint32_t round, int rows, int first, int stop, Clock::duration patience);
   bool await_request(Mail& mail, uint32_t round, Clock::duration patience) const;
   void stage(int layer, const Mail& mail);
 

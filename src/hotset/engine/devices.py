@@ -116,4 +116,6 @@ def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
         device.isa,
         pcie_frac=config.pcie_frac,
         transport=config.transport,
+        expert_ram=expert_ram,
+        saved=saved,
     )

@@ -98,14 +98,21 @@ def plan_for_cpu(
 
 
 def plan_for_card(name: str, plan: Plan, layout: "CardLayout", config: Config, available: int) -> MemoryPlan:
-    if (needed := layout.host_bytes + RESERVE) > available:
+    ram, expert_ram = {"weights": layout.host_bytes}, None
+    if layout.host_expert_bytes:
+        from hotset.backends.cuda.sizes import POOL_ROWS
+
+        others, waves = layout.host_bytes - layout.host_expert_bytes, wave_bytes(plan, POOL_ROWS)
+        if (expert_ram := choose_expert_ram(name, plan, config, available - RESERVE - others, waves)) is not None:
+            ram = {"weights": others, "experts": expert_ram, "scratch": waves}
+    if (needed := sum(ram.values()) + RESERVE) > available:
         raise too_big(name, needed, available)
     capacity = layout.capacity
     narrow = min(NARROW_ROWS, capacity.outputs, capacity.rows)
     parallel = min(config.parallel, narrow)
     queue = config.max_queue + config.parallel - parallel
     limits = Limits(layout.context, capacity, capacity.rows, narrow, parallel, queue)
-    return with_store(name, plan, config, MemoryPlan(limits, available, {"weights": layout.host_bytes}, layout))
+    return with_store(name, plan, config, MemoryPlan(limits, available, ram, layout, expert_ram))
 
 
 def with_store(name: str, plan: Plan, config: Config, memory: MemoryPlan) -> MemoryPlan:

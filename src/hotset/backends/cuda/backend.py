@@ -18,6 +18,7 @@ from hotset.backends.cuda.probes import Probe
 from hotset.backends.cuda.products import BATCHES
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.wide import WideRunner
+from hotset.experts.saved import SavedHotSet
 from hotset.host.placement import Placement
 from hotset.plan.ops import Buffer, Embed, Plan, Pool
 from hotset.plan.window import Window
@@ -39,6 +40,8 @@ class CudaBackend(Backend):
         *,
         pcie_frac: float | None = None,
         transport: str = "auto",
+        expert_ram: int | None = None,
+        saved: SavedHotSet | None = None,
         device: Device | None = None,
     ) -> None:
         if device is None:
@@ -48,15 +51,17 @@ class CudaBackend(Backend):
         self.capacity, self._plan, self._device = layout.capacity, plan, device
         link_share = 1.0 if layout.deterministic else pcie_frac
         self._on: Residence
+        self._saved: SavedHotSet | None = None
         try:
             self._on = Residence(device, plan, layout)
-            self._on.load_experts(placement, isa)
+            self._on.load_experts(placement, isa, expert_ram, saved)
             self._narrow = NarrowRunner(self._on, link_share=link_share, transport=transport)
             self._wide = WideRunner(self._on, link_share=link_share)
             self._on.pin()
             if plan.sample and isinstance(plan.ops[0], Embed):
                 device.prepare(self.kernels())
             device.finish()
+            self._saved = saved
         except BaseException:
             self.close()
             raise
@@ -79,28 +84,39 @@ class CudaBackend(Backend):
 
     def _run(self, window: Window, chore: Callable[[], None] | None) -> Outcome:
         meter = Meter()
-        if len(window) <= MAX_NARROW:
-            self._narrow.run(window, meter, chore)
-        else:
-            self._wide.run(window, meter)
+        with self._on.reading():
+            if narrow := len(window) <= MAX_NARROW:
+                self._narrow.run(window, meter, chore)
+            else:
+                self._wide.run(window, meter)
+        self.record_routing(len(window))
         tokens = self._on.tokens[0, : len(window.outputs) if self._plan.sample else 0].copy()
         meter.lap("python")
-        return Outcome(tokens, meter.seconds, meter.counters)
+        outcome = Outcome(tokens, meter.seconds, meter.counters)
+        if (disk := self._on.disk) and self._on.slots:
+            disk.publish(self._on.slots.hot_set.chances_below())
+            meter.lap("commit")
+            disk.account(outcome, "commit" if narrow else "python")
+        return outcome
 
     def draft(self, window: Window, steps: int, least: float = 0.0) -> Drafts:
         """A narrow window's chain is one graph, which runs to its end whatever the chances are."""
         if len(window) > MAX_NARROW:
             return super().draft(window, steps, least)
-        self._narrow.run(window, Meter(), steps=steps if len(window.outputs) else 1)
+        with self._on.reading():
+            self._narrow.run(window, Meter(), steps=steps if len(window.outputs) else 1)
         return self._drafts(len(window.outputs), steps)
 
     def draft_once(self, window: Window) -> Drafts:
         if len(window) <= MAX_NARROW:
             return self.draft(window, 1)
-        self._wide.run(window, Meter(), draft=True)
+        with self._on.reading():
+            self._wide.run(window, Meter(), draft=True)
         return self._drafts(len(window.outputs), 1)
 
     def _drafts(self, outputs: int, steps: int) -> Drafts:
+        if self._on.disk:
+            self._on.disk.carry_over()
         return Drafts(self._on.tokens[:steps, :outputs].T.copy(), self._on.chances[:steps, :outputs].T.copy())
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
@@ -139,4 +155,6 @@ class CudaBackend(Backend):
     def close(self) -> None:
         self._device.close()
         if hasattr(self, "_on") and self._on.offload:
+            if self._saved and self._on.slots:
+                self._saved.save(self._on.slots.hot_set.chances())
             self._on.offload.close()

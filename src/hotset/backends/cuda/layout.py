@@ -42,6 +42,7 @@ class CardLayout:
     ring_bytes: int
     deterministic: bool
     host_bytes: int  # RAM for what is not on the card
+    host_expert_bytes: int  # the part of that which the disk tier could shrink
     host_tables: tuple[Tensor, ...]  # embeddings, which the card reads from RAM a row at a time
 
 
@@ -146,6 +147,7 @@ def plan_card(
         deterministic=deterministic,
         cached_experts=sum(len(size_class.slots) for size_class in classes),
         host_bytes=(full_cache if cache < full_cache else 0) + sum(table.nbytes for table in tables) + ring,
+        host_expert_bytes=full_cache if cache < full_cache else 0,
         host_tables=tables,
     )
 

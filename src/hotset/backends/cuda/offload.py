@@ -1,6 +1,7 @@
 """The host's side of experts that are not on the card: their home in RAM, the pool, and the doorbell."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,13 @@ PATIENCE_SECONDS = 1.0
 
 
 class Offload:
-    def __init__(self, device: Device, plan: Plan, ring: Ring, placement: Placement, isa: str | None) -> None:
+    def __init__(
+        self, device: Device, plan: Plan, ring: Ring, placement: Placement, isa: str | None, expert_ram: int | None
+    ) -> None:
         layers = plan.expert_layers
         self._device, self._ring = device, ring
         self.pool = _native.Pool(placement.host, list(placement.workers), list(placement.spare))
-        self.experts = HostExperts(plan, self.pool, choose_isa(isa))
+        self.experts = HostExperts(plan, self.pool, choose_isa(isa), expert_ram)
         self.pinned: list[Mapped] = []  # the first layers' experts; the others' go through the ring
         self.patience_ns = int(PATIENCE_SECONDS * 1e9)
 
@@ -69,14 +72,15 @@ class Offload:
     def most_pulls(self, layer: int, stride: int) -> int:
         return len(self._ring.memory.array) // stride if self.staged(layer) else self.uses.shape[1]
 
-    def send(self, layer: int, expert: int, target: int) -> None:
-        """Queue one expert on the copy stream."""
+    def send(self, layer: int, experts: list[int], targets: list[int]) -> None:
+        """Queue these experts on the copy stream."""
         stride = self._strides[layer]
-        blob = self.experts.layers[layer][expert * stride : (expert + 1) * stride]
         if self.staged(layer):
-            self._ring.send_array(target, blob)
-        else:
-            self._device.upload(target, blob, Stream.COPY)
+            self._ring.scatter(experts, targets, stride, partial(self.experts.native.copy, layer))
+            return
+        blobs = self.experts.layers[layer]
+        for expert, target in zip(experts, targets, strict=True):
+            self._device.upload(target, blobs[expert * stride : (expert + 1) * stride], Stream.COPY)
 
     def address(self, view: NDArray[Any]) -> int:
         return self.mailbox.address_of(view)

@@ -1,9 +1,11 @@
 """A plan made resident: everything that both kinds of window run on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
+from hotset.backends.cpu.disk import DiskTier
 from hotset.backends.cuda import sizes
 from hotset.backends.cuda.device import Device
 from hotset.backends.cuda.inputs import Inputs, Shape, fields_at
@@ -14,6 +16,8 @@ from hotset.backends.cuda.offload import Offload
 from hotset.backends.cuda.ring import Ring
 from hotset.backends.cuda.slots import Slots
 from hotset.backends.cuda.storage import Storage
+from hotset.experts.saved import SavedHotSet
+from hotset.host.errors import ReadError
 from hotset.host.placement import Placement
 from hotset.plan.ops import Lookup, Op, Plan, RopeStore, Sample
 from hotset.plan.window import Window
@@ -32,13 +36,34 @@ class Residence:
         self.slots = Slots(device, plan, layout) if plan.expert_layers else None
         self.offload: Offload | None = None
 
-    def load_experts(self, placement: Placement, isa: str | None) -> None:
-        """If all fit on the card they have no home in RAM, and there is no pool."""
+    def load_experts(
+        self, placement: Placement, isa: str | None, expert_ram: int | None, saved: SavedHotSet | None
+    ) -> None:
+        """If all fit on the card they have no home in RAM, and there is no pool. `saved` warms both caches."""
         if self.slots is None:
             return
         if not self.slots.complete:
-            self.offload = Offload(self.device, self.plan, self.ring, placement, isa)
-        self.slots.fill(self.ring, self.offload.experts.layers if self.offload else None)
+            self.offload = Offload(self.device, self.plan, self.ring, placement, isa, expert_ram)
+            if saved and (chances := saved.load()) is not None:
+                self.slots.hot_set.restore(chances)
+        self.slots.fill(self.ring, self.offload.experts.native if self.offload else None)
+        if self.disk:
+            self.disk.warm(self.slots.hot_set.chances_below())
+
+    @property
+    def disk(self) -> DiskTier | None:
+        return self.offload.experts.disk if self.offload else None
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around a pass. If a read from disk fails, slots have been promised bytes that never came."""
+        try:
+            yield
+        except ReadError:
+            self.device.finish()
+            if self.slots:
+                self.slots.clear()
+            raise
 
     def pin(self) -> None:
         if self.offload:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from hotset import _native
 from hotset.backends.cpu.experts import blob_layout
 from hotset.backends.cuda import sizes
 from hotset.backends.cuda.device import Device, OutOfMemoryError
@@ -52,9 +53,6 @@ class Slots:
         self._tables_address = device.allocate(4 * starts[-1])
         self._table_addresses = [self._tables_address + 4 * start for start in starts]
 
-        self.hot_set.spread()
-        self.send_owners()
-
     def size_class(self, layer: int) -> SizeClass:
         return self.hot_set.classes[self._class_of[layer]]
 
@@ -90,16 +88,16 @@ class Slots:
         self.hot_set.owner[:] = EMPTY
         self.send_owners()
 
-    def fill(self, ring: Ring, blobs: list[Bytes] | None) -> None:
-        """Bring in the experts that `spread` chose, from each layer's blobs in RAM or else from the file."""
+    def fill(self, ring: Ring, host: _native.Experts | None) -> None:
+        """Bring in the best experts, from the host's tiers or else from the file."""
+        self.hot_set.spread()
+        self.send_owners()
         with ThreadPoolExecutor(_READERS) as threads:
             for op, slots in zip(self._layers, self.hot_set.slot_table(), strict=True):
-                stride, count = self.size_class(op.layer).slot_bytes, int((slots != EMPTY).sum())
-                target = self.address(op.layer, int(slots[0]))
-                if blobs is None:
-                    ring.send(target, count * stride, partial(_read_blobs, threads, op, stride), unit=stride)
-                else:
-                    ring.send_array(target, blobs[op.layer][: count * stride])
+                experts = np.flatnonzero(slots != EMPTY).tolist()
+                targets = [self.address(op.layer, slot) for slot in slots[experts].tolist()]
+                read = partial(host.copy, op.layer) if host else partial(_read_blobs, threads, op)
+                ring.scatter(experts, targets, self.size_class(op.layer).slot_bytes, read)
 
 
 def _victim_count(size_class: SizeClass) -> int:
@@ -107,14 +105,14 @@ def _victim_count(size_class: SizeClass) -> int:
     return min(len(size_class.slots), max(MAX_PAIRS, len(size_class.slots) // 4))
 
 
-def _read_blobs(threads: ThreadPoolExecutor, op: Experts, stride: int, piece: Bytes, start: int) -> None:
+def _read_blobs(threads: ThreadPoolExecutor, op: Experts, experts: list[int], blobs: Bytes) -> None:
     starts = blob_layout(op)
 
     def read(expert: Expert, blob: Bytes) -> None:
         for matrix, offset in zip(expert, starts, strict=False):
             matrix.read_into(blob[offset : offset + matrix.nbytes])
 
-    list(threads.map(read, op.experts[start // stride :], piece.reshape(-1, stride)))
+    list(threads.map(read, [op.experts[expert] for expert in experts], blobs))
 
 
 def _allocate(device: Device, plan: Plan, layout: CardLayout) -> tuple[list[SizeClass], int]:

@@ -98,6 +98,7 @@ class Feeder:
     def begin(self, rows: int, meter: Meter, draft: bool) -> None:
         slots = self._slots
         self._rows, self._meter = rows, meter
+        self._flying.clear()  # of a window that was lost
         self._ahead = not draft and streams_ahead(rows, slots.top_k / slots.experts)
         slots.hot_set.observe(np.empty(0, np.intp), 0 if draft else min(rows, RECENT_ROWS))
 
@@ -155,8 +156,7 @@ class Feeder:
             batch.table[:], batch.nbytes, batch.opens = table, len(taken) * size_class.slot_bytes, None
             batch.table[arriving] = taken
             device.record(batch.sending, Stream.COPY)
-            for expert, slot in zip(arriving.tolist(), taken.tolist(), strict=True):
-                self._offload.send(op.layer, expert, slots.address(op.layer, slot))
+            self._offload.send(op.layer, arriving.tolist(), [slots.address(op.layer, slot) for slot in taken.tolist()])
             device.record(batch.arrived, Stream.COPY)
             device.upload(self._table, batch.table)
             device.order_after(batch.arrived)
