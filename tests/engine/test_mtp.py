@@ -118,3 +118,12 @@ def test_the_layer_may_be_a_file_of_its_own(tmp_path):
         LLM(bare, spec="mtp")
     with pytest.raises(HotsetError, match=r"bare.gguf: this holds no MTP layer"):
         LLM(bare, mtp=bare)
+
+
+def test_a_damaged_layer_is_left_out_unless_it_was_asked_for(tmp_path, caplog):
+    path = write_tiny(tmp_path / "tiny.gguf", "glm4moe", mtp=True, edit=lambda t: t.pop("blk.2.nextn.enorm.weight"))
+    with LLM(path, device="cpu") as llm:
+        assert len(llm.generate([1], max_tokens=3, logit_bias=ENDLESS).tokens) == 3
+    assert "Leaving out the MTP layer" in caplog.text
+    with pytest.raises(HotsetError, match=r"enorm.weight is missing"):
+        LLM(path, spec="mtp")

@@ -206,3 +206,18 @@ def test_a_token_against_the_mask_turns_the_grammar_off():
 def test_bad_requests(request_, message):
     with pytest.raises(HotsetError, match=message):
         JSON.prepare(**request_)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_fork_goes_on_alike_and_leaves_no_trace(name):
+    model = ALL[name]
+    plain, forked = (model.prepare(tools=TOOLS, tool_choice="required").grammar for _ in range(2))
+    for token in walk(model, model.prepare(tools=TOOLS, tool_choice="required").grammar, 0):
+        fork = forked.fork()
+        for grammar in (fork, plain):
+            grammar.accept(token)
+        np.testing.assert_array_equal(fork.mask(), plain.mask())
+        fork.accept(token)  # a draft that will be rejected
+        forked.accept(token)
+        np.testing.assert_array_equal(forked.mask(), plain.mask())
+    assert forked.error is None

@@ -89,6 +89,7 @@ def describe_plan(device: "Device") -> dict[str, Any]:
         "window_rows": limits.capacity.rows,
         "kv_pages": limits.capacity.pages,
         "parallel": limits.parallel,
+        "checkpoints": limits.checkpoints if limits.capacity.states or limits.capacity.sliding_pages else None,
         "ram": {"free": device.memory.available, "bytes": device.memory.ram},
         "card": card,
     }
@@ -128,6 +129,8 @@ def report_rows(report: dict[str, Any]) -> Rows:
         ("RAM", f"{format_size(report['ram']['free'])} free; KV and the prefix cache take theirs as they fill"),
         *parts(report["ram"]["bytes"]),
     ]
+    if report["checkpoints"] is not None:
+        rows += [("checkpoints", "up to {checkpoints}, in the prefix cache".format_map(report))]
     if card := report["card"]:
         rows += [("card", f"{card['name']}, {format_size(card['free'])} free of {format_size(card['total'])}")]
         rows += parts(card["bytes"])

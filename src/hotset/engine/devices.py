@@ -37,7 +37,13 @@ def plan_model(name: str, file: ModelFile, config: Config) -> Model:
     mtp: ModelFile | bool = config.spec in ("auto", "mtp") and config.spec_window > 1
     if mtp and config.mtp:
         mtp = ModelFile.open(config.mtp)
-    model = load_model(file, kv=config.kv, mtp=mtp)
+    try:
+        model = load_model(file, kv=config.kv, mtp=mtp)
+    except HotsetError as error:
+        if mtp is not True or config.spec != "auto":
+            raise
+        model = load_model(file, kv=config.kv)  # which raises again, unless the layer alone is at fault
+        log.warning("Leaving out the MTP layer. %s", error)
     if config.spec == "mtp" and not (model.has_mtp or config.mtp):
         raise HotsetError(f"--spec mtp: {name} has no MTP layer. Give its file with --mtp, or use --spec auto.")
     return model
