@@ -4,7 +4,7 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ from hotset.engine.events import Event, Grammar, Result, Sink
 from hotset.engine.options import checked, whole
 from hotset.engine.request import Request
 from hotset.engine.stream import Stream
+from hotset.experts.trace import check_traceable, with_routing_kept
 from hotset.host.errors import HotsetError
 from hotset.models import FAMILIES
 from hotset.text.chat import Chat, ChatRequest, PreparedChat
@@ -57,6 +58,9 @@ class LLM:
         self._label = os.fspath(model)
         self._file = ModelFile.open(locate(self._label, families=FAMILIES, progress=True))
         self.model = devices.plan_model(self._label, self._file, self.config)
+        if self.config.trace_routing:
+            check_traceable(self.config.trace_routing, self.model.plan)
+            self.model = replace(self.model, plan=with_routing_kept(self.model.plan))
         if (sample := self.model.plan.sample) is None:
             raise HotsetError(f"{self._label}: this model has no output head. Use one that generates text.")
         self.sampling = recommended_sampling(self._file.metadata).updated(sampling)

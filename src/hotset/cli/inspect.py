@@ -91,6 +91,7 @@ def describe_plan(device: "Device") -> dict[str, Any]:
         "parallel": limits.parallel,
         "checkpoints": limits.checkpoints if limits.capacity.states or limits.capacity.sliding_pages else None,
         "ram": {"free": device.memory.available, "bytes": device.memory.ram},
+        "expert_ram": device.memory.expert_ram,
         "card": card,
     }
 
@@ -131,6 +132,8 @@ def report_rows(report: dict[str, Any]) -> Rows:
     ]
     if report["checkpoints"] is not None:
         rows += [("checkpoints", "up to {checkpoints}, in the prefix cache".format_map(report))]
+    if report["expert_ram"] is not None:
+        rows += [("disk", f"{format_size(report['expert_bytes'])} of experts, read as they are needed")]
     if card := report["card"]:
         rows += [("card", f"{card['name']}, {format_size(card['free'])} free of {format_size(card['total'])}")]
         rows += parts(card["bytes"])

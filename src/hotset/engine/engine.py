@@ -26,7 +26,7 @@ from hotset.engine.scheduler import Scheduler
 from hotset.engine.states import States, checkpoint_bytes
 from hotset.engine.stats import Counters, Stopwatch, Tally
 from hotset.engine.windows import build_window, gather_masks
-from hotset.host.errors import HotsetError
+from hotset.host.errors import HotsetError, ReadError
 from hotset.plan.ops import Buffer, Plan
 from hotset.plan.window import Window
 
@@ -178,7 +178,12 @@ class Engine:
                 watch = Stopwatch()
                 self._take_requests()
                 if self._scheduler.running or self._scheduler.waiting:
-                    self._round(backend, watch)
+                    try:
+                        self._round(backend, watch)
+                    except ReadError as error:  # the lost window settled nothing, so what is cached still holds
+                        for request in self._scheduler.running.copy():
+                            request.error = error.with_traceback(None)
+                            self._finish(request, Event())
                 else:
                     self._sleep(backend)
         except BaseException as error:
