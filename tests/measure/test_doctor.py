@@ -1,0 +1,74 @@
+import os
+
+import pytest
+
+from hotset.backends.cpu.isa import available_isas
+from hotset.cli.doctor import machine_rows, ranges, thread_rows
+from hotset.host.placement import Placement
+from hotset.host.topology import find_cores
+from hotset.measure.load import Rival, Snapshot, rivals
+from hotset.measure.tasks import Task, read_task
+from hotset.measure.threads import cpus_are_reported, placement_warnings, whereabouts
+from support.machines import intel_hybrid, write_tree
+
+sampled = pytest.mark.skipif(not cpus_are_reported(), reason="this system does not say where threads run")
+
+
+@sampled
+def test_it_needs_no_model_and_leaves_no_file(say, tmp_path):
+    report = say("doctor", "--pool-workers", 0, "--json")
+    assert (report["isas"], report["limits"]["cpus"]) == (available_isas(), sorted(os.sched_getaffinity(0)))
+    assert list(report["threads"]) == ["host"]
+    assert set(map(int, report["threads"]["host"])) <= os.sched_getaffinity(0)
+    assert not any("shared a core" in text or "in this process" in text for text in report["warnings"])
+    assert list(tmp_path.rglob("*.gguf")) == []
+    assert {"huge pages", "GPU", "  host"} <= dict([*machine_rows(report), *thread_rows(report)]).keys()
+
+
+@sampled
+def test_a_host_on_a_workers_core_is_seen_whatever_the_flags_say(say, tiny, monkeypatch):
+    cpu = max(os.sched_getaffinity(0))
+    monkeypatch.setattr("hotset.engine.devices.place_threads", lambda *_: Placement(cpu, (cpu,)))
+    printed = say("doctor", "-m", tiny)
+    assert f"worker 1 CPU {cpu} (" in printed
+    assert "The host thread shared a core with worker 1" in printed
+
+
+@pytest.mark.parametrize(
+    ("sample", "warning"),
+    [
+        ({"host": 0, "worker 1": 2}, None),
+        ({"host": 0, "worker 1": 2, "worker 2": 1}, "shared a core with worker 2 in 90% of the samples"),
+        (
+            {"host": 0, "worker 1": 2, "worker 2": 5},
+            "efficiency cores (worker 2), whose tasks end last. Try --pool-aff",
+        ),
+    ],
+)
+def test_hardware_threads_and_efficiency_cores_are_told_apart(tmp_path, sample, warning):
+    cores = find_cores(range(6), write_tree(tmp_path, intel_hybrid(2, 2)))
+    samples = [sample] * 9 + [{"host": 4, "worker 1": 5}]  # a rare accident is no cause
+    assert [warning in text for text in placement_warnings(samples, cores)] == ([True] if warning else [])
+    assert whereabouts(samples, ["host", "worker 9"]) == {"host": {0: 0.9, 4: 0.1}, "worker 9": {}}
+
+
+def test_load_that_no_visible_process_explains_is_still_reported():
+    def snapshot(time):
+        processes = {os.getpid(): Task("python", True, 2 * time, 0), 1: Task("idle", False, 0.01 * time, 0)}
+        return Snapshot(time, {}, processes, busy=3 * time, stolen=0.5 * time)
+
+    assert rivals(snapshot(0), snapshot(2), ()) == [
+        Rival("unseen", "other processes", 1.0),
+        Rival("stolen", "other virtual machines", 0.5),
+    ]
+
+
+def test_a_task_may_have_any_name(tmp_path):
+    fields = ["R", *["0"] * 10, "70", "30", *["0"] * 23, "5", "0"]
+    write_tree(tmp_path, {"stat": f"12 (a) (\x1bb) {' '.join(fields)}"})
+    assert read_task(tmp_path) == Task("a) (?b", True, 100 / os.sysconf("SC_CLK_TCK"), 5)
+    assert read_task(tmp_path / "ended") is None
+
+
+def test_cpus_are_listed_in_ranges():
+    assert ranges([0, 1, 2, 3, 8, 10, 11]) == "0-3,8,10-11"
