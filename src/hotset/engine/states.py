@@ -107,6 +107,7 @@ class States:
             held.settled, held.slot = end, target
             if end < held.targets[-1][0]:
                 self._save(request, end)
+        held.targets = []
         if any(held.settled <= mark <= length for mark in held.marks):
             self._save(request, length)
         self._pass_marks(held, length)
@@ -121,7 +122,8 @@ class States:
     def release(self, request: Request) -> None:
         """Before its lease is emptied. It leaves a checkpoint for the next turn, or for the end of its pause."""
         if request in self._held:
-            if self._held[request].marks and request.lease.length:
+            held = self._held[request]
+            if held.marks and request.lease.length and not held.targets:  # a window that was lost leaves none
                 self._save(request, request.lease.length)
             self._empty(self._held.pop(request))
 
@@ -148,5 +150,6 @@ class States:
     def _empty(self, held: Held) -> None:
         if held.slot != NOWHERE:
             self.free_slots.append(held.slot)
+        self.free_slots += (slot for _, slot in held.targets if slot != NOWHERE)  # of a window that was lost
         self.free_sliding += held.sliding[held.passed :]
         held.slot, held.sliding, held.passed = NOWHERE, array("i"), 0

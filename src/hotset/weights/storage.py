@@ -30,10 +30,11 @@ def check_room(subject: object, needs: Mapping[Path, int], remedy: str) -> None:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BufferedWriter]:
+def whole_file(path: Path, durable: bool = True) -> Iterator[BufferedWriter]:
     """A file that replaces `path` if the block ends well, and otherwise vanishes.
 
     Where the file system allows, it has no name until then, so that even a killed process leaves nothing.
+    If `durable`, it is on the disk before it has its name.
     """
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
@@ -41,7 +42,8 @@ def whole_file(path: Path) -> Iterator[BufferedWriter]:
         with partial.open("xb") if unnamed is None else os.fdopen(unnamed, "wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
             if unnamed is not None:
                 _give_name(unnamed, partial)
         partial.replace(path)
