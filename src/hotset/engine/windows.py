@@ -1,11 +1,13 @@
 """Turns a batch into the arrays of a window. This runs every round, so it makes few NumPy calls."""
 
 from array import array
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.engine.request import Batch, Mask
+from hotset.engine.request import Batch, Mask, Request
 from hotset.engine.states import States
 from hotset.plan.ngrams import NgramTable
 from hotset.plan.window import DRAW, EDIT, Window
@@ -20,10 +22,54 @@ def gather_masks(batch: Batch, vocabulary: int) -> list[list[Mask | None]]:
     return [request.masks(words) if rows == request.pending else [] for request, rows in batch]
 
 
-def join_edits(edits: list[NDArray[np.void]]) -> NDArray[np.void]:
-    """As bytes, which is many times faster than concatenating records."""
-    joined = bytearray().join(records.data for records in edits)
-    return np.frombuffer(joined, EDIT) if joined else NO_EDITS
+class WindowBuilder:
+    """Gathers in lists, since a NumPy call for each request would cost more than all the rest."""
+
+    def __init__(self) -> None:
+        self._tokens: list[int] = []
+        self._positions: list[int] = []
+        self._first_page: list[int] = []
+        self._pages = array("i")
+        self._outputs: list[int] = []
+        self._draws: list[tuple[float, ...]] = []
+        self._masks: list[Mask] = []
+        self._edits = bytearray()
+        self._last_edits = (0, 0)  # their start and their count
+
+    @property
+    def edits(self) -> int:
+        return sum(self._last_edits)
+
+    def add_rows(self, request: Request, tokens: list[int], start: int) -> None:
+        self._tokens += tokens
+        self._positions += range(start, start + len(tokens))
+        self._first_page += [len(self._pages)] * len(tokens)
+        self._pages += request.lease.pages
+
+    def add_output(
+        self, request: Request, back: int, position: int, edits: NDArray[np.void] | None, mask: Mask | None = None
+    ) -> None:
+        """For the row `back` from the end, drawn as at `position`. Given no edits, it shares the last output's."""
+        if edits is not None:
+            self._last_edits = (self.edits, len(edits))
+            self._edits += edits.data if len(edits) else b""
+        self._outputs.append(len(self._tokens) - back)
+        self._draws.append((*request.draw, *self._last_edits, -1 if mask is None else len(self._masks), position))
+        if mask is not None:
+            self._masks.append(mask)
+
+    def finish(self, **more: Any) -> Window:
+        return Window(
+            np.array(self._tokens, np.int32),
+            np.array(self._positions, np.int32),
+            np.array(self._first_page, np.int32),
+            np.frombuffer(self._pages, np.int32),
+            np.array(self._outputs, np.int32),
+            np.array(self._draws, DRAW),
+            np.frombuffer(self._edits, EDIT) if self._edits else NO_EDITS,
+            np.stack(self._masks) if self._masks else NO_MASKS,
+            **more,
+        )
 
 
 def gather_ngrams(batch: Batch, table: NgramTable) -> NDArray[np.float32]:
@@ -39,45 +85,16 @@ def gather_ngrams(batch: Batch, table: NgramTable) -> NDArray[np.float32]:
 def build_window(
     batch: Batch, request_masks: list[list[Mask | None]], states: States | None, ngrams: NgramTable | None
 ) -> Window:
-    tokens: list[int] = []
-    positions: list[int] = []
-    first_page: list[int] = []
-    outputs: list[int] = []
-    pages = array("i")
-    masks: list[Mask] = []
-    edits: list[NDArray[np.void]] = []
-    draws, edits_end = [], 0
-    for (request, rows), own_masks in zip(batch, request_masks, strict=True):
+    builder = WindowBuilder()
+    for (request, rows), masks in zip(batch, request_masks, strict=True):
         start = request.lease.length
         stop = start + rows + len(request.drafts)
-        tokens += request.tokens[start : start + rows] + request.drafts
-        positions += range(start, stop)
-        first_page += [len(pages)] * (stop - start)
-        pages += request.lease.pages
-        if not (wanted := request.outputs(rows)):
-            continue
-        outputs += range(len(tokens) - wanted, len(tokens))
-        own_edits = [request.edits.records, *request.edits.after_each(request.drafts)]
-        for index, position in enumerate(range(stop - wanted, stop)):
-            if index < len(own_edits):  # or else it shares the last output's
-                edits.append(own_edits[index])
-                edits_end += len(edits[-1])
-            mask_row = -1
-            if own_masks and (mask := own_masks[index]) is not None:
-                mask_row = len(masks)
-                masks.append(mask)
-            draws.append((*request.draw, edits_end - len(edits[-1]), len(edits[-1]), mask_row, position))
+        builder.add_rows(request, request.tokens[start : start + rows] + request.drafts, start)
+        edits = [request.edits.records, *request.edits.after_each(request.drafts)]
+        for back, own_edits, mask in zip_longest(range(request.outputs(rows), 0, -1), edits, masks):
+            if back is not None:
+                builder.add_output(request, back, stop - back, own_edits, mask)
     more = states.open_window(batch) if states else {}
     if ngrams:
         more["ngrams"] = gather_ngrams(batch, ngrams)
-    return Window(
-        np.array(tokens, np.int32),
-        np.array(positions, np.int32),
-        np.array(first_page, np.int32),
-        np.frombuffer(pages, np.int32),
-        np.array(outputs, np.int32),
-        np.array(draws, DRAW),
-        join_edits(edits),
-        np.stack(masks) if masks else NO_MASKS,
-        **more,
-    )
+    return builder.finish(**more)

@@ -1,7 +1,6 @@
 """Drafts from the model's own multi-token prediction layer, which reads the hidden rows of the window just run."""
 
 import statistics
-from array import array
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -15,8 +14,8 @@ from hotset.engine.config import MAX_WINDOW
 from hotset.engine.drafting.base import Draft
 from hotset.engine.drafting.policy import Costs, Odds, choose_lengths
 from hotset.engine.request import Request
-from hotset.engine.windows import NO_MASKS, join_edits
-from hotset.plan.window import DRAW, Window
+from hotset.engine.windows import WindowBuilder
+from hotset.plan.window import Window
 
 FLOORS = (0.0, 0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)  # of the kinds of draft, by the chance that the layer gives it
 FIRST_GUESSES = (0.3, 0.35, 0.45, 0.55, 0.65, 0.78, 0.88, 0.96)  # by kind, that a draft is right
@@ -96,32 +95,11 @@ def draft_window(requests: list[Request], drafting: list[Request]) -> Window:
     A draft is drawn as the model itself will draw at that position, with the same random number, so that the two agree
     as often as they can.
     """
-    tokens: list[int] = []
-    positions: list[int] = []
-    first_page: list[int] = []
-    sources: list[int] = []
-    pages, outputs, draws, edits, edits_end = array("i"), [], [], [], 0
+    builder = WindowBuilder()
     for request in requests:
         rows, stop = len(request.settled), request.lease.length
         # A prompt that gets no reply has no token after its last. Any will do, as only drafts depend on it.
-        tokens += [*request.tokens[stop - rows + 1 : stop + 1], request.tokens[-1]][:rows]
-        positions += range(stop - rows, stop)
-        first_page += [len(pages)] * rows
-        sources += request.settled
-        pages += request.lease.pages
+        builder.add_rows(request, [*request.tokens[stop - rows + 1 : stop + 1], request.tokens[-1]][:rows], stop - rows)
         if request in drafting:
-            outputs.append(len(tokens) - 1)
-            edits.append(request.edits.records[: MAX_EDITS - edits_end])
-            draws.append((*request.draw, edits_end, len(edits[-1]), -1, stop))
-            edits_end += len(edits[-1])
-    return Window(
-        np.array(tokens, np.int32),
-        np.array(positions, np.int32),
-        np.array(first_page, np.int32),
-        np.frombuffer(pages, np.int32),
-        np.array(outputs, np.int32),
-        np.array(draws, DRAW),
-        join_edits(edits),
-        NO_MASKS,
-        sources=np.array(sources, np.int32),
-    )
+            builder.add_output(request, 1, stop, request.edits.records[: MAX_EDITS - builder.edits])
+    return builder.finish(sources=np.array([row for request in requests for row in request.settled], np.int32))
