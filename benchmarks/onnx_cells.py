@@ -5,7 +5,7 @@ Paired, the two take turns call by call, so each runs while the other's pool sti
 time over its solo time. Both get the same weights, and each answer is checked against float64. ONNX Runtime's 4-bit
 product is timed with float32 activations, its default, and with int8, which is what hotset uses.
 
-Needs `pip install onnx onnxruntime`.
+Needs the `benchmarks` extra.
 """
 
 import argparse

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <system_error>
 
+#include "trace.hpp"
+
 namespace hotset {
 namespace {
 
@@ -136,6 +138,7 @@ os::Reads::Read Disk::read_of(int slot, int part) const {
 }
 
 void Disk::start(int layer, int expert, int index) {
+  const trace::Span span("disk wait");
   Slot& slot = slots_[index];
   if (tables_.owner[index] != kEmpty) {
     directory_.layers[slot.layer].blobs[slot.expert] = nullptr;
@@ -153,6 +156,7 @@ void Disk::start(int layer, int expert, int index) {
 }
 
 void Disk::collect(Clock::duration patience) {
+  const trace::Span span("disk wait");
   const auto began = Clock::now();
   for (const auto [tag, bytes] : reads_.collect(patience)) {
     const int index = tag / kParts;

@@ -13,9 +13,11 @@ from hotset import LLM, _native
 from hotset.cli.bench import print_markdown, print_plain
 from hotset.cli.output import markdown_table
 from hotset.engine.stats import Tally
+from hotset.host.spans import Span
 from hotset.measure.anatomy import Term, largest_term, round_terms
 from hotset.measure.ceilings import Ceilings, disk_rate, link_mode
 from hotset.measure.load import load_warnings
+from hotset.measure.profile import Profile
 from hotset.measure.session import Session, run_warnings
 from hotset.measure.workload import REPETITIVE, Prompts, Workload, repetition
 from hotset.models import load_model
@@ -93,6 +95,16 @@ def test_every_family_is_benched_within_its_own_context(say, tmp_path, family):
 
 
 @pytest.mark.usefixtures("known_ceilings")
+def test_a_model_on_disk_gets_a_disk_term_and_leaves_no_hot_set(say, tiny, tmp_path):
+    half = load_model(ModelFile.open(tiny)).plan.expert_bytes // 2
+    flags = ["bench", "-m", tiny, *SMALL, "--runs", 1, "--pool-workers", 0, "--expert-ram", half, "--json"]
+    assert {term["name"]: term["limit"] for term in say(*flags)["terms"]}["disk wait"] == "disk"
+    assert not list(tmp_path.glob("cache/hotset/hot-sets/*"))
+    say(*flags, "--warm-start", "auto")
+    assert list(tmp_path.glob("cache/hotset/hot-sets/*"))
+
+
+@pytest.mark.usefixtures("known_ceilings")
 def test_planted_a_loop_is_flagged_and_varied_text_is_not(say, tiny):
     flags = ["bench", "-m", tiny, *SMALL, "--runs", 2]
     assert "Repetitive output in 2 of 2 runs" in say(*flags, "--logit-bias", "97=100")
@@ -153,6 +165,12 @@ def test_prompts_have_the_length_asked_for_and_differ(tiny, tmp_path):
         assert (made[0][0] == IM_START and IM_END in made[0][-16:]) == (path == tiny)
 
 
+def test_only_the_main_models_decoding_counts_towards_the_split():
+    spans = [("prefill x9", 0, 10), ("down", 1, 9), ("decode x1", 10, 20), ("down", 11, 13), ("drafter", 14, 19)]
+    profile = Profile([*(Span("host", *each) for each in (*spans, ("down", 15, 18))), Span("GPU", "down", 11, 12)])
+    assert profile.host_seconds()["down"] == 2
+
+
 def test_the_bound_is_amdahls():
     pool = Term("pool", 30, parts=[Term("gate/up", 17), Term("down", 13, ceiling_ms=3)])
     bound = largest_term([pool, Term("GPU wait", 20, ceiling_ms=10)])
@@ -164,9 +182,11 @@ def test_the_bound_is_amdahls():
 
 def test_each_term_is_set_against_the_ceiling_that_binds_it(tiny):
     seconds = {"expert_pool": 0.04, "gpu_wait": 0.03, "disk_wait": 0.02}
-    tally = Tally(10, 10, 0.1, seconds, {"pool_bytes": 6e8, "link_bytes": 1e8, "disk_bytes": 2e7})
+    tally = Tally(
+        10, 10, 0.1, seconds, {"pool_bytes": 6e8, "link_bytes": 1e8, "disk_bytes": 3e7, "disk_seconds": 0.025}
+    )
     ceilings, plan = Ceilings(40, 8, 2, 20, 30, 15), load_model(ModelFile.open(tiny)).plan
-    pool, *others = round_terms(tally, plan, 0, {"gate/up": 3, "down": 1}, ceilings, floor_ms=2.5)
+    pool, *others = round_terms(tally, plan, 0, {"gate/up": 3, "down": 1}, ceilings, {"attention": 2.5, "experts": 0.5})
     found = {term.name: (term.ms, term.ceiling_ms) for term in (pool, *pool.parts, *others)}
     wanted = {"expert pool": (4, 2), "gate/up": (3, 4 / 3), "down": (1, 2 / 3), "GPU wait": (3, 2.5)}
     wanted |= {"disk wait": (2, 1), "untimed": (1, None)}

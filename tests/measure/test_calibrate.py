@@ -110,6 +110,7 @@ def test_flags_override_it_and_other_models_do_not_get_it(say, tiny, saved, tmp_
     defaults = {"pool_workers": None, "spec_min_p": 0.0}
     assert settings_in_use(tiny) == SAVED
     assert settings_in_use(tiny, spec_min_p=0) == SAVED | {"spec_min_p": 0}
+    assert settings_in_use(tiny, pool_affinity="none") == SAVED | {"pool_workers": None}
     assert settings_in_use(tiny, calibration="off") == defaults
     assert settings_in_use(write_tiny(tmp_path / "other.gguf", formats="Q4_0")) == defaults
     shown = say("inspect", "-m", tiny, "--pool-workers", 1)

@@ -98,8 +98,7 @@ def describe_plan(device: "Device") -> dict[str, Any]:
 def describe_saved(saved: "Calibration | None", given: dict[str, Any]) -> dict[str, Any] | None:
     if saved is None:
         return None
-    overridden = [name for name in saved.settings if name in given]
-    return {"settings": saved.settings, "overridden": overridden, "stale": saved.changes}
+    return {"settings": saved.settings, "overridden": saved.overridden(given), "stale": saved.changes}
 
 
 def calibration_text(saved: dict[str, Any] | None) -> str:

@@ -24,12 +24,18 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SEARCHED = ("pool_workers", "pool_affinity", "pcie_frac", "spec_min_p")
+_PLACEMENT = {"pool_workers", "pool_affinity"}
 
 
 @dataclass(frozen=True)
 class Calibration:
     settings: dict[str, Any]  # empty if nothing beat the defaults
     changes: list[str]  # to the machine since it was measured; any makes it stale
+
+    def overridden(self, given: Mapping[str, Any]) -> list[str]:
+        """The workers and their affinity were chosen together, so giving either sets both aside."""
+        names = {name for name, value in given.items() if value is not None}
+        return [name for name in self.settings if name in names or (name in _PLACEMENT and names & _PLACEMENT)]
 
 
 def describe_machine(device: Device) -> dict[str, str]:
@@ -88,6 +94,6 @@ def calibrated(config: Config, given: Mapping[str, Any], file: ModelFile, device
     if saved.changes:
         log.warning("The calibration is stale and unused: %s. Run `hotset calibrate` again.", "; ".join(saved.changes))
         return config
-    if settings := {name: value for name, value in saved.settings.items() if given.get(name) is None}:
+    if settings := {name: value for name, value in saved.settings.items() if name not in saved.overridden(given)}:
         log.info("Calibrated: %s.", as_flags(settings))
     return config.updated(settings)

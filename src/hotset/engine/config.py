@@ -79,6 +79,9 @@ class Config(Settings):
     mtp: Path | None = option(None, existing_file, "FILE", "The model's MTP layer, if it is a GGUF of its own.")  # noqa: RUF009
     spec_window: int = option(MAX_WINDOW, whole(1, MAX_WINDOW), "N", "The most tokens that a request gets in a round.")
     spec_min_p: float = option(0.0, number(0, 1), "P", "End a window at the first draft less likely than P.")
+    warm_start: str = option(
+        "auto", one_of("auto", "off"), "auto|off", "Whether to start from the last run's hot set, and save this one's."
+    )
     calibration: str = option(
         "auto", one_of("auto", "off"), "auto|off", "Whether to use what `hotset calibrate` saved. Flags override it."
     )

@@ -98,7 +98,7 @@ def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
     placement = place_threads(config.pool_workers, config.pool_affinity)
     for warning in placement.warnings:
         log.warning("%s", warning)
-    expert_ram, saved = device.memory.expert_ram, SavedHotSet(plan)
+    expert_ram, saved = device.memory.expert_ram, SavedHotSet(plan) if config.warm_start == "auto" else None
     if expert_ram is not None:
         log.info("%s", describe_tier(plan, config, expert_ram))
     if device.card is None or device.memory.card is None:

@@ -1,7 +1,7 @@
 """A round of decoding as terms, each beside the least that it could take here. Pure: it is told what was measured."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hotset.engine.stats import Tally
 from hotset.measure.ceilings import Ceilings
@@ -60,9 +60,17 @@ def dense_bytes(plan: Plan, position: float) -> dict[str, float]:
 
 
 def round_terms(
-    tally: Tally, plan: Plan, position: float, split: Mapping[str, float], ceilings: Ceilings, floor_ms: float | None
+    tally: Tally,
+    plan: Plan,
+    position: float,
+    split: Mapping[str, float],
+    ceilings: Ceilings,
+    floor: Mapping[str, float],
 ) -> list[Term]:
-    """Largest first; they add up to the round. `split` has the traced run's seconds, which give parts their shares."""
+    """Largest first; they add up to the round.
+
+    `split` has the traced run's seconds, which give parts their shares, and `floor` the card's milliseconds by stage.
+    """
     ms = {name: 1e3 * seconds / tally.rounds for name, seconds in tally.seconds.items() if seconds > 0}
     moved = {name: amount / tally.rounds for name, amount in tally.counters.items()}
     terms = []
@@ -76,15 +84,22 @@ def round_terms(
             sizes = {"gate/up": size * (1 - down), "down": size * down}
             times = {part: split.get(part, 0.0) for part in sizes}
             if "experts" in split:  # on the CPU, where the op is timed too
-                times["sort and sum"] = split["experts"] - sum(times.values())
+                times["sort and sum"] = split["experts"] - split.get("disk wait", 0) - sum(times.values())
             terms.append(_with_parts(label, spent, sizes, times, rate, limit))
         elif name == "cpu_dense":
             times = {stage: split[stage] for stage in _DENSE_STAGES if stage in split}
             terms.append(_with_parts(label, spent, dense_bytes(plan, position), times, ceilings.ram, "RAM"))
         elif name == "disk_wait":
-            terms.append(_reading(label, spent, moved.get("disk_bytes"), ceilings.disk, "disk"))
-        elif name == "gpu_wait" and floor_ms is not None:
-            terms.append(Term(label, spent, floor_ms, "GPU floor"))
+            # Part of the reading is hidden behind the pool's work, and would still be.
+            reading = max(1e3 * moved.get("disk_seconds", 0), spent)
+            term = _reading(label, reading, moved.get("disk_bytes"), ceilings.disk, "disk")
+            least = None if term.ceiling_ms is None else max(term.ceiling_ms - (reading - spent), 0)
+            terms.append(replace(term, ms=spent, ceiling_ms=least))
+        elif name == "gpu_wait" and floor:
+            hidden = min(floor.get("experts", 0), ms.get("expert_pool", 0))  # the hits are computed beside the pool
+            terms.append(
+                Term(label, spent, sum(floor.values()) - hidden, "GPU floor" + " beside the pool" * bool(hidden))
+            )
         else:
             terms.append(Term(label, spent))
     if (rest := 1e3 * tally.wall / tally.rounds - sum(ms.values())) > 0.002 * sum(ms.values()):

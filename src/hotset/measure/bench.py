@@ -12,6 +12,7 @@ from typing import Any
 from hotset.engine.calibration import SEARCHED, describe_machine
 from hotset.engine.config import Config
 from hotset.engine.options import as_flags
+from hotset.engine.stats import add_into
 from hotset.measure.anatomy import largest_term, link_term, round_terms
 from hotset.measure.ceilings import measure_ceilings
 from hotset.measure.effects import unused_settings
@@ -76,9 +77,15 @@ def _speeds(name: str, values: Sequence[float]) -> dict[str, Any]:
     return {f"{name}_tok_s": median(values), f"{name}_range": [min(values), max(values)]}
 
 
-def _mean_floor_ms(profile: Profile) -> float | None:
+def _mean_floor_ms(profile: Profile) -> dict[str, float]:
+    """By stage, over the widths as often as they came."""
     rounds = sum(profile.widths[floor.rows] for floor in profile.floors)
-    return 1e3 * sum(floor.graph * profile.widths[floor.rows] for floor in profile.floors) / rounds if rounds else None
+    stages: dict[str, float] = {}
+    for floor in profile.floors:
+        add_into(
+            stages, {name: 1e3 * each * profile.widths[floor.rows] / rounds for name, each in floor.stages.items()}
+        )
+    return stages
 
 
 def _floors(profile: Profile) -> list[dict[str, Any]]:

@@ -38,7 +38,7 @@ def examine(model: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
         if model is None:
             model, options = str(stack.enter_context(_practice_model())), {**options, "device": "cpu"}
         with closing(Session(model, options, Workload(defaults=(16, 32)))) as session:
-            threads, before = session.pool_threads(), Snapshot.take()
+            threads, before = session.pool_threads, Snapshot.take()
             sampled = sample_during(lambda: _decode(session), threads)
             others = rivals(before, Snapshot.take(), session.own_threads())
             samples = sampled if cpus_are_reported() else None

@@ -28,6 +28,8 @@ def why_unused(name: str, setups: Sequence[Setup], runs: Sequence[Run]) -> str |
         return "no draft was ever made"
     if name == "expert_ram" and not count("disk_bytes"):
         return "decoding read no expert from disk"
+    if name == "warm_start" and count("expert_hits", 0) == count("expert_uses", 0):
+        return "no expert was ever missing"
     if name in _SERVING:
         return "the runs are single requests with fresh prompts"
     return None

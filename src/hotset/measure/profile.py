@@ -29,14 +29,19 @@ class Profile:
     widths: Counter[int] = field(default_factory=Counter)  # rounds of decoding, by their rows
 
     def host_seconds(self) -> dict[str, float]:
-        """By name, within rounds of decoding."""
-        rounds = sorted((span.begin, span.end) for span in self.spans if span.name.startswith("decode"))
+        """By name, within rounds of decoding. The drafter's ops are left out, since it is a term of its own."""
+        host = [span for span in self.spans if span.track == "host"]
+        rounds, drafts = (sorted(s[2:] for s in host if s.name.startswith(name)) for name in ("decode", "drafter"))
         seconds: dict[str, float] = {}
-        for span in self.spans:
-            latest = bisect_right(rounds, (span.begin, float("inf"))) - 1
-            if span.track == "host" and latest >= 0 and span.end <= rounds[latest][1]:
+        for span in host:
+            if _within(span, rounds) and not _within(span, drafts):
                 seconds[span.name] = seconds.get(span.name, 0.0) + span.end - span.begin
         return seconds
+
+
+def _within(span: Span, periods: list[tuple[float, float]]) -> bool:
+    latest = bisect_right(periods, (span.begin, float("inf"))) - 1
+    return latest >= 0 and span.end <= periods[latest][1]
 
 
 def take_profile(session: Session, number: int) -> Profile:

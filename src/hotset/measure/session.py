@@ -18,6 +18,7 @@ from hotset.measure.tasks import all_threads
 from hotset.measure.workload import REPETITIVE, Prompts, Workload, repetition
 
 _WARM_UP = (128, 24)  # tokens of prompt and of reply, at most
+_WORKER = "hotset-pool-"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Session:
     """`options` are `LLM`'s. Replies are sampled with a fixed seed, and may not end early."""
 
     def __init__(self, model: str, options: Mapping[str, Any], workload: Workload) -> None:
-        self._opener, self._strangers = threading.get_native_id(), set(all_threads())
+        self._opener, strangers = threading.get_native_id(), set(all_threads())
+        options = {"warm_start": "off", **options}  # or each run would be warmed by the one before
         try:
             self.llm = llm = LLM(model, first_prompt=[0] * workload.least_context, **options)
         except PromptTooLongError as error:
@@ -71,28 +73,27 @@ class Session:
             ) from None
         try:
             self._prompts = Prompts(llm)
-            self.host = llm.engine.visit(lambda _: threading.get_native_id())
+            # By id. Another engine in this process has threads of the same names.
+            self.pool_threads = {llm.engine.visit(lambda _: threading.get_native_id()): "host"}
+            for key, task in sorted(all_threads().items()):
+                if key not in strangers and task.name.startswith(_WORKER):
+                    self.pool_threads[key] = f"worker {task.name.removeprefix(_WORKER)}"
             card = llm.device.memory.card
             self.setup = Setup(
                 vars(llm.config) | vars(llm.sampling),
                 llm.device.name,
                 llm.device.isa,
                 card.cached_experts if card else None,
-                [sorted(os.sched_getaffinity(thread)) for thread in self.pool_threads()],
+                [sorted(os.sched_getaffinity(thread)) for thread in self.pool_threads],
                 *workload.fitted(llm.context),
             )
         except BaseException:
             llm.close()
             raise
 
-    def pool_threads(self) -> dict[int, str]:
-        """By id, the host first."""
-        workers = {key: name for key, name in self._named_threads().items() if name.startswith("hotset-pool-")}
-        return {self.host: "host"} | {key: f"worker {name.rpartition('-')[2]}" for key, name in sorted(workers.items())}
-
     def own_threads(self) -> set[int]:
         """The engine's, the one that opened the session and the caller."""
-        return {self.host, self._opener, threading.get_native_id(), *self._named_threads()}
+        return {*self.pool_threads, self._opener, threading.get_native_id()}
 
     def warm_up(self) -> None:
         self._generate(0, *map(min, _WARM_UP, (self.setup.prompt_tokens, self.setup.tokens)))
@@ -118,10 +119,6 @@ class Session:
         bias = dict.fromkeys(llm.tokenizer.end_tokens, -math.inf) | dict(given.logit_bias or {})
         seed = ((given.seed or 0) + number) % 2**64
         return llm.generate(self._prompts.make(number, prompt_tokens), max_tokens=tokens, seed=seed, logit_bias=bias)
-
-    def _named_threads(self) -> dict[int, str]:
-        threads = {key: task.name for key, task in sorted(all_threads().items()) if key not in self._strangers}
-        return {key: name for key, name in threads.items() if name.startswith("hotset-")}
 
 
 def _since(earlier: Tally, now: Tally) -> Tally:

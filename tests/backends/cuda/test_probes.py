@@ -102,7 +102,7 @@ def test_bench_puts_the_card_and_the_link_in_its_report_and_its_trace(card_in_us
     assert invoke([*map(str, ["bench", "-m", case.path, *flags, *sizes, "--json", "--trace", tmp_path / "t"])]) == 0
     report = json.loads(capsys.readouterr().out)
     limits = {term["name"]: term["limit"] for term in [*report["terms"], report["link"]]}
-    assert (limits["GPU wait"], limits["expert pool"]) == ("GPU floor", "RAM beside PCIe")
+    assert (limits["GPU wait"], limits["expert pool"]) == ("GPU floor beside the pool", "RAM beside PCIe")
     assert limits["link"] == "PCIe beside RAM"
     assert [(floor["rows"], floor["misses"]) for floor in report["gpu_floor"]] == [(1, 0)]
     assert 0 < report["hit_rate"] < 1
