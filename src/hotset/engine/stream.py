@@ -9,6 +9,16 @@ from hotset.engine.request import Request
 from hotset.host.errors import HotsetError
 
 
+class _Inbox(SimpleQueue[Event]):
+    """Apart from the stream, which the engine must not keep alive."""
+
+    every_event = True
+
+    def take(self, event: Event) -> None:
+        if self.every_event or event.last:
+            self.put(event)
+
+
 class Stream:
     """Closing it, dropping it, or an interrupt while it waits, cancels the request."""
 
@@ -16,8 +26,8 @@ class Stream:
 
     def __init__(self, submit: Callable[[Sink], Request]) -> None:
         self._submit = submit  # kept, so that the model stays open while its stream is read
-        self._events: SimpleQueue[Event] = SimpleQueue()
-        self._request = submit(self._events.put)
+        self._events = _Inbox()
+        self._request = submit(self._events.take)
 
     def __iter__(self) -> Self:
         return self
@@ -38,7 +48,8 @@ class Stream:
         raise StopIteration
 
     def result(self) -> Result:
-        """Wait for the end."""
+        """Wait for the end, without waking for each token: that would take a core from the pool once a round."""
+        self._events.every_event = False
         with self:
             for event in self:
                 if event.result is not None:
