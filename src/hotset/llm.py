@@ -4,7 +4,7 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.engine import devices
+from hotset.engine.calibration import calibrated
 from hotset.engine.config import recommended_sampling, split_options
 from hotset.engine.engine import Engine
 from hotset.engine.errors import PromptTooLongError
@@ -19,6 +20,7 @@ from hotset.engine.events import Event, Grammar, Result, Sink
 from hotset.engine.options import checked, whole
 from hotset.engine.request import Request
 from hotset.engine.stream import Stream
+from hotset.experts.trace import check_traceable, with_routing_kept
 from hotset.host.errors import HotsetError
 from hotset.models import FAMILIES
 from hotset.text.chat import Chat, ChatRequest, PreparedChat
@@ -56,10 +58,14 @@ class LLM:
         self._label = os.fspath(model)
         self._file = ModelFile.open(locate(self._label, families=FAMILIES, progress=True))
         self.model = devices.plan_model(self._label, self._file, self.config)
+        if self.config.trace_routing:
+            check_traceable(self.config.trace_routing, self.model.plan)
+            self.model = replace(self.model, plan=with_routing_kept(self.model.plan))
         if (sample := self.model.plan.sample) is None:
             raise HotsetError(f"{self._label}: this model has no output head. Use one that generates text.")
         self.sampling = recommended_sampling(self._file.metadata).updated(sampling)
         self.device = devices.choose_device(self._label, self.model, self.config)
+        self.config = calibrated(self.config, options, self._file, self.device)
         self.context = self.device.memory.limits.context
         if self.context > self.model.context:
             log.warning("--ctx %d is past the %d tokens that the model is made for.", self.context, self.model.context)

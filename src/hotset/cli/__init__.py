@@ -8,9 +8,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from hotset.cli import chat, convert, inspect, models, run, serve
+from hotset.cli import ab, bench, calibrate, chat, convert, doctor, inspect, models, replay, run, serve
 from hotset.engine.errors import EngineStoppedError
 from hotset.host.errors import HotsetError
+from hotset.host.machine import installed_version
 
 app = typer.Typer(
     add_completion=False,
@@ -18,7 +19,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (run.run, chat.chat, serve.serve, inspect.inspect, models.models, convert.convert):
+for command in (run.run, chat.chat, serve.serve, inspect.inspect, models.models, convert.convert, replay.replay):
+    app.command()(command)
+for command in (bench.bench, ab.ab, calibrate.calibrate, doctor.doctor):
     app.command()(command)
 
 
@@ -32,15 +35,6 @@ def hotset(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
-
-
-def installed_version() -> str:
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        return version("hotset")
-    except PackageNotFoundError:
-        return "(not installed)"
 
 
 def main() -> None:

@@ -8,6 +8,9 @@ from hotset.backends.base import Backend
 from hotset.backends.cpu import CpuBackend, choose_isa, scratch_bytes
 from hotset.engine.config import Config
 from hotset.engine.memory import NARROW_ROWS, MemoryPlan, plan_for_card, plan_for_cpu
+from hotset.engine.tiers import describe_tier
+from hotset.experts.saved import SavedHotSet
+from hotset.experts.trace import TraceWriter
 from hotset.host.errors import HotsetError
 from hotset.host.memory import available_memory
 from hotset.host.placement import place_threads
@@ -37,7 +40,13 @@ def plan_model(name: str, file: ModelFile, config: Config) -> Model:
     mtp: ModelFile | bool = config.spec in ("auto", "mtp") and config.spec_window > 1
     if mtp and config.mtp:
         mtp = ModelFile.open(config.mtp)
-    model = load_model(file, kv=config.kv, mtp=mtp)
+    try:
+        model = load_model(file, kv=config.kv, mtp=mtp)
+    except HotsetError as error:
+        if mtp is not True or config.spec != "auto":
+            raise
+        model = load_model(file, kv=config.kv)  # which raises again, unless the layer alone is at fault
+        log.warning("Leaving out the MTP layer. %s", error)
     if config.spec == "mtp" and not (model.has_mtp or config.mtp):
         raise HotsetError(f"--spec mtp: {name} has no MTP layer. Give its file with --mtp, or use --spec auto.")
     return model
@@ -85,11 +94,23 @@ def _choose_card(name: str, model: Model, config: Config, isa: str, available: i
 
 
 def open_backend(plan: Plan, device: Device, config: Config) -> Backend:
+    trace = TraceWriter(config.trace_routing, plan) if config.trace_routing else None
+    backend = _build_backend(plan, device, config)
+    backend.trace = trace
+    return backend
+
+
+def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
     placement = place_threads(config.pool_workers, config.pool_affinity)
     for warning in placement.warnings:
         log.warning("%s", warning)
+    expert_ram, saved = device.memory.expert_ram, SavedHotSet(plan) if config.warm_start == "auto" else None
+    if expert_ram is not None:
+        log.info("%s", describe_tier(plan, config, expert_ram))
     if device.card is None or device.memory.card is None:
-        return CpuBackend(plan, device.memory.limits.capacity, placement, device.isa)
+        return CpuBackend(
+            plan, device.memory.limits.capacity, placement, device.isa, expert_ram=expert_ram, saved=saved
+        )
 
     from hotset.backends.cuda.backend import CudaBackend
 
@@ -101,4 +122,6 @@ def open_backend(plan: Plan, device: Device, config: Config) -> Backend:
         device.isa,
         pcie_frac=config.pcie_frac,
         transport=config.transport,
+        expert_ram=expert_ram,
+        saved=saved,
     )
