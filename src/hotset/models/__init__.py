@@ -47,6 +47,8 @@ def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = Fals
     if not isinstance(family, str):
         raise damaged(file.path, "the key general.architecture is missing")
     check_family(file.path, family, FAMILIES)
+    if any(".nextn." in name for name in file.tensors) and not any(name.startswith("blk.0.") for name in file.tensors):
+        raise HotsetError(f"{file.path}: this holds only an MTP layer. Pass it with --mtp, and the model with -m.")
     if isinstance(mtp, ModelFile):
         file = with_mtp(file, mtp, family)
     builder = Builder(with_ngram_table(file, family), family)
@@ -55,8 +57,6 @@ def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = Fals
     if file.metadata.get("adapter.type") is not None:
         raise builder.unsupported("only an adapter's weights")
     decoder = Decoder(builder, quantised_kv=kv == "q8_0", mtp=bool(mtp))
-    if decoder.has_mtp and not any(name.startswith("blk.0.") for name in file.tensors):
-        raise HotsetError(f"{file.path}: this holds only an MTP layer. Pass it with --mtp, and the model with -m.")
     FAMILIES[family](decoder)
     name = file.metadata.get("general.name")
     if not isinstance(name, str) or re.fullmatch("[0-9a-f]{40}|", name):  # some converters write the hub's revision

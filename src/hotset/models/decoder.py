@@ -21,6 +21,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "expert_group_count": (0, 1),
 }
 WIDEST_HEAD = 1024
+MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Decoder:
         for key, values in NEUTRAL.items():
             builder.require(key, *values)
         self.builder, self.quantised_kv = builder, quantised_kv
-        blocks = builder.count("block_count")
+        blocks = builder.count("block_count", most=MOST_LAYERS)
         self.layers = blocks - builder.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self.has_mtp = self.layers < blocks and builder.has(f"blk.{self.layers}.nextn.eh_proj")
         self.drafting = mtp and self.has_mtp
-        for layer in range(self.layers + self.drafting, min(blocks, self.layers + 16)):
+        for layer in range(self.layers + self.drafting, blocks):
             builder.pass_over(f"blk.{layer}.")
         self.experts = builder.count("expert_count", 0, least=0)
         self.vocabulary = builder.shape("token_embd")[0]
