@@ -120,6 +120,14 @@ def test_a_full_size_ngram_table_stays_on_disk_and_is_hashed_exactly(tmp_path):
     assert table.gather(tokens, 2, 7).shape == (5, 2560)
 
 
+@pytest.mark.parametrize("kind", ["IQ4_NL", "Q8_0", "BF16"])
+def test_gathered_rows_are_the_tables_own(tmp_path, kind):
+    path = write_tiny(tmp_path / "m.gguf", "qwen4exp", formats=kind, ngram_width=160, **SMALL)
+    table = load_model(ModelFile.open(path)).plan.ngrams
+    expected = table.tensor.floats()[table.rows(TOKENS, 3, 45)].reshape(42, -1)
+    np.testing.assert_array_equal(table.gather(TOKENS, 3, 45), expected)
+
+
 @pytest.mark.parametrize("family", ["kolibri1", "gpt-oss"])
 def test_sliding_layers_have_their_own_pool_and_leave_the_context_whole(tmp_path, family):
     model = load_model(ModelFile.open(write_hollow(tmp_path / "m.gguf", family, layers=6, period=3)))

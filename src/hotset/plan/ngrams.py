@@ -47,7 +47,24 @@ class NgramTable:
             lead = offset % mmap.PAGESIZE
             self._mapping.madvise(mmap.MADV_WILLNEED, offset - lead, lead + tensor.row_bytes)
         stored = np.ndarray((tensor.shape[0], tensor.row_bytes), np.uint8, self._mapping, tensor.offset)
-        return tensor.format.dequantise(stored[rows]).reshape(stop - start, self.width)
+        return self._dequantise(stored[rows]).reshape(stop - start, self.width)
+
+    def _dequantise(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Published tables are IQ4_NL, which the general way takes several times as long over."""
+        if self.tensor.format.name != "IQ4_NL":
+            return self.tensor.format.dequantise(data)
+        blocks = data.reshape(-1, 18)
+        pairs = self._levels.take(blocks[:, 2:]).view(np.int8).reshape(-1, 16, 2)
+        codes = np.concatenate([pairs[..., 0], pairs[..., 1]], axis=1)
+        weights: NDArray[np.float32] = codes * blocks[:, :2].view("<f2").astype(np.float32)
+        return weights
+
+    @cached_property
+    def _levels(self) -> NDArray[np.uint16]:
+        """For each byte of IQ4_NL, its two weights at a scale of 1, as int8."""
+        blocks = np.zeros((256, 18), np.uint8)
+        blocks[:, :2], blocks[:, 2] = np.ones(1, "<f2").view(np.uint8), np.arange(256)
+        return self.tensor.format.dequantise(blocks)[:, ::16].astype(np.int8, order="C").view(np.uint16).ravel()
 
     @cached_property
     def _mapping(self) -> mmap.mmap:
