@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 # Some misses are always pulled, or the hot set would never adapt; and some are not, or the pool's rate would go stale.
 LEAST_PULLED, MOST_PULLED = 0.1, 0.95
-STREAMING_USES = 32  # rows an expert, on average, from which nearly all are used and the pool is of little help
+STREAMING_USES = 16  # rows an expert, on average, from which nearly all are used and the pool is of little help
 ROWS_A_READ = 6  # the pool multiplies an expert by this many rows in about the time that it takes to read it
 
 

@@ -28,7 +28,9 @@ def admit(
     free[busy] = False
     slots = size_class.slots.start + np.flatnonzero(free[size_class.slots.start : size_class.slots.stop])
     keys = hot_set.owner[slots]
+    # No score is negative, so their bits order as they do.
     later = ahead & (keys >= (layer + 1) * hot_set.experts)
-    taken = slots[np.lexsort((hot_set.scores[keys], later, keys != EMPTY))[: len(experts)]]
+    worth = np.where(keys == EMPTY, -1, hot_set.scores[keys].view(np.int32) + later * (1 << 31))
+    taken = slots[np.argpartition(worth, len(experts))[: len(experts)]] if len(experts) < len(slots) else slots
     hot_set.owner[taken] = layer * hot_set.experts + experts[: len(taken)]
     return taken

@@ -39,10 +39,10 @@ def windows(plan, widths, **options):
         yield sequence_window(plan, TOKENS, start, start + width, source=source, target=step % 2, **options)
 
 
-def on_both(kind, plan, work, **options):
+def on_both(kind, plan, work):
     """What `work(backend)` gives on the card, and on the reference."""
     capacity = capacity_for(plan, 128, 64, states=4)
-    with closing(open_cuda(kind, plan, capacity, cached=0.3, **options)) as backend:
+    with closing(open_cuda(kind, plan, capacity, cached=0.3, pcie_frac=0.5)) as backend:
         return work(backend), work(ReferenceBackend(plan, capacity))
 
 
@@ -67,7 +67,7 @@ def test_logits_match_the_reference(kind, plan_of, family):
 
 @pytest.mark.parametrize("family", WITH_MTP)
 def test_chains_of_drafts_match_the_reference(kind, plan_of, family):
-    plan = plan_of(family, experts=3, top_k=3)  # a tie in any row's routing would show in every later draft
+    plan = plan_of(family, experts=3, top_k=3, budget=128)  # a tie in any row's choices would show in every later draft
 
     def work(backend):
         chains = []

@@ -179,7 +179,11 @@ def test_quantised_sliding_and_sparse_attention(on_card, kind, tensors, options)
     index = [ops.Index(Buffer("index", 128), blocks, heads, rope, tensors.norm(64), tensors.norm(64))] if blocks else []
     backends, pages, start = on_card([*index, ops.RopeStore(qkv, heads, rope), attend], 600, 80), range(80)[::-1], 0
     for rows in (1, 2, 37, 100, 5, *((600, 600, 600, 300, 8) if kind == "real" else ())):
-        inputs = {qkv: tensors.random.standard_normal((rows, qkv.width)).astype(np.float16)}
+        # Never half-way between two codes, where float32 and the reference may round apart.
+        codes = tensors.random.integers(-126, 127, (rows, 4, 32)) + tensors.random.uniform(-0.4, 0.4, (rows, 4, 32))
+        codes[..., 0] = 127
+        kv = (codes * tensors.random.uniform(0.01, 0.02, (rows, 4, 1))).reshape(rows, -1)
+        inputs = {qkv: np.hstack([tensors.random.standard_normal((rows, qkv.width - 128)), kv]).astype(np.float16)}
         # Keys of one sign, so that no score is cut to 0, and of few values, so that f16 holds their means exactly.
         inputs |= {op.source: tensors.random.integers(1, 64, (rows, 128)) for op in index}
         window = window_of(([0] * rows, start, pages), outputs=[])

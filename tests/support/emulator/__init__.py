@@ -115,7 +115,8 @@ class EmulatedDevice:
             assert kinds == library.parameter_kinds().decode(), launch.kernel
             assert min(launch.grid3) > 0
             assert max(launch.grid3[1:]) < 1 << 16
-            graph.append((library.launch, (ctypes.c_uint32 * 4)(*launch.grid3, launch.threads), launch.cells()))
+            cells = launch.cells().pack(*launch.arguments)
+            graph.append((library.launch, (ctypes.c_uint32 * 4)(*launch.grid3, launch.threads), cells))
         return graph
 
     def replay(self, graph):

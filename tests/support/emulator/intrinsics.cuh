@@ -82,6 +82,8 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
   return sum;
 }
 
+DEVICE void start_copy(uint4* shared, const uint4* global) { *shared = *global; }
+DEVICE void await_copies() {}
 DEVICE void await_turn() {}
 DEVICE void prefetch(const void*) {}
 DEVICE uint4 load_fresh(const uint4* address) { return *address; }

@@ -8,6 +8,7 @@ from hotset.backends.cuda.sizes import INDEX_ROWS, MAX_SPLITS, SPLIT_ROWS, most_
 from hotset.backends.cuda.storage import Storage
 from hotset.plan import ops
 
+_SHARED_BYTES = 48 << 10  # that a thread block may have on any card
 _SCORERS = 64  # thread blocks that share one row's scores
 
 
@@ -58,9 +59,10 @@ def _attend_runs(op: ops.Attend, at: Storage, shape: Shape, first: int, run_rows
     warps = min(tiles, 4)
     qkv, target, paging = at.row(op.qkv, first), at.row(op.target, first), _paging(heads, at, shape, first)
     reach, block = (op.blocks.width, heads.block) if op.blocks else (heads.window, 0)
+    staged = run_rows > 1 and 2 * heads.kv_bytes // heads.kv <= _SHARED_BYTES
     layout = (qkv, target, partials, heads.queries, heads.query_stride, heads.kv)
     yield Launch(
-        kernel("attend", HEAD=heads.width, QUANTISED=int(heads.quantised), BLOCK=block),
+        kernel("attend", HEAD=heads.width, QUANTISED=int(heads.quantised), BLOCK=block, STAGED=int(staged)),
         (blocks(tiles, warps), splits * heads.kv, runs),
         32 * warps,
         (*layout, *paging, float(op.scale), run_rows, splits, reach, at[op.blocks], at[op.sinks]),

@@ -1,6 +1,7 @@
 """A card through NVIDIA's driver API. Every call that hotset makes to the driver is here."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,18 +14,20 @@ from hotset.backends.cuda.compiler import cubins
 from hotset.backends.cuda.device import CudaError, Mapped, OutOfMemoryError, Stream
 from hotset.backends.cuda.launch import Kernel, Launch
 
+_SUCCESS = cu.CUresult.CUDA_SUCCESS
+_MOST_ARGUMENTS = 64
 EARLY = 90  # the first capability at which a kernel can start beside the one that it follows
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     status, *results = function(*arguments)
+    if status == _SUCCESS:
+        return results[0] if len(results) == 1 else results
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError(
             f"The card ran out of memory ({function.__name__}). Close other programs, or lower --vram or --ctx."
         )
-    if status != cu.CUresult.CUDA_SUCCESS:
-        raise CudaError(f"The card failed ({function.__name__}: {status.name}). Check nvidia-smi, or use --device cpu.")
-    return results[0] if len(results) == 1 else results
+    raise CudaError(f"The card failed ({function.__name__}: {status.name}). Check nvidia-smi, or use --device cpu.")
 
 
 def count_cards() -> int:
@@ -69,6 +72,10 @@ class Driver:
     def __init__(self, card: Card) -> None:
         self._capability = card.capability
         self._functions: dict[Kernel, Any] = {}
+        self._layouts: dict[Kernel, struct.Struct] = {}
+        self._cells = ctypes.create_string_buffer(8 * _MOST_ARGUMENTS)  # the driver copies them at each launch
+        start = ctypes.addressof(self._cells)
+        self._pointers = (ctypes.c_uint64 * _MOST_ARGUMENTS)(*range(start, start + len(self._cells), 8))
         self._allocations: set[int] = set()
         device = _call(cu.cuDeviceGet, card.index)
         context = _call(cu.cuDevicePrimaryCtxRetain, device)
@@ -112,7 +119,9 @@ class Driver:
         _call(cu.cuMemcpyDtoDAsync, target, source, size, self._compute)
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        for kernel, image in cubins({k for k in kernels if k not in self._functions}, self._capability).items():
+        if not (missing := {kernel for kernel in kernels if kernel not in self._functions}):
+            return
+        for kernel, image in cubins(missing, self._capability).items():
             module = self._own(_call(cu.cuModuleLoadData, image), cu.cuModuleUnload)
             self._functions[kernel] = _call(cu.cuModuleGetFunction, module, kernel.name.encode())
             _call(cu.cuFuncLoad, self._functions[kernel])
@@ -121,13 +130,12 @@ class Driver:
 
     def launch(self, launch: Launch, early: bool = False) -> None:
         """An `early` kernel may start before the last one has ended, and waits for it in `await_turn`."""
-        cells = ctypes.create_string_buffer(launch.cells())
-        start, count = ctypes.addressof(cells), len(launch.arguments)
-        pointers = (ctypes.c_uint64 * count)(*range(start, start + 8 * count, 8))
+        cells = self._layouts.get(launch.kernel) or self._layouts.setdefault(launch.kernel, launch.cells())
+        cells.pack_into(self._cells, 0, *launch.arguments)
         config = self._configs[early]
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid3
         config.blockDimX = launch.threads
-        _call(cu.cuLaunchKernelEx, config, self._functions[launch.kernel], ctypes.addressof(pointers), 0)
+        _call(cu.cuLaunchKernelEx, config, self._functions[launch.kernel], ctypes.addressof(self._pointers), 0)
 
     def capture(self, launches: Sequence[Launch]) -> object:
         _call(cu.cuStreamBeginCapture, self._compute, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)

@@ -4,15 +4,16 @@ import struct
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from hotset.weights.codebooks import CODEBOOKS, codebook
 
 SOURCES = Path(__file__).parent / "kernels"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
-    """The function `name` of kernels/`name`.cu, compiled with these macros."""
+    """The function `name` of kernels/`name`.cu, compiled with these macros. `kernel` makes just one of each."""
 
     name: str
     defines: tuple[tuple[str, str | int], ...]
@@ -22,12 +23,12 @@ class Kernel:
         return [f"-D{name}={value}" for name, value in self.defines]
 
 
+@cache
 def kernel(name: str, **defines: str | int) -> Kernel:
     return Kernel(name, tuple(defines.items()))
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, ...]  # one to three sizes
     threads: int
@@ -37,11 +38,9 @@ class Launch:
     def grid3(self) -> tuple[int, ...]:
         return (*self.grid, 1, 1)[:3]
 
-    def cells(self) -> bytes:
+    def cells(self) -> struct.Struct:
         """Eight bytes an argument. Little-endian, so a narrower parameter reads the right value from the start."""
-        return struct.pack(
-            "<" + "".join("f4x" if isinstance(a, float) else "q" for a in self.arguments), *self.arguments
-        )
+        return struct.Struct("<" + "".join("f4x" if isinstance(a, float) else "q" for a in self.arguments))
 
 
 @cache

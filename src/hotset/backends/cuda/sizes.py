@@ -13,7 +13,7 @@ from hotset.plan.window import EDIT
 from hotset.weights.tensor import Tensor
 
 MAX_SPLITS = 64  # of one row's attention
-SPLIT_ROWS = MAX_NARROW * MAX_SPLITS  # rows times splits that the partial results have room for
+SPLIT_ROWS = 2048  # rows times splits that the partial results have room for
 INDEX_ROWS = 64  # whose blocks are scored at a time
 POOL_ROWS = 1024  # the widest window that the pool takes a share of
 

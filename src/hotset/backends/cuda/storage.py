@@ -26,8 +26,12 @@ class Storage:
             base = device.allocate(max(end, 1))
             return [base + start for start in starts]
 
-        self._temporary, self.inputs, self.chain, *buffers = place(sizes.scratch_pieces(plan, self.capacity))
+        temporary, self.inputs, self.chain, *buffers = place(sizes.scratch_pieces(plan, self.capacity))
         self._addresses.update(zip(plan.buffers, buffers, strict=True))
+        self._temporaries = {  # by identity, since hashing an op takes longer than launching it
+            id(op): [temporary + start for start in sizes.offsets(sizes.temporaries(op, self.capacity))[:-1]]
+            for op in plan.all_ops
+        }
 
         # A page holds all layers, one after another, so that it is saved and restored in one copy.
         self.page_bytes = {pool: plan.bytes_of(pool) for pool in Pool}
@@ -75,4 +79,4 @@ class Storage:
 
     def temporaries(self, op: Op) -> list[int]:
         """In the order of `sizes.temporaries`."""
-        return [self._temporary + start for start in sizes.offsets(sizes.temporaries(op, self.capacity))[:-1]]
+        return self._temporaries[id(op)]

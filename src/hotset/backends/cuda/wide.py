@@ -213,7 +213,9 @@ class Feeder:
 
         def compute() -> None:
             stride, counts = self._slots.size_class(op.layer).slot_bytes, offload.uses[op.layer, pooled, 0]
-            ids[~np.isin(ids, pooled, kind="table")], answer[:] = -1, 0
+            kept = np.full(len(self._pooled_table) + 1, -1, np.int32)  # the last is for an id of -1
+            kept[pooled], answer[:] = pooled, 0
+            ids[:] = kept[ids]
             self._meter.lap("python")
             offload.experts.native.run(op.layer, x, ids, weights, 1.0, answer)
             self._pool.observe(stride * float(pool_cost(counts).sum()), self._meter.lap("expert_pool"))

@@ -1,9 +1,10 @@
-// The Attend op, on tensor cores and with no shared memory. Defines: those of kv.cuh and sight.cuh.
+// The Attend op, on tensor cores. Defines: those of kv.cuh and sight.cuh, and STAGED.
 //
 // A run is `run_rows` adjacent rows of one sequence, and just one in a sparse layer. Its (row, query head) items that
 // share a KV head are cut into tiles of 16. A warp takes one tile, over every splits-th stretch of PAGE tokens, so the
 // order of sums depends on positions alone. Grid: (tiles / warps a block, splits * KV heads, runs). With one split the
 // result goes to `target`; otherwise each leaves HEAD sums, its largest score and its weight for merge_splits.
+// If STAGED, a block's warps walk the same pages together, and each page goes through shared memory once for all.
 #include "kv.cuh"
 #include "sight.cuh"
 
@@ -12,6 +13,17 @@ struct Quad {
   KvHead kv;
   int token;
 };
+
+constexpr int KV_WORDS = KV_HEAD_BYTES / 16;
+
+// In shared memory, an odd token's f16 key has each 64 bytes swapped with the next, so that loads meet no bank twice.
+DEVICE int skew(int token) { return STAGED && !QUANTISED && HEAD % 64 == 0 ? token % 2 * 32 : 0; }
+
+DEVICE void stage(uint4* shared, KvHead kv) {
+  for (int i = threadIdx.x; i < KV_WORDS; i += blockDim.x)
+    start_copy(shared + (i ^ (i < KV_CELLS / 8 ? skew(i / (HEAD / 8)) / 8 : 0)),
+               reinterpret_cast<uint4*>(kv.bytes) + i);
+}
 
 KERNEL(128)
 attend(const float* qkv, float* target, float* partials, int queries, int query_stride, int kv_heads,
@@ -24,19 +36,19 @@ attend(const float* qkv, float* target, float* partials, int queries, int query_
   // The last tiles have the most pages, so they start first.
   int tile = (gridDim.x - 1 - blockIdx.x) * (blockDim.x / 32) + warp_id(), first_row = blockIdx.z * run_rows;
   int g = lane_id() / 4, t = lane_id() % 4, start = peek(positions + first_row);
-  Sight sight(start + min(16 * tile + 15, items - 1) / share, reach);
-  int earliest = Sight(start + 16 * tile / share, reach).first / PAGE, last_stretch = sight.last / PAGE;
+  int first_tile = STAGED ? tile - warp_id() : tile, last_tile = STAGED ? first_tile + blockDim.x / 32 - 1 : tile;
+  Sight sight(start + min(16 * last_tile + 15, items - 1) / share, reach);
+  int earliest = Sight(start + 16 * first_tile / share, reach).first / PAGE, last_stretch = sight.last / PAGE;
   int stretch = earliest + (split + splits - earliest % splits) % splits;
-  bool idle = 16 * tile >= items || stretch > last_stretch;
+  bool idle = 16 * first_tile >= items || stretch > last_stretch;
   pages += peek(first_page + first_row);
   blocks += u64(first_row) * reach;
-  auto warm = [&](int which) {
-    if (BLOCK == 0 && splits > 1 && which <= last_stretch)
-      KvHead(store, page_bytes, pages[which], kv_head).prefetch_all();
-  };
-  if (!idle) warm(stretch);
+  auto page = [&](int which) { return KvHead(store, page_bytes, pages[which], kv_head); };
+  if (!STAGED && BLOCK == 0 && !idle) page(stretch).prefetch_all();
   await_turn();
   if (idle) return;
+  __shared__ uint4 staged[2][STAGED ? KV_WORDS : 1];
+  if (STAGED) stage(staged[0], page(stretch));
 
   int row[2], head[2];  // of items g and g + 8
   auto query = [&](int h) {
@@ -57,12 +69,20 @@ attend(const float* qkv, float* target, float* partials, int queries, int query_
 
   scale *= LOG2_E;
   float sums[HEAD / 8][4] = {}, top[2] = {NOTHING, NOTHING}, weight[2] = {};
-  for (; stretch <= last_stretch; stretch += splits) {
-    warm(stretch + splits);
+  for (int turn = 0; stretch <= last_stretch; stretch += splits, turn ^= 1) {
+    bool more = stretch + splits <= last_stretch;
+    if constexpr (STAGED) {
+      await_copies();
+      __syncthreads();  // this page has landed, and every warp is done with the last
+      if (more) stage(staged[turn ^ 1], page(stretch + splits));
+    } else if (BLOCK == 0 && splits > 1 && more) {
+      page(stretch + splits).prefetch_all();
+    }
     auto quad = [&](int index) {
-      if constexpr (BLOCK == 0) return Quad{{store, page_bytes, pages[stretch], kv_head}, 4 * index};
+      if constexpr (STAGED) return Quad{KvHead(reinterpret_cast<u8*>(staged[turn])), 4 * index};
+      if constexpr (BLOCK == 0) return Quad{page(stretch), 4 * index};
       int position = sight.position_of(min(stretch * PAGE + 4 * index, sight.last & ~3), blocks);
-      return Quad{{store, page_bytes, pages[position / PAGE], kv_head}, position % PAGE};
+      return Quad{page(position / PAGE), position % PAGE};
     };
     // Keys are dealt out so that lane t ends up with the scores of tokens 8t to 8t + 7, which are one word of values.
     const Quad keys[2] = {quad(g / 2 * 2), quad(g / 2 * 2 + 1)}, values[2] = {quad(2 * t), quad(2 * t + 1)};
@@ -71,7 +91,7 @@ attend(const float* qkv, float* target, float* partials, int queries, int query_
     for (int j = 0; j < 4; ++j)
 #pragma unroll
       for (int s = 0; s < STEPS; ++s) {
-        uint4 k = keys[j / 2].kv.eight_of_key(keys[j / 2].token + j % 2 * 2 + g % 2, 32 * s + 8 * t);
+        uint4 k = keys[j / 2].kv.eight_of_key(keys[j / 2].token + j % 2 * 2 + g % 2, (32 * s + 8 * t) ^ skew(g));
         mma(scores[j], q[0][s].x, q[1][s].x, q[0][s].y, q[1][s].y, k.x, k.y);
         mma(scores[j], q[0][s].z, q[1][s].z, q[0][s].w, q[1][s].w, k.z, k.w);
       }
@@ -97,6 +117,7 @@ attend(const float* qkv, float* target, float* partials, int queries, int query_
         p[h][j] = pack_halves(low, high);
         weight[h] += low + high;
       }
+      if (fade == 1.0f) continue;  // as it mostly is, far into a sequence
 #pragma unroll
       for (int n = 0; n < HEAD / 8; ++n) sums[n][2 * h] *= fade, sums[n][2 * h + 1] *= fade;
     }

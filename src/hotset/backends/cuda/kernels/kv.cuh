@@ -15,6 +15,7 @@ DEVICE uint2 dequantise_four(u32 codes, float4 scales) {
 struct KvHead {
   u8* bytes;
 
+  DEVICE explicit KvHead(u8* bytes) : bytes(bytes) {}
   DEVICE KvHead(u8* store, u64 page_bytes, int page, int kv_head)
       : bytes(store + page * page_bytes + kv_head * KV_HEAD_BYTES) {}
 
