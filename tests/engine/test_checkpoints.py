@@ -139,6 +139,6 @@ def test_a_resumed_reply_is_that_of_a_cold_run(tmp_path, device, family, kv):
             if device == "cpu":
                 assert ask(warm, prompt) == (resumes, *ask(cold, prompt)[1:])
             else:  # a card's prefill and decode differ in their last bits
-                (start, _, [found]), (_, _, [wanted]) = ask(warm, prompt, 1), ask(cold, prompt, 1)
+                (start, _, [found, *_]), (_, _, [wanted]) = ask(warm, prompt), ask(cold, prompt, 1)
                 assert start == resumes
                 assert [chance for _, chance in found.top] == pytest.approx([c for _, c in wanted.top], abs=0.03)
