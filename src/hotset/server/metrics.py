@@ -135,6 +135,8 @@ def _rounds(tallies: Mapping[str, Tally]) -> Iterator[Metric]:
     uses = each(lambda tally: tally.counters.get("expert_uses"))
     hits = each(lambda tally: tally.counters.get("expert_hits"))
     yield from _counter("expert_uses", "Experts that the layers chose.", "phase", uses)
-    yield from _counter("expert_hits", "Those of them that were on the card.", "phase", hits)
+    yield from _counter("expert_hits", "Those of them found in the nearest cache.", "phase", hits)
+    reading = each(lambda tally: tally.counters.get("disk_seconds"))
+    yield from _counter("disk_seconds", "Time with a read of experts under way.", "phase", reading)
     rates = {phase: ratio(hits[phase], uses[phase]) for phase in tallies}
     yield from _gauge("expert_hit_rate", "Hits over uses since the start.", "phase", rates)
