@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import hotset
 from hotset import LLM, HotsetError
 from hotset.engine.errors import PromptTooLongError
 from support.scripted import Call, open_reference, open_scripted, play, random_ids
+from support.text import TOOLS, write_styled
 from support.tiny import END_OF_TEXT, IM_END, IM_START, write_tiny
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -105,6 +107,17 @@ def test_bad_requests_are_refused(llm, prompt, options, message):
 def test_a_chat_needs_messages(llm, messages):
     with pytest.raises(HotsetError, match="list of messages"):
         llm.chat(messages)
+
+
+def test_a_chat_takes_tools_and_a_schema(tmp_path):
+    with LLM(write_styled(tmp_path / "json.gguf", "json"), device="cpu", ctx=2048) as llm:
+        called = llm.chat(HI, tools=TOOLS, tool_choice={"name": "weather"}, reasoning=False, seed=1)
+        assert (called.finish_reason, called.text, called.tool_calls[0].name) == ("tool_calls", "", "weather")
+        assert set(json.loads(called.tool_calls[0].arguments)) == {"city", "unit"}
+        history = [*HI, called.message, {"role": "tool", "content": "Warm"}]
+        events = list(llm.stream(history, tools=TOOLS, tool_choice="none", schema={"enum": ["yes"]}, reasoning=False))
+    assert "".join(event.text for event in events).strip() == '"yes"'
+    assert events[-1].result.stats["cached_tokens"] == called.stats["prompt_tokens"] + len(called.tokens) - 1
 
 
 def test_only_strings_get_bos_and_only_chats_the_template(tmp_path):

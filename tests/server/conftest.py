@@ -4,7 +4,8 @@ from functools import cache
 import pytest
 
 from support.scripted import babble
-from support.serving import puppet, write_styled
+from support.serving import puppet
+from support.text import write_styled
 
 
 @pytest.fixture(scope="session")

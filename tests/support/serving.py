@@ -22,8 +22,6 @@ from hotset.server.exchange import Service
 from hotset.server.guard import Access
 from hotset.server.process import bind
 from support.scripted import PATIENCE, babble, open_scripted
-from support.text import MODELS, byte_metadata
-from support.tiny import write_tiny
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = PATHS = (
     "/v1/chat/completions",
@@ -117,15 +115,6 @@ def process(model, *flags, program=("-m", "hotset")):
                 yield clients
         finally:
             server.kill()
-
-
-def write_styled(path, style, context=8192):
-    """A tiny model with the template and the tags of one of `support.text.MODELS`."""
-    source, control, added = MODELS[style]
-    metadata = byte_metadata(control, added, source) | {"tokenizer.ggml.bos_token_id": None}
-    metadata["tokenizer.ggml.token_type"] = metadata["tokenizer.ggml.token_type"].tolist()
-    size = len(metadata["tokenizer.ggml.tokens"])
-    return write_tiny(path, metadata=metadata, vocabulary=size, context=context, layers=1, experts=2)
 
 
 class Puppet(Clients):

@@ -13,7 +13,7 @@ from hotset.text.template import ChatTemplate
 from hotset.text.tokenizer import Tokenizer
 from hotset.weights.convert.vocabulary import write_vocabulary
 from hotset.weights.gguf import ModelFile
-from support.tiny import byte_tokens
+from support.tiny import byte_tokens, write_tiny
 
 QUICK = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
@@ -132,6 +132,15 @@ def byte_metadata(control=_IM, added=_QWEN, template=None):
     }
 
 
+def write_styled(path, style, context=8192):
+    """A tiny model with the template and the tags of one of MODELS."""
+    source, control, added = MODELS[style]
+    metadata = byte_metadata(control, added, source) | {"tokenizer.ggml.bos_token_id": None}
+    metadata["tokenizer.ggml.token_type"] = metadata["tokenizer.ggml.token_type"].tolist()
+    size = len(metadata["tokenizer.ggml.tokens"])
+    return write_tiny(path, metadata=metadata, vocabulary=size, context=context, layers=1, experts=2)
+
+
 def converted(folder, size, path):
     """A folder's tokenizer, through a real GGUF file."""
     writer = gguf.GGUFWriter(path, "llama")
@@ -165,6 +174,12 @@ class Scripted:
     def ids(self, reply, end=True):
         ids = self.tokenizer.encode(reply, special=True) if isinstance(reply, str) else reply
         return [*ids, self.tokenizer.eos] if end else ids
+
+    def answer(self, reply, messages=HELLO, **request):
+        """Has the reply remembered. Gives the ids of the prompt and the reply, and the turns that a client adds."""
+        chat, turns = self.prepare(messages, **request), echo(*self.parse(reply, messages=messages, **request))
+        chat.remember(turns[0], self.ids(reply))
+        return chat.prompt + self.ids(reply, end=False), turns
 
     def parse(self, reply, end=True, **request):
         """The reasoning, the text, and each call's name and arguments."""

@@ -206,3 +206,21 @@ def test_a_token_against_the_mask_turns_the_grammar_off():
 def test_bad_requests(request_, message):
     with pytest.raises(HotsetError, match=message):
         JSON.prepare(**request_)
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "closer"),
+    [("xml", "", "</think>"), ("spelled", "", "</think>"), ("harmony", "<|channel|>analysis<|message|>", "<|end|>")],
+)
+def test_a_budget_closes_the_reasoning_and_a_fork_leaves_it_alone(name, opening, closer):
+    model = ALL[name]
+    grammar = model.prepare(reasoning_budget=3, schema={"type": "object"}).grammar
+    for token in model.ids(opening + "ab", end=False):
+        grammar.accept(token)
+    for one in (grammar.fork(), grammar):
+        assert ord("c") in model.allowed(one.mask())
+        one.accept(ord("c"))
+        for token in model.ids(closer, end=False):
+            assert list(model.allowed(one.mask())) == [token]
+            one.accept(token)
+        assert ord("c") not in model.allowed(one.mask())  # the schema has taken over

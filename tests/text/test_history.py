@@ -91,6 +91,8 @@ def test_reasoning_controls_reach_the_template():
     assert ALL["xml"].prompt(reasoning="high").endswith("<think>\n")
     assert ALL["xml"].prompt(reasoning=True, chat_template_kwargs={"enable_thinking": False}).endswith(closed)
     assert Scripted.named("xml", "{{ messages[0].content }}<think>{{ '\n' }}").prompt(reasoning=False) == "Hi" + closed
+    shows = Scripted.named("json", "{{ messages[0].content }} {{ reasoning_effort }}")  # Kolibri thinks at any effort
+    assert [shows.prompt(reasoning=reasoning) for reasoning in ("none", "minimal")] == ["Hi ", "Hi low"]
     for reasoning, effort in ((None, "medium"), (False, "low"), ("xhigh", "high")):
         assert f"Effort: {effort}" in ALL["harmony"].prompt(reasoning=reasoning)
 

@@ -216,3 +216,23 @@ def test_any_reply_is_read_and_its_arguments_are_objects(model, fragments, end):
 @given(st.text("ab <>/\n_{é"))
 def test_plain_text_comes_through_unchanged(text):
     assert JSON.parse(text, tools=TOOLS) == GRANITE.parse(text, tools=TOOLS) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ("run<arg_key>timeout</arg_key><arg_value>3</arg_value>", {"timeout": 3}),
+        (
+            "run\n<arg_key>command</arg_key>\n<arg_value> 3 && </tool_call>\n</arg_value>\n",
+            {"command": " 3 && </tool_call>\n"},
+        ),
+        (
+            "run<arg_key>command</arg_key><arg_value>ls\n<arg_key>quiet</arg_key><arg_value>true</arg_value>",
+            {"command": "ls", "quiet": True},
+        ),
+        ("run\n", {}),
+    ],
+)
+def test_glm_calls(body, arguments):
+    parsed = Scripted.named("glm").parse(f"\n<think>Hm.</think>\nSure.\n<tool_call>{body}</tool_call>", tools=TOOLS)
+    assert parsed == ("Hm.", "Sure.", [("run", json.dumps(arguments))])

@@ -32,13 +32,17 @@ def test_vocabularies(peer, name):
 
 def real(peer, template, like):
     source = (peer / "src" / "models" / "templates" / f"{template}.jinja").read_text()
-    return Scripted(model_file(byte_metadata(*MODELS[like][1:], source)))
+    return Scripted(model_file(byte_metadata(*MODELS[like][1:], source) | {"tokenizer.ggml.bos_token_id": 0}))
 
 
 JSON_CALL = '<tool_call>\n{"name": "run", "arguments": {"timeout": 3, "command": "a < b"}}\n</tool_call>'
 XML_CALL = (
     "<tool_call>\n<function=run>\n<parameter=timeout>\n3\n</parameter>\n"
     "<parameter=command>\na < b\n</parameter>\n</function>\n</tool_call>"
+)
+GLM_CALL = (
+    "<tool_call>run|<arg_key>timeout</arg_key>|<arg_value>3</arg_value>|"
+    "<arg_key>command</arg_key>|<arg_value>a < b</arg_value>|</tool_call>"
 )
 HARMONY_CALL = (
     "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
@@ -54,6 +58,8 @@ HARMONY_CALL = (
         ("ibm-granite-granite-4.0", "json", JSON_CALL),
         ("Qwen3-Coder", "xml", f"Sure.\n\n{XML_CALL}\n{XML_CALL}"),
         ("Qwen3.5-4B", "xml", f"Hm.\n</think>\n\nSure.\n\n{XML_CALL}"),
+        ("GLM-4.6", "glm", "\n<think>Hm.</think>\nSure.\n" + GLM_CALL.replace("|", "\n")),
+        ("GLM-4.7-Flash", "glm", "Hm.</think>Sure." + GLM_CALL.replace("|", "")),
         ("openai-gpt-oss-120b", "harmony", HARMONY_CALL),
         (
             "ibm-granite-granite-3.3-2B-Instruct",
@@ -69,6 +75,21 @@ def test_a_tool_round_trip_keeps_its_prefix(peer, template, kind, reply):
     parsed = model.parse(reply, tools=TOOLS)
     assert json.loads(parsed[2][0][1]) == {"timeout": 3, "command": "a < b"}
     assert model.prompt([*HELLO, *echo(*parsed)], tools=TOOLS).startswith(model.prompt(tools=TOOLS) + reply)
+
+    history, rendered = HELLO, real(peer, template, kind)
+    answer = (
+        "<|channel|>final<|message|>Done"
+        if kind == "harmony"
+        else reply.split("<tool_call>")[0].split("<|")[0] + "Done"
+    )
+    for said, more in ((reply, []), (answer, HELLO), (reply, [])):  # remembered, it outlasts a new user turn too
+        before, turns = model.answer(said, history, tools=TOOLS)
+        history = [*history, *turns, *more]
+        after = model.prepare(history, tools=TOOLS).prompt
+        assert after[: len(before)] == before
+        assert rendered.prompt(history, tools=TOOLS).endswith(
+            model.tokenizer.decode(after[len(before) :], special=True)
+        )
 
 
 def test_an_untidy_history_fits_every_chat_template(peer):

@@ -120,7 +120,7 @@ class Chat:
             messages = list(map(split_think, messages))
         if request.prefill and messages[-1].role == "assistant" and not messages[-1].tool_calls:
             begun = messages.pop()
-        variables = _reasoning_variables(request.reasoning) | read_variables(request.chat_template_kwargs)
+        variables = _variables(request, template.style.kind == "harmony")
         # Qwen's and GLM's names for it. Unless reasoning is kept, each new user turn changes the older ones.
         keep = variables.get("preserve_thinking", True) and not variables.get("clear_thinking")
         variables = {"preserve_thinking": keep, "clear_thinking": not keep} | variables
@@ -177,14 +177,15 @@ class Chat:
         return Compiler(self._template.tokenizer, self._template.style)
 
 
-def _reasoning_variables(reasoning: bool | str | None) -> dict[str, Any]:
-    if reasoning is None:
-        return {}
-    if not isinstance(reasoning, bool) and not (isinstance(reasoning, str) and reasoning in _EFFORTS):
+def _variables(request: ChatRequest, harmony: bool) -> dict[str, Any]:
+    """The template's. Harmony cannot turn reasoning off, and to other templates any effort turns it on."""
+    reasoning, given = request.reasoning, read_variables(request.chat_template_kwargs)
+    if not isinstance(reasoning, bool | None) and not (isinstance(reasoning, str) and reasoning in _EFFORTS):
         raise HotsetError(f"The reasoning effort is {reasoning!r:.40}. Use one of {', '.join(_EFFORTS)}.")
-    on = reasoning not in (False, "none")
-    effort = {} if reasoning is True else {"reasoning_effort": _EFFORTS[reasoning or "none"]}
-    return {"enable_thinking": on, "thinking": on, **effort}
+    if reasoning in (False, "none") or given.get("enable_thinking") is False:
+        return {"enable_thinking": False, "thinking": False} | ({"reasoning_effort": "low"} if harmony else {}) | given
+    effort = {"reasoning_effort": _EFFORTS[reasoning]} if isinstance(reasoning, str) else {}
+    return ({"enable_thinking": True, "thinking": True} if reasoning else {}) | effort | given
 
 
 def _tagged_ending(text: str, reasoning: str, answer: str, thinks: bool, may_think: bool) -> tuple[str, Opening]:

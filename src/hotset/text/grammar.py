@@ -95,8 +95,11 @@ class Compiler:
             raise HotsetError("This model has no end token, so its replies cannot be held to a format or to tools.")
         self.tokenizer, self.style = tokenizer, style
         self.spell = _Vocabulary(tokenizer)
-        wrapper = llguidance.TokenizerWrapper(self.spell)
-        self._table = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
+        try:
+            wrapper = llguidance.TokenizerWrapper(self.spell)
+            self._table = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
+        except ValueError as error:
+            raise HotsetError(f"This model's vocabulary cannot be held to a format or to tools: {error}") from error
         self._compile = lru_cache(maxsize=16)(self._new_matcher)
 
     def matcher(self, demand: Demand) -> llguidance.LLMatcher:
