@@ -11,6 +11,9 @@ from hotset.engine.options import Option, Settings, checked, flag_name
 
 Command = Callable[..., None]
 
+# For a command with one request at a time, since each further one holds memory for its state.
+ALONE: dict[str, Any] = {"parallel": 1}
+
 ModelFlag = Annotated[
     str | None,
     typer.Option(

@@ -74,6 +74,7 @@ def _choose_card(name: str, model: Model, config: Config, isa: str, available: i
         ctx=config.ctx,
         vram=config.vram,
         expert_cache=config.expert_cache,
+        deterministic=config.deterministic,
         parallel=min(config.parallel, NARROW_ROWS),
     )
     device = Device(isa, plan_for_card(name, model.plan, layout, config, available), card)
@@ -99,6 +100,5 @@ def open_backend(plan: Plan, device: Device, config: Config) -> Backend:
         placement,
         device.isa,
         pcie_frac=config.pcie_frac,
-        deterministic=config.deterministic,
         transport=config.transport,
     )
