@@ -151,7 +151,7 @@ def test_a_thousand_rough_requests_leave_nothing_behind(styled):
         return outcomes, until(settled), psutil.Process(server.process.pid).memory_info().rss
 
     with process(styled("json"), "--ctx", "512", "--pool-workers", "0") as server:
-        before = run(range(1000, 1300))[2]
+        before = run(range(1000, 1600))[2]  # until the caches and the allocator have warmed up
         outcomes, metrics, after = run(range(1000))
         assert outcomes == {("whole", 200): 700, ("dropped", None): 200, ("malformed", 400): 100}
         assert (metrics["hotset_kv_pages in_use"], metrics["hotset_requests_total cancelled"] > 100) == (0, True)

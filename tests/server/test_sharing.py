@@ -1,11 +1,14 @@
 """Requests that overlap, wait and leave."""
 
+import gc
 import json
 from contextlib import ExitStack, closing
 
 import pytest
 
+from hotset.engine.request import Request
 from hotset.server import exchange
+from hotset.text.chat import ChatRequest
 from support.scripted import continuation, random_ids
 from support.serving import CHAT, COMPLETIONS, MESSAGES, PATHS, RESPONSES, asking, until
 
@@ -62,6 +65,15 @@ def test_11_a_slow_prefill_and_the_queue_behind_it_send_real_events(own, monkeyp
     assert (*last[:2], last[2]["type"], last[3]["type"]) == ("[DONE]", "[DONE]", "message_stop", "response.incomplete")
 
 
+def test_tokens_that_came_between_two_writes_do_not_wait_for_the_next_round(own, monkeypatch):
+    monkeypatch.setattr(exchange, "PING_SECONDS", 1000)
+    server = own()
+    server.backend.hold()
+    with server.stream(COMPLETIONS, {"prompt": [1]}) as events:
+        server.backend.step(3)
+        assert "".join(next(events)["choices"][0]["text"] for _ in range(3)).encode() == bytes(continuation([1], 3))
+
+
 def test_the_queue_is_bounded(own):
     server = own(parallel=1, max_queue=1)
     server.backend.hold()
@@ -103,6 +115,27 @@ def test_a_long_prefill_does_not_stall_a_short_request(own):
         server.backend.step(7)
         assert answer(short)["usage"]["completion_tokens"] == 5
         assert sum(map(len, server.backend.windows)) < 2000
+
+
+def test_a_request_is_freed_as_it_ends_without_the_collector(own):
+    def alive():
+        return [one for one in gc.get_objects() if type(one) in (exchange.Exchange, Request, ChatRequest)]
+
+    server = own()
+    gc.collect()
+    before = len(alive())
+    gc.disable()
+    try:
+        for path in PATHS:
+            server.post(path, asking(path, max_tokens=2))
+            assert server.http.post(path, json=asking(path, "a" * 9000)).status_code == 400
+            with server.stream(path, asking(path)) as events:
+                next(events)
+        until(lambda: not (opened(server) or server.service.open))
+        server.post(COMPLETIONS, {"prompt": [1], "max_tokens": 1})
+        assert len(alive()) <= before + 2  # the last may still be in hand
+    finally:
+        gc.enable()
 
 
 def test_metrics_leave_out_what_the_mode_does_not_collect(own):

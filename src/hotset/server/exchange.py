@@ -1,6 +1,8 @@
 """One request, from its body to its last byte, whatever the API."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -20,6 +22,8 @@ from hotset.server.metrics import Metrics
 from hotset.server.wire import Json, frame, json_response
 
 PING_SECONDS = 5.0  # of silence in a stream
+# Between two writes of a stream. Waking this thread and the client costs the pool 0.7 ms where it has every core.
+GAP_SECONDS = 0.05
 START_SECONDS = 0.2  # that a stream's first event waits for the count of cached tokens
 
 _STREAM_HEADERS = [
@@ -69,7 +73,8 @@ class Exchange:
         self._service, self._kind, self._request = service, kind, request
         self._loop = asyncio.get_running_loop()
         self._running: list[engine.Request] = []
-        self._events: list[tuple[int, Event]] = []
+        self._events: deque[tuple[int, Event]] = deque()  # the engine's thread appends
+        self._quiet_until = 0.0  # that thread's own
         self._wake = asyncio.Event()
         self._interruption: Exception | None = None
         self._reply: Reply | None = None
@@ -87,6 +92,8 @@ class Exchange:
             pass
         except Exception as error:
             await self._fail(as_api_error(error))
+        finally:  # these point back here, and the collector may not come for hundreds of long prompts
+            self._running, self._interruption = [], None
 
     def interrupt(self, cause: Exception) -> None:
         self._interruption = self._interruption or cause
@@ -127,14 +134,18 @@ class Exchange:
         return job
 
     def _post(self, choice: int, event: Event) -> None:
-        """On the engine's thread."""
+        """On the engine's thread, just as a window starts: the best time for this loop to take the GIL."""
+        self._events.append((choice, event))
+        if not event.last:
+            if not (self._stream and (event.parts or event.progress)) or (now := time.monotonic()) < self._quiet_until:
+                return
+            self._quiet_until = now + GAP_SECONDS if event.parts else 0.0
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._take, choice, event)
+            self._loop.call_soon_threadsafe(self._notice, event)
 
-    def _take(self, choice: int, event: Event) -> None:
+    def _notice(self, event: Event) -> None:
         if event.result is not None:  # even if the client has left
             self._service.metrics.record(self._request.scope["path"], event.result)
-        self._events.append((choice, event))
         self._wake.set()
 
     async def _wait(self, deadline: float) -> None:
@@ -149,18 +160,19 @@ class Exchange:
     async def _answer(self, reply: Reply) -> None:
         await self._begin()
         await self._wait(self._loop.time() + START_SECONDS)
-        known = (event.progress for choice, event in self._events if event.progress and not choice)
+        known = (event.progress for choice, event in self._events.copy() if event.progress and not choice)
         await self._write(reply.start(next(known, Progress(0, self._running[0].prompt_length, 0))))
         results: dict[int, Result] = {}
-        due = self._loop.time() + PING_SECONDS
+        due = look = self._loop.time() + PING_SECONDS
         while len(results) < len(self._running):
-            await self._wait(due)
-            events, self._events = self._events, []
-            if await self._write(_frames(reply, events, results)):
-                due = self._loop.time() + PING_SECONDS
-            elif self._loop.time() >= due:
-                await self._write(reply.ping())
-                due = self._loop.time() + PING_SECONDS
+            await self._wait(look)
+            events = [self._events.popleft() for _ in range(len(self._events))]
+            wrote, now = await self._write(_frames(reply, events, results)), self._loop.time()
+            if wrote or now >= due:
+                due = now + PING_SECONDS
+                if not wrote:
+                    await self._write(reply.ping())
+            look = now + 3 * GAP_SECONDS if wrote else due  # what came in the gap must not wait for a slow round
             for _, event in events:
                 if event.error is not None:
                     raise event.error

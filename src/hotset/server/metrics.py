@@ -113,6 +113,7 @@ def _requests(now: Counters) -> Iterator[Metric]:
     yield from _counter("cached_tokens", "Those of them that were cached.", "", {"": now.cached_tokens})
     yield from _counter("generated_tokens", "Tokens of finished replies.", "", {"": now.generated_tokens})
     yield from _gauge("kv_pages", "Pages of the KV pool, and those saved in RAM.", "state", pages)
+    yield from _gauge("checkpoints", "Of recurrent state and sliding windows.", "", {"": now.checkpoints or None})
     yield from _counter("kv_page_moves", "Pages moved between the pool and RAM.", "direction", moves)
 
 

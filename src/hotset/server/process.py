@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
@@ -22,7 +23,6 @@ from hotset.server.guard import Access
 log = logging.getLogger(__name__)
 
 FAILED_SECONDS = 3.0  # for which /health reports a failure before the process ends
-TICK_SECONDS = 0.1
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -44,9 +44,23 @@ def _cannot_listen(host: str, port: int, error: Exception) -> HotsetError:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._ticked = asyncio.Event()
+
+    async def on_tick(self, counter: int) -> bool:
+        self._ticked.set()
+        return await super().on_tick(counter)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Looks ten times a second, when uvicorn wakes the loop anyway."""
+        while not condition():
+            self._ticked.clear()
+            await self._ticked.wait()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """`_supervise` takes them."""
+        """`_run` takes them."""
         yield
 
 
@@ -68,14 +82,14 @@ def serve(llm: LLM, listener: socket.socket, access: Access, drain_seconds: floa
         # When a round ends the engine needs the GIL back soon, and a full collection would hold it for many rounds.
         sys.setswitchinterval(2e-4)
         gc.freeze()
-        signals = asyncio.run(_supervise(_Server(config), service, listener, drain_seconds))
+        signals = asyncio.run(_run(_Server(config), service, listener, drain_seconds))
     if llm.engine.failure is not None:
         raise EngineStoppedError(f"The engine failed, so the server has stopped: {llm.engine.failure}")
     if signal.SIGINT in signals:
         raise KeyboardInterrupt
 
 
-async def _supervise(server: _Server, service: Service, listener: socket.socket, drain_seconds: float) -> list[int]:
+async def _run(server: _Server, service: Service, listener: socket.socket, drain_seconds: float) -> list[int]:
     loop = asyncio.get_running_loop()
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -86,23 +100,19 @@ async def _supervise(server: _Server, service: Service, listener: socket.socket,
     except OSError as error:  # another server bound it too, and loaded sooner
         raise _cannot_listen(host, port, error) from error
     log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    serving = loop.create_task(server.serve([listener]))
-    await _until(lambda: signals or serving.done() or service.state != "ok")
+    await asyncio.gather(server.serve([listener]), _stop(server, service, signals, drain_seconds))
+    return signals
 
+
+async def _stop(server: _Server, service: Service, signals: list[int], drain_seconds: float) -> None:
+    await server.until(lambda: signals or service.state != "ok")
     service.draining = True
     if signals == [signal.SIGTERM]:
         log.info("Draining: %d requests are open.", len(service.open))
-        deadline = loop.time() + drain_seconds
-        await _until(lambda: not service.open or len(signals) > 1 or loop.time() > deadline)
+        deadline = time.monotonic() + drain_seconds
+        await server.until(lambda: not service.open or len(signals) > 1 or time.monotonic() > deadline)
     elif not signals:
         await asyncio.sleep(FAILED_SECONDS)
     for exchange in service.open:
         exchange.interrupt(ApiError(503, "The server was shut down before the reply was complete."))
     server.should_exit = True
-    await serving
-    return signals
-
-
-async def _until(condition: Callable[[], object]) -> None:
-    while not condition():  # noqa: ASYNC110  at the pace at which uvicorn wakes the loop anyway
-        await asyncio.sleep(TICK_SECONDS)
