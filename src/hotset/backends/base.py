@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hotset.experts.trace import TraceWriter
 from hotset.plan.ops import PAGE_TOKENS, Buffer, Plan, Pool
 from hotset.plan.window import Window
 
@@ -48,9 +49,11 @@ class Outcome:
     """One window's tokens, and what they cost. A term or counter that does not apply is absent.
 
     seconds, each timed by itself and together the whole call:
-        gpu_wait, expert_pool, cpu_dense, sampling, commit (cache upkeep), python
+        gpu_wait, disk_wait, expert_pool, cpu_dense, sampling, commit (cache upkeep), python
     counters:
-        expert_uses, expert_hits   distinct experts that the layers chose, and those found on the card
+        expert_uses, expert_hits   distinct experts that the layers chose, and those found in the nearest cache
+        ram_uses, ram_hits         experts asked of the disk tier, and those found in its slots
+        disk_bytes, disk_seconds   what it read, and for how long a read was under way
         pool_bytes                 expert weights read by the pool during `expert_pool`
         link_bytes, link_seconds   expert weights sent to the card, and how long the link was busy with them
     """
@@ -72,6 +75,7 @@ class Backend(ABC):
     """Runs one plan. One thread, the engine's own, builds it, runs it and closes it."""
 
     capacity: Capacity
+    trace: TraceWriter | None = None  # is given each pass over the plan, while its buffers still hold it
 
     @abstractmethod
     def run(self, window: Window) -> Outcome: ...
@@ -137,6 +141,10 @@ class Backend(ABC):
         outcome = self.run(window)
         outcome.seconds["python"] = outcome.seconds.get("python", 0.0) + spent
         return outcome
+
+    def record_routing(self, rows: int) -> None:
+        if self.trace:
+            self.trace.record(self.read, rows)
 
     def claim_thread(self) -> None:  # noqa: B027
         """Pin the calling thread to the host's core. Call it last: threads started later inherit that one CPU."""

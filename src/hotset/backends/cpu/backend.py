@@ -11,6 +11,7 @@ from hotset import _native
 from hotset.backends.base import Backend, Capacity, Drafts, Outcome
 from hotset.backends.cpu.isa import choose_isa
 from hotset.backends.cpu.program import Program, buffer_shape
+from hotset.experts.saved import SavedHotSet
 from hotset.host.errors import HotsetError
 from hotset.host.placement import Placement
 from hotset.plan.ops import Buffer, Plan, Pool, Project
@@ -44,13 +45,26 @@ def _arguments(window: Window, *, draft: bool) -> tuple[Any, ...]:
 
 
 class CpuBackend(Backend):
-    def __init__(self, plan: Plan, capacity: Capacity, placement: Placement, isa: str | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        capacity: Capacity,
+        placement: Placement,
+        isa: str | None = None,
+        *,
+        expert_ram: int | None = None,
+        saved: SavedHotSet | None = None,
+    ) -> None:
+        """With `expert_ram`, experts are read from disk as they are needed, and `saved` says which to start with."""
+        self._saved = saved
         self.capacity = capacity
         self.isa = choose_isa(isa)
         self._sample, self._draft_sample = plan.sample, plan.draft_sample
         self._pool = _native.Pool(placement.host, placement.workers, placement.spare)
         try:
-            self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa)
+            self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa, expert_ram)
+            if self._loaded.disk and saved and (chances := saved.load()) is not None:
+                self._loaded.disk.warm(chances)
         except BaseException:
             self._pool.close()
             raise
@@ -61,16 +75,22 @@ class CpuBackend(Backend):
         called = perf_counter()
         experts, dense, sampling, pool_bytes = self._call(arguments)
         returned = perf_counter()
+        self.record_routing(len(window))
         tokens = self.read(self._sample.tokens, len(window.outputs))[:, 0] if self._sample else np.empty(0, np.int32)
         seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
         seconds["python"] = called - start + perf_counter() - returned
-        return Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
+        outcome = Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
+        if disk := self._program.disk:
+            disk.settle(outcome, len(window))
+        return outcome
 
     def draft_once(self, window: Window) -> Drafts:
         sample, outputs = self._draft_sample, len(window.outputs)
         if sample is None or sample.chances is None:
             return super().draft_once(window)
         self._call(_arguments(window, draft=True))
+        if disk := self._program.disk:
+            disk.carry_over()
         return Drafts(self.read(sample.tokens, outputs), self.read(sample.chances, outputs))
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
@@ -96,6 +116,8 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self._pool.close()
+        if self._loaded and self._loaded.disk and self._saved:
+            self._saved.save(self._loaded.disk.hot_set.chances())
         self._loaded = None
 
     def _call(self, arguments: tuple[Any, ...]) -> tuple[float, float, float, int]:
