@@ -224,3 +224,18 @@ def test_a_budget_closes_the_reasoning_and_a_fork_leaves_it_alone(name, opening,
             assert list(model.allowed(one.mask())) == [token]
             one.accept(token)
         assert ord("c") not in model.allowed(one.mask())  # the schema has taken over
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_fork_goes_on_alike_and_leaves_no_trace(name):
+    model = ALL[name]
+    plain, forked = (model.prepare(tools=TOOLS, tool_choice="required").grammar for _ in range(2))
+    for token in walk(model, model.prepare(tools=TOOLS, tool_choice="required").grammar, 0):
+        fork = forked.fork()
+        for grammar in (fork, plain):
+            grammar.accept(token)
+        np.testing.assert_array_equal(fork.mask(), plain.mask())
+        fork.accept(token)  # a draft that will be rejected
+        forked.accept(token)
+        np.testing.assert_array_equal(forked.mask(), plain.mask())
+    assert forked.error is None
