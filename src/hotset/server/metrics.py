@@ -113,6 +113,7 @@ def _requests(now: Counters) -> Iterator[Metric]:
     yield from _counter("cached_tokens", "Those of them that were cached.", "", {"": now.cached_tokens})
     yield from _counter("generated_tokens", "Tokens of finished replies.", "", {"": now.generated_tokens})
     yield from _gauge("kv_pages", "Pages of the KV pool, and those saved in RAM.", "state", pages)
+    yield from _gauge("checkpoints", "Of recurrent state and sliding windows.", "", {"": now.checkpoints or None})
     yield from _counter("kv_page_moves", "Pages moved between the pool and RAM.", "direction", moves)
 
 
@@ -135,6 +136,8 @@ def _rounds(tallies: Mapping[str, Tally]) -> Iterator[Metric]:
     uses = each(lambda tally: tally.counters.get("expert_uses"))
     hits = each(lambda tally: tally.counters.get("expert_hits"))
     yield from _counter("expert_uses", "Experts that the layers chose.", "phase", uses)
-    yield from _counter("expert_hits", "Those of them that were on the card.", "phase", hits)
+    yield from _counter("expert_hits", "Those of them found in the nearest cache.", "phase", hits)
+    reading = each(lambda tally: tally.counters.get("disk_seconds"))
+    yield from _counter("disk_seconds", "Time with a read of experts under way.", "phase", reading)
     rates = {phase: ratio(hits[phase], uses[phase]) for phase in tallies}
     yield from _gauge("expert_hit_rate", "Hits over uses since the start.", "phase", rates)
