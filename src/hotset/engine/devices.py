@@ -40,7 +40,13 @@ def plan_model(name: str, file: ModelFile, config: Config) -> Model:
     mtp: ModelFile | bool = config.spec in ("auto", "mtp") and config.spec_window > 1
     if mtp and config.mtp:
         mtp = ModelFile.open(config.mtp)
-    model = load_model(file, kv=config.kv, mtp=mtp)
+    try:
+        model = load_model(file, kv=config.kv, mtp=mtp)
+    except HotsetError as error:
+        if mtp is not True or config.spec != "auto":
+            raise
+        model = load_model(file, kv=config.kv)  # which raises again, unless the layer alone is at fault
+        log.warning("Leaving out the MTP layer. %s", error)
     if config.spec == "mtp" and not (model.has_mtp or config.mtp):
         raise HotsetError(f"--spec mtp: {name} has no MTP layer. Give its file with --mtp, or use --spec auto.")
     return model
@@ -98,7 +104,7 @@ def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
     placement = place_threads(config.pool_workers, config.pool_affinity)
     for warning in placement.warnings:
         log.warning("%s", warning)
-    expert_ram, saved = device.memory.expert_ram, SavedHotSet(plan)
+    expert_ram, saved = device.memory.expert_ram, SavedHotSet(plan) if config.warm_start == "auto" else None
     if expert_ram is not None:
         log.info("%s", describe_tier(plan, config, expert_ram))
     if device.card is None or device.memory.card is None:
@@ -116,4 +122,6 @@ def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
         device.isa,
         pcie_frac=config.pcie_frac,
         transport=config.transport,
+        expert_ram=expert_ram,
+        saved=saved,
     )
