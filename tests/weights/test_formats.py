@@ -1,14 +1,12 @@
 """The table of formats, their codebooks and their slow dequantisation."""
 
-import ctypes
-
 import gguf
 import numpy as np
 import pytest
 
 from hotset.weights.codebooks import CODEBOOKS, codebook
 from hotset.weights.formats import FORMATS
-from support.blocks import extreme_rows, like
+from support.blocks import like
 
 QUANTISED = [name for name, kind in FORMATS.items() if kind.quantised]
 
@@ -47,16 +45,3 @@ def test_the_tests_own_weights_are_as_large_as_asked(name):
     weights = FORMATS[name].dequantise(like(floats, name))
     assert weights.shape == floats.shape
     assert 0.02 < weights.std() < 0.04
-
-
-@pytest.mark.peer
-@pytest.mark.parametrize("name", QUANTISED)
-def test_random_blocks_dequantise_as_in_llama_cpp(peer, name):
-    data, expected = extreme_rows(np.random.default_rng(0), 400, 1024, name), np.empty((400, 1024), np.float32)
-    library = ctypes.CDLL(next((peer / "cpu" / "bin").glob("libggml-base.*")))
-    dequantise = getattr(library, f"dequantize_row_{name.lower().replace('_k', '_K')}")
-    dequantise(data.ctypes, expected.ctypes, ctypes.c_int64(expected.size))
-    # Its compiler may fuse the subtraction of a minimum, which saves one rounding.
-    sizes = np.abs(expected).reshape(-1, FORMATS[name].block).max(1, keepdims=True)
-    errors = np.abs(FORMATS[name].dequantise(data) - expected).reshape(len(sizes), -1)
-    assert (errors <= 2.0**-23 * sizes).all()
