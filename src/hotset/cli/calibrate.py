@@ -52,6 +52,6 @@ def calibrate(
     rows = [("skipped", f"{flag_name(setting)}: {reason}") for setting, reason in found.skipped.items()]
     if found.untried:
         rows.append(("out of time", f"{', '.join(found.untried)}; try --budget {found.seconds_needed:.0f}"))
-    rows.append(("result", as_flags(found.settings) or "nothing beat the defaults"))
+    rows.append(("result", as_flags(found.settings) or ("nothing beat the defaults" if path else "none")))
     rows.append(("saved", str(path) if path else "nothing; any earlier result stands"))
     print_report(columns(tests) if found.tests else "", table(rows), warnings=found.warnings)

@@ -155,4 +155,6 @@ class Search:
         return max(self._durations[1:] or self._durations)
 
     def _runs_left(self, share: float) -> int:
-        return int((share * self._budget - (self._clock() - self._began)) / self._cost)
+        """Within a share of what the first run left of the budget."""
+        first = self._durations[0]
+        return int((first + share * (self._budget - first) - (self._clock() - self._began)) / self._cost)

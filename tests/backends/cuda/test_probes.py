@@ -17,12 +17,13 @@ from hotset.cli import invoke
 from hotset.plan.window import Window, greedy_draws
 from support import emulator
 from support.cards import feed, open_cuda, open_device, real_card
+from support.tiny import write_tiny
 
 STAGES = {"other ops", "projections", "attention", "routing", "experts", "sum", "head"}
 
 
 @pytest.fixture(autouse=True)
-def few_repeats(monkeypatch):
+def small_probes(monkeypatch):
     monkeypatch.setattr("hotset.backends.cuda.probes._REPEATS", 2)
     monkeypatch.setattr(Link, "PIECE", 4 << 20)
 
@@ -44,6 +45,14 @@ def test_the_floor_has_no_misses_and_leaves_the_hot_set_as_it_was(kind, case, ca
     assert floor.graph > 0
     assert again["expert_hits"] == counters["expert_hits"]
     np.testing.assert_array_equal(after, before)
+
+
+def test_the_floor_covers_quantised_layers_of_different_sizes(kind, make_case):
+    case = make_case(formats=lambda name: "Q6_K" if "blk.1.ffn_down" in name else "Q4_K", width=256, experts=8, top_k=2)
+    assert len({op.experts[0].nbytes for op in case.plan.expert_layers}) == 2
+    with closing(open_cuda(kind, case.plan, case.capacity, cached=0.4)) as backend:
+        assert backend.probe().floor(window(case, 1)).misses == 0
+        assert np.isfinite(backend.read(case.plan.sample.logits, 1)).all()
 
 
 @pytest.mark.parametrize("transport", ["doorbell", "plain"])
@@ -113,6 +122,19 @@ def test_bench_puts_the_card_and_the_link_in_its_report_and_its_trace(card_in_us
         show(report)
         printed = capsys.readouterr().out
         assert all(text in printed for text in (card_in_use.name, "GPU floor, ms", "both together", "gate/up"))
+
+
+def test_with_drafting_on_each_width_has_a_floor_and_the_chain_is_traced(card_in_use, tmp_path, capsys, monkeypatch):
+    for module in ("mtp", "speculator"):  # whatever drafts cost
+        monkeypatch.setattr(f"hotset.engine.drafting.{module}.choose_lengths", lambda rows, *_, **__: [*map(len, rows)])
+    path = write_tiny(tmp_path / "m.gguf", "qwen35moe", mtp=True, hidden=128, width=128, heads=2, kv_heads=1)
+    flags = ["--device", "cuda", "--expert-cache", "1M", "--pool-workers", 0, "--spec", "mtp", "--spec-window", 2]
+    sizes = ["--prompt-tokens", 1, "--tokens", 4, "--runs", 1, "--logit-bias", "97=100"]
+    assert invoke([*map(str, ["bench", "-m", path, *flags, *sizes, "--json", "--trace", tmp_path / "t"])]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert {floor["rows"]: floor["misses"] for floor in report["gpu_floor"]}[2] == 0
+    assert "recurrence" in report["gpu_floor"][0]["stages_ms"]
+    assert "drafts" in {event["name"] for event in json.loads((tmp_path / "t").read_text())["traceEvents"]}
 
 
 def test_doctor_describes_the_card_and_its_link(card_in_use, capsys):
