@@ -1,0 +1,95 @@
+"""Print what each model needs in memory, for the table in docs/models.md. Needs no card and no weights.
+
+Each is a file of the released shape whose weights are a hole, put through hotset's own memory plan.
+"""
+
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from hotset.backends.cuda.cards import Card
+from hotset.backends.cuda.layout import CardLayout, plan_card
+from hotset.engine.config import Config
+from hotset.host.errors import HotsetError
+from hotset.models import Model, load_model
+from hotset.weights.gguf import ModelFile
+from report import print_table
+from walk_model import FLASH_NEXT, flash_next_format
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+from support.tiny import QWEN3_30B, write_hollow
+
+GIB = 1 << 30
+CONTEXT = 32_768
+CARD = Card(0, "a card", 89, free=80 * GIB - GIB // 2, total=80 * GIB, processors=60)
+
+
+def q4_k(name: str) -> str:
+    return "Q6_K" if name == "output.weight" else "Q4_K"
+
+
+def mxfp4(name: str) -> str:
+    return "MXFP4" if "_exps" in name else "Q8_0"
+
+
+def iq3_xxs(name: str) -> str:
+    match name.removesuffix(".weight").split(".", 2):
+        case ["blk", layer, own]:
+            return flash_next_format(int(layer), own)
+        case ["token_embd" | "output"]:
+            return "Q5_0"
+    return flash_next_format(0, name.removesuffix(".weight"))
+
+
+def shape(*sizes: int, **more: int) -> dict[str, int]:
+    names = ("layers", "hidden", "heads", "kv_heads", "head", "experts", "top_k", "width", "vocabulary")
+    return dict(zip(names, sizes, strict=True)) | {"context": CONTEXT} | more
+
+
+QWEN35 = {"period": 4, "rotated": 64, "delta_keys": 16, "delta_values": 32, "delta_head": 128}
+MODELS = {
+    "Granite 3.1 1B-A400M": ("granitemoe", q4_k, shape(24, 1024, 16, 8, 64, 32, 8, 512, 49_155)),
+    "gpt-oss-20b": ("gpt-oss", mxfp4, shape(24, 2880, 64, 8, 64, 32, 4, 2880, 201_088, window=128)),
+    "Qwen3-30B-A3B": ("qwen3moe", q4_k, QWEN3_30B),
+    "Qwen3.5/3.6-35B-A3B": ("qwen35moe", q4_k, shape(40, 2048, 16, 2, 256, 256, 8, 512, 248_320, **QWEN35)),
+    "Mixtral 8x7B": ("mixtral", q4_k, shape(32, 4096, 32, 8, 128, 8, 2, 14_336, 32_000)),
+    "Kolibri 1": ("kolibri1", q4_k, shape(50, 2560, 48, 4, 128, 384, 6, 512, 128_000, period=5, window=513)),
+    "Qwen3.8-Flash-Next": ("qwen4exp", iq3_xxs, asdict(FLASH_NEXT) | {"ngram_rows": 20_000_003}),
+    "gpt-oss-120b": ("gpt-oss", mxfp4, shape(36, 2880, 64, 8, 64, 128, 4, 2880, 201_088, window=128)),
+    "GLM-4.5-Air": ("glm4moe", q4_k, shape(46, 4096, 96, 8, 128, 128, 8, 1408, 151_552, rotated=64)),
+}
+
+
+def layout(model: Model, vram: float) -> CardLayout | None:
+    limits = {"ctx": CONTEXT, "vram": int(vram * GIB), "parallel": Config().parallel}
+    try:
+        return plan_card(model.plan, CARD, model_context=model.context, **limits)
+    except HotsetError:
+        return None
+
+
+def describe(file: ModelFile) -> list[str]:
+    model = load_model(file)
+    least, tight = next((half / 2, found) for half in range(1, 160) if (found := layout(model, half / 2)))
+    at_12 = layout(model, 12)
+    return [
+        f"{file.size / GIB:.1f}",
+        f"{least:g}",
+        f"{tight.host_bytes / GIB:.1f}",
+        f"{min(at_12.cache_bytes / model.plan.expert_bytes, 1):.0%}" if at_12 else "-",
+        f"{CONTEXT // 32 * model.plan.page_bytes / GIB:.1f}",
+    ]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [
+            [name, *describe(ModelFile.open(write_hollow(Path(folder, "m.gguf"), family, formats=formats, **sizes)))]
+            for name, (family, formats, sizes) in MODELS.items()
+        ]
+    print_table(["model", "file", "least VRAM", "RAM", "experts on a 12 GiB card", "KV"], rows)
+
+
+if __name__ == "__main__":
+    main()
