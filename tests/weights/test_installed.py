@@ -16,6 +16,8 @@ from hotset.weights import installed
 from hotset.weights.gguf import ModelFile
 from hotset.weights.locate import locate
 from support.checkpoints import write_plain_checkpoint
+from support.logits import file_logits
+from support.shapes import Shape, settings
 from support.tiny import write_tiny
 
 SMALL = {"layers": 1, "hidden": 64, "head": 16, "width": 32, "experts": 4}
@@ -132,6 +134,42 @@ def test_an_empty_machine(capsys):
 def test_bundled_towers_are_left_unread(home):
     extra = {name: np.ones((4, 32), np.float32) for name in ("v.blk.0.attn_q.weight", "mm.0.weight", "mtp.fc.weight")}
     assert load_model(ModelFile.open(tiny(home / "m.gguf", edit=lambda tensors: tensors.update(extra)))).plan.sample
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen35moe"])
+def test_ollamas_own_layouts_give_the_same_logits(home, family):
+    shape = Shape(hidden=64, head=32, width=32, experts=4, delta_head=16, layers=3, period=2 + (family == "qwen35moe"))
+    if family == "gpt-oss":
+        scaling = {"rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 16}
+        usual = {f"gpt-oss.{key}": value for key, value in (scaling | {"rope.scaling.type": "yarn"}).items()}
+        keys = settings(family, shape)
+        own = {f"gpt-oss.{key}": None for key in keys} | {
+            "general.architecture": "gptoss",
+            "tokenizer.ggml.pre": "default",
+        }
+        own |= {f"gptoss.{key}": value for key, value in (keys | scaling).items() if "expert_feed" not in key}
+        names = {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"}
+    else:
+        usual, names = {}, {"ssm_dt.bias": "ssm_dt"}
+        keys = {
+            "attention.head_count_kv": [0, 0, 2],
+            "rope.dimension_sections": [6, 5, 5],
+            "ssm.v_head_reordered": True,
+        }
+        own = {f"qwen35moe.{key}": value for key, value in (keys | {"full_attention_interval": None}).items()}
+
+    def rename(tensors):
+        for old, new in names.items():
+            for name in [name for name in tensors if old in name]:
+                tensors[name.replace(old, new)] = tensors.pop(name)
+
+    root = home / ".ollama/models"
+    write_tiny(pull(root, "registry.ollama.ai/library/own/latest"), family, metadata=own, edit=rename, **vars(shape))
+    expected = file_logits(write_tiny(home / "usual.gguf", family, metadata=usual, **vars(shape)), list(range(50)))
+    np.testing.assert_array_equal(file_logits(opened("own"), list(range(50))), expected)
+    assert ModelFile.open(opened("own")).metadata["tokenizer.ggml.pre"] == (
+        "gpt-4o" if family == "gpt-oss" else "qwen2"
+    )
 
 
 def test_layouts_that_move_weights_are_refused_by_name(home):

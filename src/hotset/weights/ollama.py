@@ -57,7 +57,7 @@ def _gpt_oss(source: object, metadata: dict[str, Any], tensors: dict[str, Tensor
     if "blk.0.ffn_gate_up_exps.weight" in tensors:
         raise own_layout(source, "the gate and up rows of its experts interleaved")
     renamed = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in metadata.items()}
-    implied: dict[str, Any] = {"gpt-oss.rope.scaling.type": "yarn", "gpt-oss.rope.scaling.yarn_truncate": False}
+    implied: dict[str, Any] = {"gpt-oss.rope.scaling.type": "yarn"}
     if (gate := tensors.get("blk.0.ffn_gate_exps.weight")) and len(gate.shape) == 3:
         implied["gpt-oss.expert_feed_forward_length"] = gate.shape[1]
     return implied | renamed | {"general.architecture": "gpt-oss", "tokenizer.ggml.pre": "gpt-4o"}
