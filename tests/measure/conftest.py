@@ -57,6 +57,7 @@ def until():
         deadline = time.monotonic() + 120
         while not (result := attempt()):
             assert time.monotonic() < deadline
+            time.sleep(0.001)
         return result
 
     return repeat

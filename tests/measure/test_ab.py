@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hotset.cli.ab import parse_arm
-from hotset.engine.options import as_flags
+from hotset.engine.config import as_flags
 from hotset.measure.ab import compare_arms
 from hotset.measure.arm import Arm, run_alone
 from hotset.measure.workload import Workload
@@ -88,6 +88,7 @@ def test_a_setting_that_did_nothing_is_named(trial, b, facts, reason):
 def test_an_arms_flags_are_read_as_a_shell_would_and_written_back():
     model, options = parse_arm("--a", "-m 'my model.gguf' --vram=1G --deterministic --stop 'a b' --logit-bias 5=-1")
     assert (model, options["vram"], options["stop"]) == ("my model.gguf", 1 << 30, ("a b",))
+    assert "--vram 1024M" in as_flags(options)
     assert parse_arm("--a", as_flags(options)) == (None, options)
 
 

@@ -152,11 +152,13 @@ def test_ctrl_c_leaves_the_last_result_and_no_process(tiny, saved, until):
     command = [sys.executable, "-m", "hotset", "calibrate", "-m", tiny, "--device", "cpu", "--tokens", "8"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert "the defaults" in process.stderr.readline()
-        runs = until(psutil.Process(process.pid).children)
+        [run] = until(psutil.Process(process.pid).children)
+        until(lambda: run.cpu_times().user > 0.05)
+        run.suspend()  # so that only being killed can end it
         process.send_signal(signal.SIGINT)
         out, errors = process.communicate()
     assert (process.returncode, out, "Traceback" in errors) == (-signal.SIGINT, "", False)
-    assert not any(run.is_running() and run.status() != psutil.STATUS_ZOMBIE for run in runs)
+    assert not run.is_running()
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
 
 

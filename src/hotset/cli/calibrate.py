@@ -8,8 +8,8 @@ import typer
 
 from hotset.cli.flags import JsonFlag, ModelFlag, PromptTokensFlag, TokensFlag, model_or_default, run_size, with_flags
 from hotset.cli.output import columns, print_report, table
-from hotset.engine.config import Config
-from hotset.engine.options import as_flags, checked, flag_name, number
+from hotset.engine.config import Config, as_flags
+from hotset.engine.options import checked, flag_name, number
 
 
 @with_flags(Config)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from hotset.cli.flags import JsonFlag, ModelFlag, model_or_default, with_flags
 from hotset.cli.output import Rows, table
-from hotset.engine.config import Config
-from hotset.engine.options import as_flags, flag_name, format_size
+from hotset.engine.config import Config, as_flags
+from hotset.engine.options import flag_name, format_size
 
 if TYPE_CHECKING:
     from hotset.engine.calibration import Calibration

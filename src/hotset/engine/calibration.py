@@ -10,9 +10,8 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from hotset.backends.cuda.cards import describe_driver
-from hotset.engine.config import Config
+from hotset.engine.config import Config, as_flags
 from hotset.engine.devices import Device
-from hotset.engine.options import as_flags
 from hotset.host.errors import HotsetError
 from hotset.host.machine import describe_host, installed_version
 from hotset.host.sysfs import ROOT, read_text

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from hotset.engine.options import (
     Settings,
     existing_file,
+    flag_name,
     new_file,
     number,
     one_of,
@@ -175,3 +177,14 @@ def split_options(values: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
     sampling = {name: value for name, value in values.items() if name not in engine}
     Sampling().updated(sampling)
     return Config().updated({name: value for name, value in values.items() if name in engine}), sampling
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    """Checked settings as a command line would give them."""
+    sizes, words = {name for name, each in Config.options().items() if each.metavar == "SIZE"}, []
+    for name, value in settings.items():
+        values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else value
+        for each in values if isinstance(values, list | tuple) else [values]:
+            text = f"{each >> 20}M" if name in sizes and each % (1 << 20) == 0 else str(each)
+            words += [flag_name(name)] if each is True else [flag_name(name), text]
+    return shlex.join(words)

@@ -4,7 +4,6 @@ import difflib
 import numbers
 import re
 import reprlib
-import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -33,16 +32,6 @@ def option(default: Any, parse: Parser, metavar: str, text: str, repeats: bool =
 
 def flag_name(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
-
-
-def as_flags(settings: Mapping[str, Any]) -> str:
-    """Checked settings as a command line would give them."""
-    words = []
-    for name, value in settings.items():
-        values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else value
-        for each in values if isinstance(values, list | tuple) else [values]:
-            words += [flag_name(name)] if each is True else [flag_name(name), str(each)]
-    return shlex.join(words)
 
 
 def checked(name: str, value: Any, parse: Parser) -> Any:

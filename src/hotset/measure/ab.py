@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hotset.engine.options import as_flags
+from hotset.engine.config import as_flags
 from hotset.measure.arm import Arm, Trial, run_alone
 from hotset.measure.effects import unused_settings
 from hotset.measure.session import run_warnings

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from contextlib import closing, redirect_stdout
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
+from subprocess import PIPE
 from typing import Any
 
+from hotset.engine.config import as_flags
 from hotset.engine.errors import EngineStoppedError
-from hotset.engine.options import as_flags
 from hotset.host.errors import HotsetError
 from hotset.measure.session import Run, Session, Setup
 from hotset.measure.workload import Workload
@@ -36,15 +37,20 @@ class Trial:
 def run_alone(arm: Arm, workload: Workload, number: int) -> Trial:
     """Loads the model, warms it up and times one run. An interrupt ends the process too."""
     command = [sys.executable, "-P", "-c", _PROGRAM]
-    child = subprocess.run(command, input=pickle.dumps((arm, workload, number)), capture_output=True, check=False)
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
+        try:
+            output, errors = child.communicate(pickle.dumps((arm, workload, number)))
+        finally:
+            child.kill()
+            child.wait()
     if child.returncode == -signal.SIGINT:
         raise KeyboardInterrupt
     flags = as_flags(arm.options) or "no flags"
     if child.returncode:
-        said = child.stderr.decode(errors="replace").strip().splitlines()
+        said = errors.decode(errors="replace").strip().splitlines()
         cause = signal.strsignal(-child.returncode) if child.returncode < 0 else "".join(said[-1:])
         raise EngineStoppedError(f"The run with {flags} failed ({cause}). Try `hotset bench` with the same flags.")
-    answer: Trial | str = pickle.loads(child.stdout)
+    answer: Trial | str = pickle.loads(output)
     if isinstance(answer, str):
         raise HotsetError(f"With {flags}: {answer}" if arm.options else answer)
     return answer

@@ -10,8 +10,7 @@ from statistics import median
 from typing import Any
 
 from hotset.engine.calibration import SEARCHED, describe_machine
-from hotset.engine.config import Config
-from hotset.engine.options import as_flags
+from hotset.engine.config import Config, as_flags
 from hotset.engine.stats import add_into
 from hotset.measure.anatomy import largest_term, link_term, round_terms
 from hotset.measure.ceilings import measure_ceilings

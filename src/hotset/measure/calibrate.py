@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from hotset.engine.calibration import SEARCHED
-from hotset.engine.options import as_flags
+from hotset.engine.config import as_flags
 from hotset.host.placement import Placement, place_threads
 from hotset.host.topology import find_cores
 from hotset.measure.ab import Runner, compare_speeds

@@ -75,6 +75,16 @@ def test_a_trace_has_every_layer_in_order_and_changes_no_logit(kind, case, trans
     assert sum(span.end - span.begin for span in link) == pytest.approx(counters["link_seconds"], rel=0.2)
 
 
+def test_a_prefill_chunk_is_on_both_tracks(kind, case):
+    with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25, pcie_frac=1.0)) as backend:
+        backend.probe().start_trace()
+        _, counters = feed(backend, case.plan, case.tokens, [48])
+        spans = backend.probe().stop_trace()
+    assert Counter(span.name for span in spans)["experts"] == 3
+    busy = sum(span.end - span.begin for span in spans if span.track == "link")
+    assert 0 < busy <= counters["link_seconds"] + 1e-4  # which also counts batches with nothing to send
+
+
 def test_the_link_is_timed_alone_and_beside_a_rival(kind):
     asked = []
 

@@ -142,7 +142,7 @@ class CudaBackend(Backend):
         self._device.copy(storage.page(target, pool), storage.page(source, pool), storage.page_bytes[pool])
 
     def probe(self) -> Probe:
-        return Probe(self._on, self._narrow, self.run)
+        return Probe(self._on, self._narrow, self._wide, self.run)
 
     def claim_thread(self) -> None:
         if self._on.offload:

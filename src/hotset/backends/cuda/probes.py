@@ -15,6 +15,7 @@ from hotset.backends.cuda.mailbox import MAX_NARROW
 from hotset.backends.cuda.narrow import NarrowRunner
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.timeline import Reading, Timeline
+from hotset.backends.cuda.wide import WideRunner
 from hotset.host.spans import Span
 from hotset.plan.window import Window
 
@@ -75,14 +76,14 @@ class Floor:
 class Probe:
     """For the thread that owns the backend."""
 
-    def __init__(self, on: Residence, narrow: NarrowRunner, run: Callable[[Window], Outcome]) -> None:
-        self._on, self._narrow, self._run = on, narrow, run
+    def __init__(self, on: Residence, narrow: NarrowRunner, wide: WideRunner, run: Callable[[Window], Outcome]) -> None:
+        self._on, self._narrow, self._wide, self._run = on, narrow, wide, run
 
     def start_trace(self) -> None:
-        self._narrow.timeline = Timeline(self._on)
+        self._narrow.timeline = self._wide.timeline = Timeline(self._on)
 
     def stop_trace(self) -> list[Span]:
-        timeline, self._narrow.timeline = self._narrow.timeline, None
+        timeline, self._narrow.timeline, self._wide.timeline = self._narrow.timeline, None, None
         return timeline.spans() if timeline else []
 
     def floor(self, window: Window) -> Floor | None:

@@ -1,18 +1,20 @@
-"""Times a graph from inside, with a kernel between its stages that notes the card's clock."""
+"""Times the card by stage: a graph with kernels that note the card's clock, and a prefill chunk with events."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from time import perf_counter
 
 import numpy as np
 
 from hotset.backends.cuda.dense_ops import dense_launches
+from hotset.backends.cuda.device import Device
 from hotset.backends.cuda.expert_ops import narrow_launches
 from hotset.backends.cuda.inputs import Shape
 from hotset.backends.cuda.launch import Launch, kernel
 from hotset.backends.cuda.residence import Residence
 from hotset.host.spans import Span
-from hotset.plan.ops import Experts
+from hotset.plan.ops import Experts, Op
 from hotset.plan.stages import stages
 
 STAMP = kernel("stamp")
@@ -38,12 +40,39 @@ class Reading:
     link_ns: list[int]  # by mail record
 
 
+class Chunk:
+    """One wide window, from a moment when the card was idle. Its stages include any time spent waiting for work."""
+
+    def __init__(self, device: Device, ops: Sequence[Op]) -> None:
+        self._device, self._stages = device, stages(type(op).__name__ for op in ops)
+        self._marks = [("", device.event())]
+        self._sent: list[Span] = []
+        device.record(self._marks[0][1])
+        device.finish()
+        self._began = perf_counter()
+
+    def op_queued(self) -> None:
+        self._marks.append((next(self._stages), self._device.event()))
+        self._device.record(self._marks[-1][1])
+
+    def batch_arrived(self, sending: object, arrived: object) -> None:
+        self._sent.append(Span("link", "batch", self._time(sending), self._time(arrived)))
+
+    def spans(self) -> list[Span]:
+        marks = [(name, self._time(event)) for name, event in self._marks]
+        return self._sent + [Span("GPU", name, begin, end) for (_, begin), (name, end) in pairwise(marks)]
+
+    def _time(self, event: object) -> float:
+        return self._began + self._device.seconds_between(self._marks[0][1], event)
+
+
 class Timeline:
-    """While a narrow runner has one, its rounds are stamped: by stage, or only at both ends."""
+    """While a runner has one, its windows are timed. Graphs are stamped by stage, or only at both ends."""
 
     def __init__(self, on: Residence, by_stage: bool = True) -> None:
         self._on, self._by_stage = on, by_stage
         self.readings: list[Reading] = []
+        self._chunks: list[Chunk] = []
         on.device.load([STAMP])
         self._clock = on.device.allocate(8)
         self._opened = self._match_clocks()
@@ -75,11 +104,15 @@ class Timeline:
         link_ns = offload.mail["link_ns"].sum(axis=1).tolist() if offload else []
         self.readings.append(Reading(stamps, times.tolist(), link_ns))
 
+    def open_chunk(self, ops: Sequence[Op]) -> Chunk:
+        self._chunks.append(Chunk(self._on.device, ops))
+        return self._chunks[-1]
+
     def spans(self) -> list[Span]:
         """On the host's clock. The two clocks run at slightly different rates, so they are matched at both ends."""
         (card_start, host_start), (card_end, host_end) = self._opened, self._match_clocks()
         rate = (host_end - host_start) / (card_end - card_start)
-        spans = []
+        spans = [span for chunk in self._chunks for span in chunk.spans()]
         for reading in self.readings:
             times = [host_start + (time - card_start) * rate for time in reading.times]
             spans += [Span("GPU", *stage) for stage in zip(reading.stamps.stages, times, times[1:], strict=False)]

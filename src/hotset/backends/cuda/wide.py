@@ -17,6 +17,7 @@ from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.offload import Offload
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.slots import Slots
+from hotset.backends.cuda.timeline import Chunk, Timeline
 from hotset.experts.hot_set import EMPTY
 from hotset.experts.split import Rate, pool_cost, pooled_count, streams_ahead
 from hotset.experts.streaming import admit, batch_size
@@ -30,6 +31,7 @@ class WideRunner:
     def __init__(self, on: Residence, *, link_share: float | None) -> None:
         self._on, self._device = on, on.device
         self._body_done = self._device.event()
+        self.timeline: Timeline | None = None  # an instrument's
         self._feeder = Feeder(on, on.slots, on.offload, link_share) if on.slots and on.offload else None
 
     def launches(self, op: Op, shape: Shape) -> Iterator[Launch]:
@@ -47,13 +49,16 @@ class WideRunner:
         shape = on.shape(len(window), len(window.outputs), _sequences(window))
         ops: Sequence[Op] = on.draft_ops(shape) if draft else on.plan.ops
         on.send(window, 0)
+        chunk = self.timeline.open_chunk(ops) if self.timeline else None
         if feeder:
-            feeder.begin(shape.rows, meter, draft)
+            feeder.begin(shape.rows, meter, draft, chunk)
         for op in ops:
             if feeder and isinstance(op, Experts):
                 feeder.run(op)
             else:
                 _launch(device, self.launches(op, shape))
+            if chunk:
+                chunk.op_queued()
         device.record(self._body_done)
         _launch(device, on.sampling(ops[-1] if isinstance(ops[-1], Sample) else None, shape))
         meter.lap("python")
@@ -94,10 +99,11 @@ class Feeder:
         self._routed = event()
         self._link, self._pool, self._fixed_share = Rate(), Rate(), link_share
         self._rows, self._meter, self._ahead = 0, Meter(), False
+        self._chunk: Chunk | None = None
 
-    def begin(self, rows: int, meter: Meter, draft: bool) -> None:
+    def begin(self, rows: int, meter: Meter, draft: bool, chunk: Chunk | None) -> None:
         slots = self._slots
-        self._rows, self._meter = rows, meter
+        self._rows, self._meter, self._chunk = rows, meter, chunk
         self._flying.clear()  # of a window that was lost
         self._ahead = not draft and streams_ahead(rows, slots.top_k / slots.experts)
         slots.hot_set.observe(np.empty(0, np.intp), 0 if draft else min(rows, RECENT_ROWS))
@@ -179,6 +185,8 @@ class Feeder:
             seconds = self._device.seconds_between(batch.sending, batch.arrived)
             self._link.observe(batch.nbytes, seconds)
             self._meter.count(link_bytes=batch.nbytes, link_seconds=seconds)
+            if self._chunk and batch.nbytes:
+                self._chunk.batch_arrived(batch.sending, batch.arrived)
 
     def _await(self, event: object) -> None:
         self._meter.lap("python")
