@@ -156,8 +156,8 @@ def main() -> None:
     print(f"The disk reads {rate / 1e9:.2f} GB/s. hotset hit {spread(column('hotset', 'hit_rate', 100))}%, and read at")
     print(f"  {spread(column('hotset', 'reading', 100 / rate), 0)}% of that rate while a read was under way,")
     print(f"  {spread(column('hotset', 'waiting', 100 / rate), 0)}% of it over the time that it only waited.")
-    if max(column("llama.cpp", "read")) < args.model.stat().st_size:
-        print("llama.cpp read less than the file's size, so the page cache may not have been short of RAM.")
+    if max(column("llama.cpp", "read")) < 1.2 * args.model.stat().st_size:
+        print("llama.cpp hardly read any of the file twice, so its page cache was not short of RAM: ignore the ratio.")
 
 
 if __name__ == "__main__":

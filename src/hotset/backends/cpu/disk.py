@@ -2,6 +2,7 @@
 
 import logging
 import os
+from operator import add
 from time import perf_counter
 
 import numpy as np
@@ -15,6 +16,8 @@ from hotset.host.arena import Arena
 from hotset.plan.ops import Plan
 
 log = logging.getLogger(__name__)
+
+_NOTHING: tuple[float, ...] = (0, 0, 0, 0)  # uses, misses, bytes and seconds of reading
 
 
 def ram_classes(plan: Plan, budget: int) -> list[SizeClass]:
@@ -37,7 +40,7 @@ class DiskTier:
         self.hot_set = HotSet(classes, len(layers[0].experts), np.empty(classes[-1].slots.stop, np.int32))
         self._chances = np.full(len(self.hot_set.scores), LEAST_CHANCE, np.float32)
         self._uses = np.zeros(len(self._chances), np.int32)
-        self._carried = np.zeros(4)
+        self._carried = _NOTHING
         starts = lay_out(len(each.slots) * each.slot_bytes for each in classes)
         self._arena = Arena(starts[-1] + LINE)
 
@@ -85,13 +88,13 @@ class DiskTier:
 
     def carry_over(self) -> None:
         """After a draft, which is timed as a whole. Its reads are counted with the next window's, and its waits not."""
-        self._carried += self._native.take_counters()[:4]
+        self._carried = tuple(map(add, self._carried, self._native.take_counters()))
 
     def account(self, outcome: Outcome, copying_term: str = "commit") -> None:
         """Adds the counters, and moves the waits to a term of their own from those in which they fell."""
         *counts, waiting, copying = self._native.take_counters()
-        uses, misses, nbytes, reading = (self._carried + counts).tolist()
-        self._carried[:] = 0
+        uses, misses, nbytes, reading = map(add, self._carried, counts)
+        self._carried = _NOTHING
         outcome.counters |= {"ram_uses": uses, "ram_hits": uses - misses, "disk_bytes": nbytes, "disk_seconds": reading}
         outcome.seconds["disk_wait"] = waiting
         for term, seconds in (("expert_pool", waiting - copying), (copying_term, copying)):
