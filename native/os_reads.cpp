@@ -28,7 +28,8 @@ int64_t read_fully(int descriptor, const Reads::Read& read) {
 
 }  // namespace
 
-File::File(std::string path, bool direct) : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
+File::File(std::string path, bool direct)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category());
   struct stat status{};
   fstat(descriptor_, &status);
@@ -94,7 +95,8 @@ std::vector<Reads::Ended> Reads::collect(std::chrono::nanoseconds patience) {
   if (submitted_ == 0) return ended;
   std::vector<io_event> events(depth_);
   timespec limit{patience.count() / 1'000'000'000, patience.count() % 1'000'000'000};
-  const long count = syscall(SYS_io_getevents, context_, long{patience.count() > 0}, long{depth_}, events.data(), &limit);
+  const long count =
+      syscall(SYS_io_getevents, context_, long{patience.count() > 0}, long{depth_}, events.data(), &limit);
   for (long i = 0; i < count; ++i, --submitted_) ended.push_back({events[i].data, events[i].res});
   return ended;
 }
