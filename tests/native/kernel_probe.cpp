@@ -74,11 +74,12 @@ void attend(const Kernels& kernels, int count, int positions, int width) {
   stored.resize(stored.size() + kWidestVector);
   std::vector<const float*> rows;
   std::vector<const uint16_t*> pages;
-  std::vector<int> visible;
+  std::vector<int> hidden(count), visible;
   for (int i = 0; i < count; ++i) rows.push_back(&queries[i * width]), visible.push_back(positions - count + 1 + i);
   for (int i = 0; i * kPageTokens < positions; ++i) pages.push_back(&stored[i * page_size]);
   std::vector<float> out(count * stride);
-  kernels.attend({rows.data(), visible.data(), count, pages.data(), width, 0.25f, out.data(), size_t(stride)});
+  kernels.attend(
+      {rows.data(), hidden.data(), visible.data(), count, pages.data(), width, 0.25f, out.data(), size_t(stride)});
   give(out);
 }
 
