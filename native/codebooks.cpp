@@ -28,18 +28,20 @@ constexpr Shape kShapes[] = {
 
 void fill_grid(const Shape& shape, std::span<const int8_t> values, Codebook& book) {
   const std::set<int8_t> levels(values.begin(), values.end());
-  const size_t bits = 16 / shape.width, most = shape.width == 8 ? 4 : 8, half = shape.width / 2;
-  if (levels.size() > most) throw std::invalid_argument("a codebook has too many levels");
+  if (levels.size() > (shape.width == 8 ? 4 : 8)) throw std::invalid_argument("a codebook has too many levels");
   for (size_t i = 0; i < 8; ++i) {
-    const int level = *std::next(levels.begin(), std::min(i % most, levels.size() - 1));
+    const int level = *std::next(levels.begin(), std::min(i, levels.size() - 1));
     const bool ternary = shape.book == Book::kIQ1;
     book.levels[i] = int8_t(ternary ? 8 * level + 1 : level);
     book.levels[8 + i] = int8_t(ternary ? 8 * level - 1 : -level);
   }
+  for (int i = 0; i < 64; ++i) {
+    for (const int half : {0, 1}) book.pairs[half][i] = book.levels[(i >> 2 * half & 3) | (i >> (4 + half) & 1) << 3];
+  }
   for (size_t i = 0; i < values.size(); ++i) {
     const size_t entry = i / shape.width, place = i % shape.width;
     const auto number = uint32_t(std::distance(levels.begin(), levels.find(values[i])));
-    book.planes[place / half][entry] |= number << place % half * bits;
+    book.planes[place / 2 % 2][entry] |= number << (place % 2 * 4 + place / 4 * 2);
     book.nibbles[entry] |= number << (place % 4 * 8 + place / 4 * 4);
   }
 }

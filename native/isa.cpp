@@ -28,7 +28,7 @@ unsigned saved_state() {
   return low;
 }
 
-// AVX-512's grids need VBMI, which Cascade Lake lacks. AVX2's take the same inputs and give the same bits.
+// AVX-512's grids need VBMI and GFNI, which Cascade Lake lacks. AVX2's take the same inputs and give the same bits.
 const Kernels& avx512_without_vbmi() {
   static Kernels kernels = kAvx512VnniKernels;
   static std::vector formats(kernels.formats, kernels.formats + kernels.format_count);
@@ -58,7 +58,8 @@ Table detect() {
 #endif
   if (has(saved_state(), kZmmState) && has(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
       has(extended.ecx, bit_AVX512VNNI)) {
-    found.emplace_back("avx512-vnni", has(extended.ecx, bit_AVX512VBMI) ? &kAvx512VnniKernels : &avx512_without_vbmi());
+    found.emplace_back("avx512-vnni",
+                       has(extended.ecx, bit_AVX512VBMI | bit_GFNI) ? &kAvx512VnniKernels : &avx512_without_vbmi());
   }
 #endif
 #ifdef HOTSET_NEON

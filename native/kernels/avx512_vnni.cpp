@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ, VL and VNNI; and for the grids alone, VBMI.
+// AVX-512 F, BW, DQ, VL and VNNI; and for the grids alone, VBMI and GFNI.
 #include <immintrin.h>
 
 #include "lanes.hpp"
@@ -52,7 +52,7 @@ HOTSET_INLINE Words look_up(Words table, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
-// VBMI is written as assembly and has no compiler flag, so that it cannot stray into the other kernels.
+// VBMI and GFNI are written as assembly and have no compiler flag, so that they cannot stray into the other kernels.
 #define HOTSET_BYTE_PERMUTES
 
 HOTSET_INLINE Words permute_64(Words table, Words indices) {
@@ -71,6 +71,12 @@ HOTSET_INLINE Words fields_from(Words x, int first, int step) {
   const uint32_t even = (64 + first) * 0x01010101 + step * 0x03020100;
   const auto places = Words(_mm512_set1_epi64(uint64_t(even + 0x20202020) << 32 | even));
   asm("vpmultishiftqb %2, %1, %0" : "=v"(x) : "v"(places), "v"(x));
+  return x;
+}
+
+// Bit 7 - i of each byte becomes the parity of those of its bits that byte i of `picks` has.
+HOTSET_INLINE Words mix_bits(Words x, uint64_t picks) {
+  asm("vgf2p8affineqb $0, %2, %1, %0" : "=v"(x) : "v"(x), "vm"(_mm512_set1_epi64(picks)));
   return x;
 }
 

@@ -56,13 +56,6 @@ struct Grid : Layout<256, Bytes, Group, 2 * Largest, Largest> {
 // Stored scales count the odd numbers.
 HOTSET_INLINE Ints odd_scale(Words x, int from, int count) { return 2 * field(x, from, count) + 1; }
 
-// Each byte has seven signs, and gains an eighth that makes the number of minuses even.
-HOTSET_INLINE Words with_parity(Words signs) {
-  Words parity = signs ^ signs << 4;
-  parity ^= parity << 2;
-  return signs | ((parity ^ parity << 1) & kEachByte * 0x80);
-}
-
 HOTSET_INLINE void set_nibble_scales(Words x, int piece, Piece& out) {
   const Words pair = x >> piece % 4 * 8;
   out.scales[0] = odd_scale(pair, 0, 4);

@@ -1,4 +1,7 @@
-// Turns a piece's indices into a grid, and its 32 sign bits, into codes: look_up_grid<Format>(indices, signs, codes).
+// What the grid formats are unpacked with, by byte permutes or by plain loads:
+//   look_up_grid<Format>(indices, signs, codes)   a piece's codes, from its indices and its 32 sign bits
+//   spread<Bits>(x)                               the four lowest fields, one to a byte; only permutes leave stray bits
+//   with_parity(signs)                            each byte's seven signs, and an eighth that makes the minuses even
 #pragma once
 
 #include "unpacking.hpp"
@@ -11,7 +14,16 @@ struct Indices {
   Words low, high;
 };
 
+constexpr uint32_t kEven = 0x00ff00ff;  // bytes
+
 #ifdef HOTSET_BYTE_PERMUTES
+
+template <int Bits>
+HOTSET_INLINE Words spread(Words x) {
+  return fields_from(x, 0, Bits);
+}
+
+HOTSET_INLINE Words with_parity(Words signs) { return mix_bits(signs, 0x010204081020407f); }
 
 // One byte for each of 64 indices, from Size of them at `table`.
 template <int Size>
@@ -30,33 +42,49 @@ HOTSET_INLINE Words look_up_plane(const uint8_t* table, Indices indices) {
 template <class Format>
 HOTSET_INLINE void look_up_grid(const Indices* indices, Words signs, Words* codes) {
   const Codebook& book = codebooks[int(Format::kBook)];
-  const Words levels = levels_of<Format>();
-  const auto set = [&](int i, Words numbers) HOTSET_LAMBDA {
-    const Words index = (numbers & kEachByte * 7) | (fields_from(signs, 4 * i - 3, 1) & ~(kEachByte * 7));
-    codes[i] = permute_64(levels, index);  // the table repeats, so stray upper bits do no harm
-  };
   HOTSET_UNROLL
   for (int word = 0; word < 8 / Format::kWidth; ++word) {
     const Words first = look_up_plane<Format::kEntries>(book.planes[0], indices[word]);
     const Words second = look_up_plane<Format::kEntries>(book.planes[1], indices[word]);
-    if constexpr (Format::kWidth == 8) {
-      HOTSET_UNROLL
-      for (int i = 0; i < 8; ++i) set(i, fields_from(i % 2 ? second : first, i / 2 * 8, 2));
-    } else {
-      constexpr uint32_t kEven = 0x00ff00ff;
-      const Words entries[] = {(first & kEven) | (second << 8 & ~kEven), (first >> 8 & kEven) | (second & ~kEven)};
-      HOTSET_UNROLL
-      for (int i = 0; i < 4; ++i) set(4 * word + i, fields_from(entries[i % 2], i / 2 * 16, 4));
+    const Words entries[] = {(first & kEven) | (second << 8 & ~kEven), (first >> 8 & kEven) | (second & ~kEven)};
+    HOTSET_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const Words nibbles = fields_from(entries[i % 2], i / 2 * 16, 4);
+      // A permute reads six bits of an index, and the table of sixteen repeats, so stray upper bits do no harm.
+      if constexpr (Format::kWidth == 4) {
+        const Words sign = fields_from(signs, 4 * (4 * word + i) - 3, 1);
+        codes[4 * word + i] = permute_64(levels_of<Format>(), (nibbles & kEachByte * 7) | (sign & ~(kEachByte * 7)));
+      } else {
+        const Words two_signs = fields_from(mix_bits(signs, 0x0110022004400880), 8 * i - 4, 2);
+        const Words index = (nibbles & kEachByte * 15) | (two_signs & ~(kEachByte * 15));
+        HOTSET_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          codes[2 * i + half] =
+              permute_64(Words(load<Vector<uint8_t, 64>>(book.pairs[half]) + uint8_t(Format::kZero)), index);
+        }
+      }
     }
   }
 }
 
 #else
 
+template <int Bits>
+HOTSET_INLINE Words spread(Words x) {
+  constexpr uint32_t kOne = (1 << Bits) - 1, kTwo = (1 << 2 * Bits) - 1;
+  const Words pairs = (x & kTwo) | (x << (16 - 2 * Bits) & kTwo << 16);
+  return (pairs & kOne * 0x00010001) | (pairs << (8 - Bits) & kOne * 0x01000100);
+}
+
+HOTSET_INLINE Words with_parity(Words signs) {
+  Words parity = signs ^ signs << 4;
+  parity ^= parity << 2;
+  return signs | ((parity ^ parity << 1) & kEachByte * 0x80);
+}
+
 template <class Format>
 HOTSET_INLINE void look_up_grid(const Indices* indices, Words signs, Words* codes) {
   constexpr int kWords = 8 / Format::kWidth;
-  constexpr uint32_t kEven = 0x00ff00ff;
   uint16_t places[kWords][2][2 * kLanes];  // [..][i % 2][2 * lane + i / 2] for index i
   HOTSET_UNROLL
   for (int word = 0; word < kWords; ++word) {

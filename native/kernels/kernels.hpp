@@ -31,7 +31,8 @@ enum class Book { kNone, kIQ4, kMXFP4, kIQ1, kIQ2_XXS, kIQ2_XS, kIQ2_S, kIQ3_XXS
 
 // A grid's entry is held as a number for each weight, in two forms. With a sign as its bit 3, a number picks a level.
 struct Codebook {
-  alignas(64) uint8_t planes[2][2048];  // the numbers of each entry's first and second half, 2 or 4 bits each
+  alignas(64) uint8_t planes[2][2048];  // two nibbles each: nibble i has number i, and of eight, number i + 4 above it
+  int8_t pairs[2][64];                  // by such a nibble of two numbers, with their signs above it: the level of each
   uint32_t nibbles[2048];               // number i in byte i % 4, and in its upper half from the fifth on
   int8_t levels[16];
   bool loaded;

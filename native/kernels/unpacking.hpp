@@ -68,14 +68,6 @@ HOTSET_INLINE Words exchange(Words x) {
 // Takes a bit for each of a piece's weights, in order. Those of codes[i] end up as bit i / 2 + i % 2 * 4 of each byte.
 HOTSET_INLINE Words by_byte(Words x) { return exchange<1, 4>(exchange<0, 3>(x)); }
 
-// The four lowest fields of Bits bits, one in each byte.
-template <int Bits>
-HOTSET_INLINE Words spread(Words x) {
-  constexpr uint32_t kOne = (1 << Bits) - 1, kTwo = (1 << 2 * Bits) - 1;
-  const Words pairs = (x & kTwo) | (x << (16 - 2 * Bits) & kTwo << 16);
-  return (pairs & kOne * 0x00010001) | (pairs << (8 - Bits) & kOne * 0x01000100);
-}
-
 // A codebook's sixteen levels as codes, ready for look_up.
 template <class Format>
 HOTSET_INLINE Words levels_of() {
