@@ -24,7 +24,7 @@ class Card:
     @property
     def driver_bytes(self) -> int:
         """About what the driver takes on the card for a process. It grows with the card's thread count."""
-        return (256 + 2 * self.processors) << 20
+        return (256 + 3 * self.processors) << 20
 
 
 def choose_card(index: int | None = None) -> Card:
