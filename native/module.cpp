@@ -12,6 +12,7 @@ void bind_instruments(nanobind::module_& module);
 
 NB_MODULE(_native, module) {
   module.doc() = "The parts of hotset that must be native.";
+  nanobind::set_leak_warnings(false);  // an engine's thread may still hold its objects when the interpreter ends
   hotset::bind_pool(module);
   hotset::bind_experts(module);
   hotset::bind_disk(module);

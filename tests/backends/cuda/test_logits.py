@@ -28,6 +28,7 @@ def test_logits_match_the_reference(kind, case, cached, pcie_frac, transport):
     pulled, pooled = counters["link_bytes"] / expert_bytes, counters["pool_bytes"] / expert_bytes
     assert counters["expert_hits"] + pulled + pooled == counters["expert_uses"] == 4 * 3 * 4
     assert (pulled + pooled > 0) == (cached < 1)
+    assert counters["card_bytes"] == (counters["expert_hits"] * expert_bytes if cached < 1 else 0)
     assert pulled == pytest.approx(pcie_frac * (pulled + pooled), abs=2 if pcie_frac == 0.5 else 0)
 
 

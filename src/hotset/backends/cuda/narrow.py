@@ -186,9 +186,9 @@ class NarrowRunner:
             routed = mail["routed"][:, : rows * slots.top_k]
             slots.hot_set.observe((routed + self._first_keys[first:stop])[routed >= 0], tokens)
             totals += mail["kinds"].sum(axis=0), self._strides[first:stop] @ mail["kinds"]
-        (hits, pulls, pooled), (_, self._link_bytes, pool_bytes) = totals.tolist()
+        (hits, pulls, pooled), (card_bytes, self._link_bytes, pool_bytes) = totals.tolist()
         self._pool.observe(pool_bytes, self._pool_seconds)
-        meter.count(expert_uses=hits + pulls + pooled, expert_hits=hits, pool_bytes=pool_bytes)
+        meter.count(expert_uses=hits + pulls + pooled, expert_hits=hits, card_bytes=card_bytes, pool_bytes=pool_bytes)
         self._publish(slots)
 
     def _time_link(self, offload: Offload, meter: Meter) -> None:

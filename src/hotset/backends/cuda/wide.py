@@ -197,7 +197,8 @@ class Feeder:
         """Returns how many rows chose each expert."""
         counts, recent = self._offload.uses[layer].T
         self._slots.hot_set.observe(layer * len(recent) + np.repeat(np.arange(len(recent)), recent), 0)
-        self._meter.count(expert_uses=int((counts > 0).sum()), expert_hits=int((counts[resident] > 0).sum()))
+        hits, stride = int((counts[resident] > 0).sum()), self._slots.size_class(layer).slot_bytes
+        self._meter.count(expert_uses=int((counts > 0).sum()), expert_hits=hits, card_bytes=hits * stride)
         return np.asarray(counts)
 
     def _split(self, op: Experts, counts: NDArray[np.int32], absent: Ids) -> tuple[Ids, Ids]:
