@@ -16,6 +16,7 @@ from hotset.host import placement, topology
 from hotset.measure import calibrate
 from hotset.measure.arm import Arm
 from hotset.measure.calibrate import Search, candidates
+from hotset.measure.load import Rival
 from hotset.measure.workload import Workload
 from hotset.weights.gguf import ModelFile
 from support.machines import intel_hybrid, write_tree
@@ -37,15 +38,17 @@ def hybrid(tmp_path, monkeypatch):
 def search(trial, hybrid):
     """On a made-up machine where a run takes a second. `gains` has the true effect of some values."""
 
-    def run(gains, budget=1000, noise=0.01, seed=0, facts=ON_A_CARD, fixed=None):
+    def run(gains, budget=1000, noise=0.01, seed=0, facts=ON_A_CARD, load=0.0):
         generator, arms = random.Random(seed), []
 
         def runner(arm, workload, number):
             arms.append(arm.options)
             gain = math.prod(gains.get(setting, 1) for setting in arm.options.items())
-            return trial(arm.options, (50 + 5 * number) * gain * generator.lognormvariate(0, noise), **facts)
+            made = trial(arm.options, (50 + 5 * number) * gain * generator.lognormvariate(0, noise), **facts)
+            made.run.rivals.extend([Rival("process", "make", load)] if load else [])
+            return made
 
-        return Search(Arm("m", fixed or {}), Workload(), budget, runner, clock=lambda: len(arms)).run(), arms
+        return Search(Arm("m", {}), Workload(), budget, runner, clock=lambda: len(arms)).run(), arms
 
     return run
 
@@ -75,6 +78,12 @@ def test_it_keeps_real_gains_and_not_those_under_three_percent(search):
     assert all(arm["calibration"] == "off" for arm in arms)
     assert arms[-1]["pool_workers"] == 3  # the second test's baseline has the first winner
     assert sum(arm.get("pool_affinity") == "none" for arm in arms) == 1
+
+
+def test_a_placement_that_wins_beside_other_load_is_not_kept(search):
+    found, _ = search({("pool_workers", 3): 1.5, ("pcie_frac", 0.5): 1.2}, load=1.0)
+    assert (found.settings, found.withheld) == ({"pcie_frac": 0.5}, ["--pool-workers 3"])
+    assert "make took up to 1.0 cores" in found.warnings[0]
 
 
 def test_noise_alone_seldom_leaves_a_setting(search):

@@ -39,8 +39,10 @@ def calibrate(
     device = choose_device(name, plan_model(name, file, config), config)
     arm = Arm(str(file.path), options | {"device": device.name})
     found = Search(arm, Workload(*size, (192, 96)), seconds).run()
-    # A search that was cut short and found nothing says nothing against the last result.
-    path = save_calibration(file, device, found.settings) if found.settings or not found.untried else None
+    # A search that was cut short or disturbed, and found nothing, says nothing against the last result.
+    path = (
+        save_calibration(file, device, found.settings) if found.settings or not found.untried + found.withheld else None
+    )
     if as_json:
         print(json.dumps(asdict(found) | {"saved": path and str(path)}))
         return
@@ -52,6 +54,8 @@ def calibrate(
     rows = [("skipped", f"{flag_name(setting)}: {reason}") for setting, reason in found.skipped.items()]
     if found.untried:
         rows.append(("out of time", f"{', '.join(found.untried)}; try --budget {found.seconds_needed:.0f}"))
+    if found.withheld:
+        rows.append(("not kept", f"{', '.join(found.withheld)}: won beside other load; pass it yourself if that stays"))
     rows.append(("result", as_flags(found.settings) or ("nothing beat the defaults" if path else "none")))
     rows.append(("saved", str(path) if path else "nothing; any earlier result stands"))
     print_report(columns(tests) if found.tests else "", table(rows), warnings=found.warnings)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from time import monotonic
 from typing import Any
 
@@ -58,6 +58,7 @@ class Findings:
     tests: list[dict[str, Any]] = field(default_factory=list)  # one for each candidate that was run
     skipped: dict[str, str] = field(default_factory=dict)  # settings that could do nothing here, and why
     untried: list[str] = field(default_factory=list)  # for lack of time
+    withheld: list[str] = field(default_factory=list)  # placements that won only beside other load
     warnings: list[str] = field(default_factory=list)
     seconds_needed: float = 0.0  # about, for all of it
 
@@ -137,7 +138,13 @@ class Search:
         change = compare_speeds(trials).change
         interval = [change.low, change.high]
         found.tests.append({"flags": flags, "ratio": change.ratio, "interval": interval, "verdict": change.verdict})
-        if change.verdict == "faster":
+        if change.verdict != "faster":
+            return
+        # Leaving cores to a passing job wins now, and would lose on every day after.
+        load = median(sum(rival.cores for rival in trial.run.rivals) for arm in ARMS for trial in trials[arm])
+        if candidate[0].startswith("pool_") and load >= max(0.5, len(trials["a"][0].setup.threads) / 10):
+            found.withheld.append(flags)
+        else:
             found.settings = changed
 
     def _trial(self, settings: Mapping[str, Any], number: int) -> Trial:
