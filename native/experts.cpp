@@ -124,7 +124,7 @@ void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
                       : kernels_.swiglu(gates[i], ups[i], size, out);
     }
   };
-  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, gate_and_up,
+  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, gate_and_up, {},
             [&](int thread) { return first_down(layer, thread); });
   inner_.reset(slots, std::span(layer.parts).last(1));
   for_rows(pool_, slots, width, [&](int slot, int) { inner_.set(slot, inner + slot * stride); });
@@ -151,12 +151,15 @@ void Experts::contract(const Layer& layer) {
   const auto tile_of = [&](int unit) {
     return layer.matrix(batches_[unit / tiles].expert, kDown).row(unit % tiles * kTileRows);
   };
-  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, [&](int unit, const uint8_t* next) {
+  const auto down = [&](int unit, const uint8_t* next) {
     const auto [expert, first, count] = batches_[unit / tiles];
     float* out = floats_.data() + first * stride + unit % tiles * kTileRows;
     layer.matrix(expert, kDown).multiply_tile(unit % tiles, {next, &down_inputs_[first], count, out, stride});
     add_bias(kernels_, layer, kDown, expert, unit % tiles, count, out, stride);
-  });
+  };
+  // These tiles are short, and one is used up sooner than memory can bring the next.
+  const size_t bytes = kTileRows * layer.parts[kDown].row_bytes;
+  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, down, {std::min(divide_up(12 << 10, bytes), 4), bytes});
 }
 
 void Experts::sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <type_traits>
 
 #include "kernels/kernels.hpp"
 #include "pool.hpp"
@@ -125,29 +126,37 @@ constexpr int share_start(int units, int thread, int threads) {
   return int((int64_t(units) * thread + threads - 1) / threads);
 }
 
+struct Lookahead {
+  int units = 1;
+  size_t bytes = 0;  // of a tile: a thread asks for its first `units` at once
+};
+
 // Calls f(unit, next) for each unit of work, whose first tile of weights is tile_of(unit). `next` is the tile that the
-// same thread is likely to want after it. A thread that then has to wait fetches later(thread), a span of bytes.
-template <class TileOf, class F, class Later>
-void for_tiles(Pool& pool, int units, TileOf tile_of, F f, Later later) {
+// same thread is likely to want `ahead` of it. A thread that then has to wait fetches later(thread), a span of bytes.
+template <class TileOf, class F, class Later = std::nullptr_t>
+void for_tiles(Pool& pool, int units, TileOf tile_of, F f, Lookahead ahead = {}, Later later = nullptr) {
   if (units == 0) return;
   // A share's tasks shrink toward its end, where the others take from: few claims, and yet all finish together.
   const int threads = pool.threads(), steps = std::min(divide_up(units, threads), 16);
   pool.run(steps * threads, [&](int task, int thread) {
-    const int share = task / steps, start = share_start(units, share, threads),
-              stop = share_start(units, share + 1, threads);
+    const int share = task / steps, step = task % steps;
+    const int start = share_start(units, share, threads), stop = share_start(units, share + 1, threads);
     const int64_t spare = std::max(stop - start - steps, 0);
-    const auto edge = [&](int step) {
-      return std::min<int>(start + step + spare * step * (2 * steps - step) / (steps * steps), stop);
+    const auto edge = [&](int at) {
+      return std::min<int>(start + at + spare * at * (2 * steps - at) / (steps * steps), stop);
     };
-    const int end = edge(task % steps + 1), last = (share == thread ? stop : end) - 1;
-    for (int unit = edge(task % steps); unit < end; ++unit) f(unit, tile_of(std::min(unit + 1, last)));
-    if (task == thread * steps) pool.fetch_when_idle(thread, later(thread));
+    const int first = edge(step), end = edge(step + 1), last = (share == thread ? stop : end) - 1;
+    if (step == 0 || share != thread) {  // no earlier unit has asked for these
+      for (int unit = first; unit <= std::min(first + ahead.units - 1, last); ++unit) {
+        const uint8_t* tile = tile_of(unit);
+        for (size_t at = 0; at < ahead.bytes; at += 64) __builtin_prefetch(tile + at, 0, 2);
+      }
+    }
+    for (int unit = first; unit < end; ++unit) f(unit, tile_of(std::min(unit + ahead.units, last)));
+    if constexpr (!std::is_null_pointer_v<Later>) {
+      if (task == thread * steps) pool.fetch_when_idle(thread, later(thread));
+    }
   });
-}
-
-template <class TileOf, class F>
-void for_tiles(Pool& pool, int units, TileOf tile_of, F f) {
-  for_tiles(pool, units, tile_of, f, [](int) { return std::span<const uint8_t>{}; });
 }
 
 }  // namespace hotset

@@ -13,7 +13,7 @@ struct Quantised {
   static constexpr int kParts = Format::kBlock / kSize;           // of those in a block of weights
   static constexpr int kHalves = 32 / Format::kGroup;             // groups in a piece
   static constexpr int kPieceBytes = kTileRows * Format::kBytes * 32 / Format::kBlock;  // of a tile
-  static constexpr int kPace = kPieceBytes / 3 * 2 / kLineBytes / kHalves * kHalves;    // see BlockSums::multiply
+  static constexpr int kPace = kPieceBytes / 2 / kLineBytes / kHalves * kHalves;        // see BlockSums::multiply
 
   // Codes so large that one dot_bytes could pass the limit are taken as two planes of nibbles.
   static constexpr int kPlanes = 2 * 127 * Format::kMaxCode > kPartialLimit ? 2 : 1;
@@ -26,14 +26,17 @@ struct Quantised {
   static constexpr int kVectors = Sums::kVectors;
 
   // Unpacks the weights that meet one block of activations: sets the header, and calls emit(group, codes, scale).
-  // It prefetches Ahead bytes for every piece of the tile.
+  // With the tile's reader, it prefetches Ahead bytes for every piece of the tile.
   template <int Ahead, class Emit>
-  static HOTSET_INLINE void unpack(Columns block, int part, Header& header, Prefetcher& prefetcher, Emit emit) {
+  static HOTSET_INLINE void unpack(Columns block, int part, Header& header, Prefetcher& prefetcher, bool interleaved,
+                                   Emit emit) {
     const auto pieces = [&](int first, auto count) HOTSET_LAMBDA {
       Words offsets[2 * kHalves] = {};
       HOTSET_UNROLL
       for (int i = 0; i < count.value; ++i) {
-        prefetcher.advance<(Ahead + kVectors - 1) / kVectors>();
+        constexpr int kStaged = kPieceBytes / 2;
+        prefetcher.advance<(Ahead - kStaged + kVectors - 1) / kVectors>();
+        if (interleaved) prefetcher.advance<kStaged / kVectors>();
         Piece piece;
         Format::unpack(block, part + first + i, piece);
         HOTSET_UNROLL
@@ -70,14 +73,14 @@ struct Quantised {
     Floats sums[kVectors] = {};
     for (int first = 0; first < all; first += step) {
       const int blocks = smaller(step, all - first);
-      const auto view = reader.read(tile, first, blocks);
+      const auto view = reader.read(tile, first, blocks, prefetcher);
 #pragma GCC unroll 1
       for (int v = 0; v < kVectors; ++v) {
         Floats sum = sums[v];
         for (int index = 0; index < blocks * kParts; ++index) {
           Ints total[1][1] = {};
           Header header;
-          unpack<kPieceBytes>(view.at(index / kParts, v * kLanes), index % kParts, header, prefetcher,
+          unpack<kPieceBytes>(view.at(index / kParts, v * kLanes), index % kParts, header, prefetcher, tile.interleaved,
                               [&](int g, const Words* codes, Ints scale) HOTSET_LAMBDA {
                                 typename Sums::Group group;
                                 group.set(codes, scale);
@@ -96,14 +99,14 @@ struct Quantised {
   static void unpack_chunk(const Tile& tile, int first, int columns, typename Sums::Unpacked* __restrict chunk,
                            Prefetcher& ahead) {
     Reader reader;
-    const auto view = reader.read(tile, first / Format::kBlock, columns / Format::kBlock);
     Prefetcher prefetcher = ahead;
+    const auto view = reader.read(tile, first / Format::kBlock, columns / Format::kBlock, prefetcher);
 #pragma GCC unroll 1
     for (int v = 0; v < kVectors; ++v) {
 #pragma GCC unroll 1
       for (int index = 0; index < (kSize == kChunk ? 1 : columns / kSize); ++index) {
         unpack<kPieceBytes - kPace * kLineBytes>(
-            view.at(index / kParts, v * kLanes), index % kParts, chunk[index].headers[v], prefetcher,
+            view.at(index / kParts, v * kLanes), index % kParts, chunk[index].headers[v], prefetcher, tile.interleaved,
             [&](int g, const Words* codes, Ints scale) HOTSET_LAMBDA { chunk[index].groups[g][v].set(codes, scale); });
       }
     }
@@ -120,7 +123,7 @@ struct Quantised {
 
   static void interleave(const uint8_t* rows, int columns, uint8_t* out) {
     const int blocks = columns / Format::kBlock;
-    Reader::View::write(rows, size_t(blocks) * Format::kBytes, blocks, out);
+    Reader::View::write(rows, size_t(blocks) * Format::kBytes, blocks, out, {rows});
   }
 
   static constexpr FormatKernels named(const char* name) {

@@ -27,7 +27,10 @@ struct Interleaved {
     return {first.words + block * kWordBytes + 4 * row, first.odd + block * kOddBytes + kOdd * row};
   }
 
-  static __attribute__((noinline)) void write(const uint8_t* rows, size_t stride, int blocks, uint8_t* __restrict out) {
+  // Prefetches half as much as it reads.
+  static __attribute__((noinline)) void write(const uint8_t* rows, size_t stride, int blocks, uint8_t* __restrict out,
+                                              Prefetcher prefetcher) {
+    constexpr int kRuns = (kWords + 3) / 4;
     uint8_t* odd = out + blocks * kWordBytes;
     for (int block = 0; block < blocks; ++block, rows += Bytes, out += kWordBytes, odd += kOddBytes) {
       HOTSET_UNROLL
@@ -37,6 +40,7 @@ struct Interleaved {
 #pragma GCC unroll 2
       for (int run = 0; run < kWords; run += 4) {
         const int word = smaller(run, kWords - 4);  // the last run may overlap the one before
+        prefetcher.advance<(kTileRows / 2 * Bytes + kRuns - 1) / kRuns>();
         HOTSET_UNROLL
         for (int row = 0; row < kTileRows; row += kLanes) {
           Words four[4];
@@ -56,11 +60,13 @@ class TileReader {
   using View = Interleaved<Format::kBytes, Format::kOddFirst>;
   static constexpr int kChunkBlocks = kChunk / Format::kBlock;
 
-  // At most kChunkBlocks, unless the tile is interleaved. The view lasts until the next call.
-  HOTSET_INLINE View read(const Tile& tile, int first, int blocks) {
+  // At most kChunkBlocks, unless the tile is interleaved. The view lasts until the next call. Interleaving
+  // does half of the blocks' prefetching.
+  HOTSET_INLINE View read(const Tile& tile, int first, int blocks, Prefetcher& prefetcher) {
     if (tile.interleaved) return {tile.data, tile.columns / Format::kBlock, first};
     const uint8_t* rows = tile.data + first * Format::kBytes;
-    tile.rows == kTileRows ? View::write(rows, tile.row_bytes, blocks, staged_) : pad(tile, rows, blocks);
+    tile.rows == kTileRows ? View::write(rows, tile.row_bytes, blocks, staged_, prefetcher) : pad(tile, rows, blocks);
+    prefetcher.cursor += blocks * (kTileRows / 2 * Format::kBytes);
     return {staged_, blocks};
   }
 
@@ -68,7 +74,7 @@ class TileReader {
   __attribute__((noinline, cold)) void pad(const Tile& tile, const uint8_t* rows, int blocks) {
     uint8_t padded[kTileRows][kChunkBlocks * Format::kBytes] = {};
     for (int i = 0; i < tile.rows; ++i) __builtin_memcpy(padded[i], rows + i * tile.row_bytes, blocks * Format::kBytes);
-    View::write(padded[0], sizeof padded[0], blocks, staged_);
+    View::write(padded[0], sizeof padded[0], blocks, staged_, {staged_});
   }
 
   alignas(kLineBytes) uint8_t staged_[kTileRows * kChunkBlocks * Format::kBytes];
