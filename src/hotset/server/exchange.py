@@ -1,6 +1,7 @@
 """One request, from its body to its last byte, whatever the API."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from hotset.server.wire import Json, frame, json_response
 PING_SECONDS = 5.0  # of silence in a stream
 # Between two writes of a stream. Waking this thread and the client costs the pool 0.7 ms where it has every core.
 GAP_SECONDS = 0.05
+HOLD_SECONDS = 2 * GAP_SECONDS  # at most; rounds shorter than the gap always write sooner
 START_SECONDS = 0.2  # that a stream's first event waits for the count of cached tokens
 
 _STREAM_HEADERS = [
@@ -164,15 +166,18 @@ class Exchange:
         await self._write(reply.start(next(known, Progress(0, self._running[0].prompt_length, 0))))
         results: dict[int, Result] = {}
         due = look = self._loop.time() + PING_SECONDS
+        written = -math.inf
         while len(results) < len(self._running):
             await self._wait(look)
             events = [self._events.popleft() for _ in range(len(self._events))]
             wrote, now = await self._write(_frames(reply, events, results)), self._loop.time()
+            written = now if wrote else written
             if wrote or now >= due:
                 due = now + PING_SECONDS
                 if not wrote:
                     await self._write(reply.ping())
-            look = now + 3 * GAP_SECONDS if wrote else due  # what came in the gap must not wait for a slow round
+            # What comes in the gap wakes nobody, and must not wait for a slow round or the end of a call.
+            look = written + HOLD_SECONDS if now < written + HOLD_SECONDS else due
             for _, event in events:
                 if event.error is not None:
                     raise event.error

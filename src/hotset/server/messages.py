@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from hotset.engine.events import Event, Progress, Result
@@ -55,13 +55,16 @@ class MessagesBody(Body):
         blocks = self.system if isinstance(self.system, list) else [self.system]
         system = "\n\n".join(filter(None, (_BILLING.sub("", _text(block)) for block in blocks)))
         messages = [{"role": "system", "content": system}] if system else []
+        tools = [tool for tool in self.tools or () if tool.get("type") in (None, "custom")]
+        deferred = _deferred(tools) if len(tools) == len(self.tools or ()) else {}  # a hosted search would not run
         for at, message in enumerate(self.messages):
-            messages += _turns(message, f"messages.{at}")
+            messages += _turns(message, f"messages.{at}", deferred)
         choice, effort = self.tool_choice, self.output_config.effort
         thinks = self.thinking.type != "disabled" if self.thinking else effort is not None
         return ChatRequest(
             messages=messages,
-            tools=[_function(tool) for tool in self.tools or () if tool.get("type") in (None, "custom")],
+            tools=list(map(_function, tools)),
+            deferred_tools=deferred,
             tool_choice={"name": choice.name} if choice.type == "tool" else choice.type.replace("any", "required"),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             schema=(self.output_config.format or self.output_format).demanded(),
@@ -77,6 +80,12 @@ def _function(tool: Json) -> Json:
     return {"name": tool.get("name"), "description": tool.get("description") or "", "parameters": schema}
 
 
+def _deferred(tools: Sequence[Json]) -> dict[str, Json]:
+    """Those that the client loads in mid-conversation. At the top of the prompt, each would cost the whole cache."""
+    found = {str(tool.get("name")): _function(tool) for tool in tools if tool.get("defer_loading")}
+    return found if len(found) < len(tools) else {}  # some tool must do the loading
+
+
 def _kind(block: Any) -> Any:
     return block.get("type") if isinstance(block, dict) else None
 
@@ -90,12 +99,20 @@ def _text(block: Any) -> str:
             return _text(inner)
         case {"type": "search_result", "content": inner}:
             return _text([block.get("title"), block.get("source"), inner])
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            return f"[the tool {name} is available]"
     return content_text(block)
 
 
-def _turns(message: Json, where: str) -> Iterator[Json]:
+def _result(content: Any, deferred: Mapping[str, Json]) -> str:
+    match content:
+        case list():
+            return "\n".join(_result(block, deferred) for block in content)
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            definition = f"\n{json.dumps(deferred[name], ensure_ascii=False)}" if name in deferred else ""
+            return f"[the tool {name} is available]{definition}"
+    return _text(content)
+
+
+def _turns(message: Json, where: str, deferred: Mapping[str, Json]) -> Iterator[Json]:
     role, content = message.get("role"), message.get("content")
     if role not in ("user", "assistant", "system"):
         raise ApiError(400, f"{where}.role is {role!r:.40}. Use user, assistant or system.")
@@ -110,7 +127,7 @@ def _turns(message: Json, where: str) -> Iterator[Json]:
         return
     results = [block for block in blocks if _kind(block) == "tool_result"]
     for block in results:
-        text = ("[error] " if block.get("is_error") else "") + _text(block.get("content"))
+        text = ("[error] " if block.get("is_error") else "") + _result(block.get("content"), deferred)
         yield {"role": "tool", "content": text, "tool_call_id": block.get("tool_use_id")}
     if (rest := [block for block in blocks if _kind(block) != "tool_result"]) or not results:
         yield {"role": role, "content": _text(rest)}

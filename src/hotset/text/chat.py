@@ -1,10 +1,10 @@
 """One request for an assistant turn: its prompt, the parser of its reply, and the grammar that the reply obeys."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -37,6 +37,7 @@ class ChatRequest:
 
     messages: Messages
     tools: Sequence[Mapping[str, Any]] | None = None
+    deferred_tools: Collection[str] = ()  # names of those that the messages describe, and the template does not list
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
     schema: Schema | None = None  # of the answer; {"type": "object"} asks for any JSON object
@@ -94,7 +95,7 @@ class Chat:
                 grammar = Budget(grammar, kind(tokenizer, style, prompt.opening, {}, ()), budget, closer, tokenizer)
 
         def remember(reply: Mapping[str, Any], tokens: list[int]) -> None:
-            self._remember(prompt, read_messages([reply])[0], tokens)
+            self._remember(prompt, read_messages([reply])[0], tokens, tools)
 
         return PreparedChat(prompt.ids(), parser, grammar, remember)
 
@@ -125,13 +126,14 @@ class Chat:
         keep = variables.get("preserve_thinking", True) and not variables.get("clear_thinking")
         variables = {"preserve_thinking": keep, "clear_thinking": not keep} | variables
 
+        listed = {name: tool for name, tool in tools.items() if name not in request.deferred_tools}
         key, echo, text = None, None, None
-        if keep and (head := template.head(messages, tools, variables)) is not None:
-            keys = list(accumulate(messages, chained, initial=digest(b"", [head])))
+        if keep and (head := template.head(messages, listed, variables)) is not None:
+            keys = list(accumulate(messages, partial(chained, tools=tools), initial=digest(b"", [head])))
             key = keys[-1]
-            echo, text = self._resume(messages, keys[1:], tools, variables)
+            echo, text = self._resume(messages, keys[1:], listed, variables)
         if text is None:
-            text = template.render(messages, tools, variables)
+            text = template.render(messages, listed, variables)
         reasoning, answer = map(template.shield.text, (begun.reasoning_content, begun.content))
         if template.style.kind == "harmony":
             ending, opening = _harmony_ending(reasoning, answer)
@@ -151,14 +153,14 @@ class Chat:
                 return (None, None) if text is None else (echo, text)
         return None, None
 
-    def _remember(self, prompt: _Prompt, reply: Message, tokens: list[int]) -> None:
+    def _remember(self, prompt: _Prompt, reply: Message, tokens: list[int], tools: Mapping[str, Tool]) -> None:
         if prompt.key is None or not (reply.content or reply.tool_calls):  # it may have been cut in mid-thought
             return
         begun = prompt.begun
         reasoning = begun.reasoning_content + reply.reasoning_content
         whole = Message("assistant", begun.content + reply.content, reasoning, reply.tool_calls)
         tokens = tokens[:-1] if tokens[-1] in self._template.tokenizer.end_tokens else tokens
-        self._echoes.add(Echo(chained(prompt.key, whole), prompt.echo, prompt.rest + array("i", tokens)))
+        self._echoes.add(Echo(chained(prompt.key, whole, tools), prompt.echo, prompt.rest + array("i", tokens)))
 
     def _grammar(self, request: ChatRequest, offer: Offer, prompt: _Prompt) -> Constraint | None:
         tokenizer, style = self._template.tokenizer, self._template.style

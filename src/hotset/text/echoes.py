@@ -8,12 +8,13 @@ import json
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from hotset.text.messages import Message
+from hotset.text.messages import Message, ToolCall
+from hotset.text.tools import Tool
 
 MAX_TOKENS = 1 << 22  # 16 MiB
 MAX_REPLIES = 4096
@@ -40,11 +41,11 @@ class Echo:
         return ids.tolist()
 
 
-def chained(key: bytes, message: Message) -> bytes:
+def chained(key: bytes, message: Message, tools: Mapping[str, Tool]) -> bytes:
     """The key of a conversation with one more message. It ignores what clients change in a reply that they store."""
     fields = [message.role, message.content]
     if message.role == "assistant":
-        calls = [field for call in message.tool_calls for field in (call.name, _canonical(call.arguments))]
+        calls = [field for call in message.tool_calls for field in (call.name, _canonical(call, tools))]
         fields = [message.role, message.content.strip(), message.reasoning_content.strip(), *calls]
     elif message.role == "tool":
         fields += [message.tool_call_id, message.name]
@@ -59,15 +60,18 @@ def digest(key: bytes, fields: Sequence[str]) -> bytes:
     return state.digest()
 
 
-def _canonical(arguments: str) -> str:
-    """Clients parse arguments and write them again, and JavaScript writes 1.0 as 1."""
+def _canonical(call: ToolCall, tools: Mapping[str, Tool]) -> str:
+    """Clients parse arguments and write them again. JavaScript writes 1.0 as 1, and Claude Code fills in defaults."""
 
     def number(text: str) -> float:
         return int(value) if (value := float(text)).is_integer() else value
 
     with suppress(ValueError, RecursionError):
-        return json.dumps(json.loads(arguments, parse_float=number), sort_keys=True)
-    return arguments
+        arguments = json.loads(call.arguments, parse_float=number)
+        if isinstance(arguments, dict) and (tool := tools.get(call.name)):
+            arguments = {key: value for key, value in arguments.items() if not tool.defaults_to(key, value)}
+        return json.dumps(arguments, sort_keys=True)
+    return call.arguments
 
 
 class Echoes:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from hotset.host.errors import HotsetError
@@ -85,6 +86,7 @@ class History:
     def fit(self, messages: Sequence[Message], tools: Mapping[str, Tool]) -> tuple[list[Turn], list[Turn] | None]:
         """The template's `messages` and `tools`."""
         can = self._can
+        messages = _results_in_order(messages)
         if can.calls and not can.parallel_calls:
             messages = _one_call_a_turn(messages)
         turns: list[Turn] = []
@@ -196,6 +198,16 @@ def _glm_call(name: str, arguments: Mapping[str, Any]) -> str:
     }
     pairs = "".join(f"{KEY}{key}{END_KEY}\n{VALUE}{value}{END_VALUE}\n" for key, value in values.items())
     return f"{CALL}{name}\n{pairs}{END_CALL}"
+
+
+def _results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Clients send results as they finish, but templates show no ids, so a model can only pair them by place."""
+    out: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        calls = out[-1].tool_calls if are_results and out else ()
+        places = {call.id: at for at, call in enumerate(calls)}
+        out += sorted(run, key=lambda result: places.get(result.tool_call_id, len(calls)))
+    return out
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

@@ -35,6 +35,10 @@ class Tool:
         properties = self.parameters.get("properties")
         return properties if isinstance(properties, Mapping) else {}
 
+    def defaults_to(self, key: str, value: Any) -> bool:
+        schema = self.properties.get(key)
+        return isinstance(schema, Mapping) and "default" in schema and repr(schema["default"]) == repr(value)
+
     def types(self, key: str) -> set[str]:
         """The JSON types that a parameter may have; empty if its schema does not say."""
         found: set[str] = set()
