@@ -69,6 +69,24 @@ def test_12_the_billing_block_is_dropped(server, joined):
     assert events[-2]["usage"]["input_tokens"] == 1
 
 
+def test_a_tool_that_is_loaded_in_mid_conversation_costs_no_cached_tokens(server):
+    search, fetch = {"name": "search"}, {"name": "fetch", "description": "Gets a page.", "defer_loading": True}
+    server.say(call("search"))
+    first = server.post(MESSAGES, {"messages": [user(LONG)], "tools": [search]})
+    found = [{"type": "tool_reference", "tool_name": "fetch"}]
+    result = {"type": "tool_result", "tool_use_id": first["content"][0]["id"], "content": found}
+    history = [user(LONG), {"role": "assistant", "content": first["content"]}, user([result])]
+    server.say(call("fetch"))
+    choice = {"type": "tool", "name": "fetch"}
+    second = server.post(MESSAGES, {"messages": history, "tools": [fetch, search], "tool_choice": choice})
+    assert second["content"][0]["name"] == "fetch"
+    assert server.prompt.index("Gets a page.") > server.prompt.index(LONG)
+    assert second["usage"]["cache_read_input_tokens"] > first["timings"]["prompt_tokens"]
+    for others in ([], [search, {"type": "tool_search_tool_regex_20251119", "name": "hosted"}]):  # nothing loads it
+        server.post(MESSAGES, asking(MESSAGES, tools=[fetch, *others]))
+        assert "Gets a page." in server.prompt
+
+
 @pytest.mark.parametrize("side", [30, 960])
 def test_15_a_chat_outlasts_side_requests_and_one_that_fills_the_pool(own, side):
     server, history = own(ctx=1024), [user(LONG)]

@@ -74,6 +74,21 @@ def test_tokens_that_came_between_two_writes_do_not_wait_for_the_next_round(own,
         assert "".join(next(events)["choices"][0]["text"] for _ in range(3)).encode() == bytes(continuation([1], 3))
 
 
+def test_a_wake_with_nothing_to_write_does_not_leave_tokens_waiting(own, monkeypatch):
+    for name, seconds in (("PING", 1000), ("GAP", 0.3), ("HOLD", 0.6)):
+        monkeypatch.setattr(exchange, f"{name}_SECONDS", seconds)
+    server = own()
+    server.backend.hold()
+    with server.stream(COMPLETIONS, {"prompt": [1]}) as events:
+        server.backend.step()
+        next(events)
+        (open_,) = server.service.open
+        open_._loop.call_soon_threadsafe(open_._wake.set)  # as when the write has overtaken its own notice
+        server.http.get("/health")
+        server.backend.step()
+        assert next(events)["choices"][0]["text"].encode() == bytes(continuation([1], 2)[1:])
+
+
 def test_the_queue_is_bounded(own):
     server = own(parallel=1, max_queue=1)
     server.backend.hold()

@@ -6,7 +6,7 @@ import pytest
 
 from hotset.text import echoes
 from hotset.text.echoes import Echo, Echoes
-from support.text import HELLO, TOOLS, Scripted, echo
+from support.text import HELLO, TOOLS, Scripted, echo, tool
 
 NEXT = [{"role": "user", "content": "And?"}]
 CALL = '<tool_call>\n{"name": "run", "arguments": {"timeout": 3.0, "command": "ls"}}\n</tool_call>'
@@ -26,6 +26,14 @@ def test_a_client_may_respell_the_arguments():
     before, _ = model.answer(CALL, tools=TOOLS)
     turns = echo("", "", [("run", '{"command":"ls","timeout":3}')])
     assert model.prepare([*HELLO, *turns], tools=TOOLS).prompt[: len(before)] == before
+
+
+@pytest.mark.parametrize(("quiet", "kept"), [("false", True), ("true", False), ("0", False)])
+def test_a_client_may_fill_in_a_default_and_nothing_else(quiet, kept):
+    model, tools = Scripted.named("json"), [tool("run", quiet={"type": "boolean", "default": False})]
+    before, _ = model.answer(CALL, tools=tools)
+    turns = echo("", "", [("run", f'{{"quiet": {quiet}, "command": "ls", "timeout": 3}}')])
+    assert (model.prepare([*HELLO, *turns], tools=tools).prompt[: len(before)] == before) == kept
 
 
 @pytest.mark.parametrize(

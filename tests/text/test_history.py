@@ -37,6 +37,13 @@ def test_harmony_gets_each_result_after_its_own_call():
 
 
 @pytest.mark.parametrize("name", ALL)
+def test_results_take_the_order_of_their_calls(name):
+    reply, first, second = echo("", "", [("one", "{}"), ("two", "{}")])
+    first, second = first | {"content": "1st"}, second | {"content": "2nd"}
+    assert ALL[name].prompt([*HELLO, reply, second, first]) == ALL[name].prompt([*HELLO, reply, first, second])
+
+
+@pytest.mark.parametrize("name", ALL)
 def test_a_later_system_turn_stays_where_it_stands(name):
     first = [turn("developer", "AA"), turn("user", "BB"), turn("system", "CC")]
     before = ALL[name].prompt(first)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from hotset.host.errors import HotsetError
-from hotset.text.stream import TextStream
+from hotset.text.stream import Detokenizer, TextStream
 from hotset.text.tokenizer import MAX_CHARACTERS, Tokenizer
 from hotset.weights.gguf import ModelFile
 from hotset.weights.pretypes import PRE_TYPES
@@ -171,7 +171,7 @@ def test_a_sentencepiece_model_gives_the_same_ids(spm):
 
 def test_only_a_stream_that_starts_a_text_drops_sentencepieces_space(spm):
     for starts_text, expected in ((False, " a b"), (True, "a b")):
-        stream = TextStream(spm[0], starts_text=starts_text)
+        stream = Detokenizer(spm[0], starts_text=starts_text)
         assert "".join(map(stream.push, [1, *spm[0].encode("a b")])) == expected
 
 
