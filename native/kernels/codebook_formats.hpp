@@ -64,50 +64,64 @@ HOTSET_INLINE void set_nibble_scales(Words x, int piece, Piece& out) {
 
 // Each piece has four index bytes, then a word of four times seven signs and a 4-bit scale.
 struct IQ2_XXS : Grid<Book::kIQ2_XXS, 256, 8, 66, 32, 43, 8> {
-  static HOTSET_INLINE void unpack(Columns block, int piece, Piece& out) {
+  static HOTSET_INLINE Indices indices(Columns block, int word) { return {block[2 * word], Words{}}; }
+
+  static HOTSET_INLINE void unpack(const auto& block, int piece, Piece& out) {
     const Words rest = block[2 * piece + 1];
-    const Indices indices[] = {{block[2 * piece], {}}};
-    look_up_grid<IQ2_XXS>(indices, with_parity(spread<7>(rest)), out.codes);
+    block.set_codes(piece, with_parity(spread<7>(rest)), out.codes);
     out.scales[0] = odd_scale(rest, 28, 4);
   }
 };
 
 // 32 pairs of bytes with a 9-bit index and seven signs, then sixteen 4-bit scales.
 struct IQ2_XS : Grid<Book::kIQ2_XS, 512, 8, 74, 16, 43, 8> {
-  static HOTSET_INLINE void unpack(Columns block, int piece, Piece& out) {
+  static HOTSET_INLINE Indices split(Columns block, int piece) {
     const Words first = exchange<3, 4>(block[2 * piece]), second = exchange<3, 4>(block[2 * piece + 1]);
-    const Words upper = first >> 16 | (second & 0xffff0000);
-    const Indices indices[] = {{(first & 0xffff) | second << 16, bits(upper, 0, 1)}};
-    look_up_grid<IQ2_XS>(indices, with_parity(bits(upper, 1, 7)), out.codes);
+    return {(first & 0xffff) | second << 16, first >> 16 | (second & 0xffff0000)};
+  }
+
+  static HOTSET_INLINE Indices indices(Columns block, int word) {
+    const auto [low, upper] = split(block, word);
+    return {low, bits(upper, 0, 1)};
+  }
+
+  static HOTSET_INLINE void unpack(const auto& block, int piece, Piece& out) {
+    block.set_codes(piece, with_parity(bits(split(block, piece).high, 1, 7)), out.codes);
     set_nibble_scales(block[16 + piece / 4], piece, out);
   }
 };
 
 // 32 index bytes, 32 of signs, 8 of the indices' top bit pairs, sixteen 4-bit scales.
 struct IQ2_S : Grid<Book::kIQ2_S, 1024, 8, 82, 16, 43, 8> {
-  static HOTSET_INLINE void unpack(Columns block, int piece, Piece& out) {
-    const Indices indices[] = {{block[piece], spread<2>(block[16 + piece / 4] >> piece % 4 * 8)}};
-    look_up_grid<IQ2_S>(indices, block[8 + piece], out.codes);
+  static HOTSET_INLINE Indices indices(Columns block, int word) {
+    return {block[word], spread<2>(block[16 + word / 4] >> word % 4 * 8)};
+  }
+
+  static HOTSET_INLINE void unpack(const auto& block, int piece, Piece& out) {
+    block.set_codes(piece, block[8 + piece], out.codes);
     set_nibble_scales(block[18 + piece / 4], piece, out);
   }
 };
 
 // 64 index bytes, then a word for each piece as in IQ2_XXS.
 struct IQ3_XXS : Grid<Book::kIQ3_XXS, 256, 4, 98, 32, 62, 4> {
-  static HOTSET_INLINE void unpack(Columns block, int piece, Piece& out) {
+  static HOTSET_INLINE Indices indices(Columns block, int word) { return {block[word], Words{}}; }
+
+  static HOTSET_INLINE void unpack(const auto& block, int piece, Piece& out) {
     const Words rest = block[16 + piece];
-    const Indices indices[] = {{block[2 * piece], {}}, {block[2 * piece + 1], {}}};
-    look_up_grid<IQ3_XXS>(indices, with_parity(spread<7>(rest)), out.codes);
+    block.set_codes(piece, with_parity(spread<7>(rest)), out.codes);
     out.scales[0] = odd_scale(rest, 28, 4);
   }
 };
 
 // 64 index bytes, 8 of their ninth bits, 32 of signs, eight 4-bit scales.
 struct IQ3_S : Grid<Book::kIQ3_S, 512, 4, 110, 32, 15, 1> {
-  static HOTSET_INLINE void unpack(Columns block, int piece, Piece& out) {
-    const Words ninths = block[16 + piece / 4] >> piece % 4 * 8;
-    const Indices indices[] = {{block[2 * piece], spread<1>(ninths)}, {block[2 * piece + 1], spread<1>(ninths >> 4)}};
-    look_up_grid<IQ3_S>(indices, block[18 + piece], out.codes);
+  static HOTSET_INLINE Indices indices(Columns block, int word) {
+    return {block[word], spread<1>(block[16 + word / 8] >> word % 8 * 4)};
+  }
+
+  static HOTSET_INLINE void unpack(const auto& block, int piece, Piece& out) {
+    block.set_codes(piece, block[18 + piece], out.codes);
     out.scales[0] = odd_scale(block[26], 4 * piece, 4);
   }
 };
@@ -115,10 +129,13 @@ struct IQ3_S : Grid<Book::kIQ3_S, 512, 4, 110, 32, 15, 1> {
 // Weights are -1, 0 or 1, plus an eighth or, under a sign bit, less one.
 // 32 index bytes, then 16 bits a piece: the top three of each index, a 3-bit scale and the sign.
 struct IQ1_S : Grid<Book::kIQ1, 2048, 8, 50, 32, 9, 8> {
-  static HOTSET_INLINE void unpack(Columns block, int piece, Piece& out) {
+  static HOTSET_INLINE Indices indices(Columns block, int word) {
+    return {block[word], spread<3>(block[8 + word / 2] >> word % 2 * 16)};
+  }
+
+  static HOTSET_INLINE void unpack(const auto& block, int piece, Piece& out) {
     const Words rest = block[8 + piece / 2] >> piece % 2 * 16;
-    const Indices indices[] = {{block[piece], spread<3>(rest)}};
-    look_up_grid<IQ1_S>(indices, Words(Ints(rest << 16) >> 31), out.codes);
+    block.set_codes(piece, Words(Ints(rest << 16) >> 31), out.codes);
     out.scales[0] = odd_scale(rest, 12, 3);
   }
 };
@@ -126,10 +143,17 @@ struct IQ1_S : Grid<Book::kIQ1, 2048, 8, 50, 32, 9, 8> {
 // 32 index bytes, a nibble for each with three more bits and the sign, and four times 16 bits: four 3-bit scales and a
 // quarter of the block's f16 factor.
 struct IQ1_M : Grid<Book::kIQ1, 2048, 8, 56, 16, 9, 8> {
-  static HOTSET_INLINE void unpack(Columns block, int piece, Piece& out) {
-    const Words rest = spread<4>(block[8 + piece / 2] >> piece % 2 * 16), signs = bits(rest, 3, 1);
-    const Indices indices[] = {{block[piece], bits(rest, 0, 3)}};
-    look_up_grid<IQ1_M>(indices, (signs << 8) - signs, out.codes);
+  static HOTSET_INLINE Words nibbles(Columns block, int piece) {
+    return spread<4>(block[8 + piece / 2] >> piece % 2 * 16);
+  }
+
+  static HOTSET_INLINE Indices indices(Columns block, int word) {
+    return {block[word], bits(nibbles(block, word), 0, 3)};
+  }
+
+  static HOTSET_INLINE void unpack(const auto& block, int piece, Piece& out) {
+    const Words signs = bits(nibbles(block, piece), 3, 1);
+    block.set_codes(piece, (signs << 8) - signs, out.codes);
     const Words pair = block[12 + piece / 4] >> (piece / 2 % 2 * 16 + piece % 2 * 6);
     out.scales[0] = odd_scale(pair, 0, 3);
     out.scales[1] = odd_scale(pair, 3, 3);

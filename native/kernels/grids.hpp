@@ -1,7 +1,7 @@
 // What the grid formats are unpacked with, by byte permutes or by plain loads:
-//   look_up_grid<Format>(indices, signs, codes)   a piece's codes, from its indices and its 32 sign bits
-//   spread<Bits>(x)                               the four lowest fields, one to a byte; only permutes leave stray bits
-//   with_parity(signs)                            each byte's seven signs, and an eighth that makes the minuses even
+//   GridBlock<Format>    a block, whose set_codes makes a piece's codes from Format::indices and its 32 sign bits
+//   spread<Bits>(x)      the four lowest fields, one to a byte; only permutes leave stray bits
+//   with_parity(signs)   each byte's seven signs, and an eighth that makes the minuses even
 #pragma once
 
 #include "unpacking.hpp"
@@ -9,7 +9,7 @@
 namespace hotset {
 namespace {
 
-// Four indices a lane, a byte of each in either word.
+// Four indices a lane, a byte of each in either word. Format::indices(block, i) gives the i-th four of a block.
 struct Indices {
   Words low, high;
 };
@@ -40,32 +40,37 @@ HOTSET_INLINE Words look_up_plane(const uint8_t* table, Indices indices) {
 
 // The whole grid passes through registers, which beats gathers, and by far on AMD's cores.
 template <class Format>
-HOTSET_INLINE void look_up_grid(const Indices* indices, Words signs, Words* codes) {
-  const Codebook& book = codebooks[int(Format::kBook)];
-  HOTSET_UNROLL
-  for (int word = 0; word < 8 / Format::kWidth; ++word) {
-    const Words first = look_up_plane<Format::kEntries>(book.planes[0], indices[word]);
-    const Words second = look_up_plane<Format::kEntries>(book.planes[1], indices[word]);
-    const Words entries[] = {(first & kEven) | (second << 8 & ~kEven), (first >> 8 & kEven) | (second & ~kEven)};
+struct GridBlock : Columns {
+  HOTSET_INLINE explicit GridBlock(Columns block) : Columns(block) {}
+
+  HOTSET_INLINE void set_codes(int piece, Words signs, Words* codes) const {
+    const Codebook& book = codebooks[int(Format::kBook)];
     HOTSET_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Words nibbles = fields_from(entries[i % 2], i / 2 * 16, 4);
-      // A permute reads six bits of an index, and the table of sixteen repeats, so stray upper bits do no harm.
-      if constexpr (Format::kWidth == 4) {
-        const Words sign = fields_from(signs, 4 * (4 * word + i) - 3, 1);
-        codes[4 * word + i] = permute_64(levels_of<Format>(), (nibbles & kEachByte * 7) | (sign & ~(kEachByte * 7)));
-      } else {
-        const Words two_signs = fields_from(mix_bits(signs, 0x0110022004400880), 8 * i - 4, 2);
-        const Words index = (nibbles & kEachByte * 15) | (two_signs & ~(kEachByte * 15));
-        HOTSET_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          codes[2 * i + half] =
-              permute_64(Words(load<Vector<uint8_t, 64>>(book.pairs[half]) + uint8_t(Format::kZero)), index);
+    for (int word = 0; word < 8 / Format::kWidth; ++word) {
+      const Indices indices = Format::indices(*this, 8 / Format::kWidth * piece + word);
+      const Words first = look_up_plane<Format::kEntries>(book.planes[0], indices);
+      const Words second = look_up_plane<Format::kEntries>(book.planes[1], indices);
+      const Words entries[] = {(first & kEven) | (second << 8 & ~kEven), (first >> 8 & kEven) | (second & ~kEven)};
+      HOTSET_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Words nibbles = fields_from(entries[i % 2], i / 2 * 16, 4);
+        // A permute reads six bits of an index, and the table of sixteen repeats, so stray upper bits do no harm.
+        if constexpr (Format::kWidth == 4) {
+          const Words sign = fields_from(signs, 4 * (4 * word + i) - 3, 1);
+          codes[4 * word + i] = permute_64(levels_of<Format>(), (nibbles & kEachByte * 7) | (sign & ~(kEachByte * 7)));
+        } else {
+          const Words two_signs = fields_from(mix_bits(signs, 0x0110022004400880), 8 * i - 4, 2);
+          const Words index = (nibbles & kEachByte * 15) | (two_signs & ~(kEachByte * 15));
+          HOTSET_UNROLL
+          for (int half = 0; half < 2; ++half) {
+            codes[2 * i + half] =
+                permute_64(Words(load<Vector<uint8_t, 64>>(book.pairs[half]) + uint8_t(Format::kZero)), index);
+          }
         }
       }
     }
   }
-}
+};
 
 #else
 
@@ -83,29 +88,35 @@ HOTSET_INLINE Words with_parity(Words signs) {
 }
 
 template <class Format>
-HOTSET_INLINE void look_up_grid(const Indices* indices, Words signs, Words* codes) {
-  constexpr int kWords = 8 / Format::kWidth;
-  uint16_t places[kWords][2][2 * kLanes];  // [..][i % 2][2 * lane + i / 2] for index i
-  HOTSET_UNROLL
-  for (int word = 0; word < kWords; ++word) {
-    const auto [low, high] = indices[word];
-    store(places[word][0], (low & kEven) | (high << 8 & ~kEven));
-    store(places[word][1], (low >> 8 & kEven) | (high & ~kEven));
-  }
-  asm("" : "+m"(places));  // loads from memory are cheaper than taking lanes out of registers
+struct GridBlock : Columns {
+  static constexpr int kWords = 8 / Format::kWidth;  // of indices, in a piece
 
-  const auto entry = [&](int i) HOTSET_LAMBDA {
-    return gather(codebooks[int(Format::kBook)].nibbles, places[i / 4][i % 2] + i % 4 / 2);
-  };
-  const Words levels = levels_of<Format>(), sorted_signs = by_byte(signs);
-  HOTSET_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    Words eight = kWords == 1 ? entry(i) : entry(2 * i) | entry(2 * i + 1) << 4;
-    eight |= sorted_signs << (3 - i) & kEachByte * 0x88;
-    codes[2 * i] = look_up(levels, bits(eight, 0, 4));
-    codes[2 * i + 1] = look_up(levels, bits(eight, 4, 4));
+  uint16_t places[8 * kWords][2][2 * kLanes];  // [word][i % 2][2 * lane + i / 2] for its index i
+
+  // All are stored before any is loaded, or each piece would wait for its own stores.
+  HOTSET_INLINE explicit GridBlock(Columns block) : Columns(block) {
+    HOTSET_UNROLL
+    for (int word = 0; word < 8 * kWords; ++word) {
+      const auto [low, high] = Format::indices(block, word);
+      store(places[word][0], (low & kEven) | (high << 8 & ~kEven));
+      store(places[word][1], (low >> 8 & kEven) | (high & ~kEven));
+    }
   }
-}
+
+  HOTSET_INLINE void set_codes(int piece, Words signs, Words* codes) const {
+    const auto entry = [&](int i) HOTSET_LAMBDA {
+      return gather(codebooks[int(Format::kBook)].nibbles, places[kWords * piece + i / 4][i % 2] + i % 4 / 2);
+    };
+    const Words levels = levels_of<Format>(), sorted_signs = by_byte(signs);
+    HOTSET_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      Words eight = kWords == 1 ? entry(i) : entry(2 * i) | entry(2 * i + 1) << 4;
+      eight |= sorted_signs << (3 - i) & kEachByte * 0x88;
+      codes[2 * i] = look_up(levels, bits(eight, 0, 4));
+      codes[2 * i + 1] = look_up(levels, bits(eight, 4, 4));
+    }
+  }
+};
 
 #endif
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "block_sums.hpp"
+#include "grids.hpp"
 
 namespace hotset {
 namespace {
@@ -30,7 +31,7 @@ struct Quantised {
   template <int Ahead, class Emit>
   static HOTSET_INLINE void unpack(Columns block, int part, Header& header, Prefetcher& prefetcher, bool interleaved,
                                    Emit emit) {
-    const auto pieces = [&](int first, auto count) HOTSET_LAMBDA {
+    const auto pieces = [&](const auto& source, int first, auto count) HOTSET_LAMBDA {
       Words offsets[2 * kHalves] = {};
       HOTSET_UNROLL
       for (int i = 0; i < count.value; ++i) {
@@ -38,7 +39,7 @@ struct Quantised {
         prefetcher.advance<(Ahead - kStaged + kVectors - 1) / kVectors>();
         if (interleaved) prefetcher.advance<kStaged / kVectors>();
         Piece piece;
-        Format::unpack(block, part + first + i, piece);
+        Format::unpack(source, part + first + i, piece);
         HOTSET_UNROLL
         for (int half = 0; half < kHalves; ++half) {
           emit((first + i) * kHalves + half, piece.codes + 4 * half, piece.scales[half]);
@@ -53,13 +54,14 @@ struct Quantised {
       }
     };
     if constexpr (kSize == 32) {
-      pieces(0, Constant<1>{});
+      pieces(block, 0, Constant<1>{});
     } else if constexpr (Format::kBook >= Book::kFirstGrid) {  // too long to unroll
+      const GridBlock<Format> grid(block);
 #pragma GCC unroll 1
-      for (unsigned pair = 0; pair < 4; ++pair) pieces(2 * pair, Constant<2>{});
+      for (unsigned pair = 0; pair < 4; ++pair) pieces(grid, 2 * pair, Constant<2>{});
     } else {
       HOTSET_UNROLL
-      for (int pair = 0; pair < 4; ++pair) pieces(2 * pair, Constant<2>{});
+      for (int pair = 0; pair < 4; ++pair) pieces(block, 2 * pair, Constant<2>{});
     }
     header.factors = Format::factors(block);
   }
