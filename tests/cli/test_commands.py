@@ -107,6 +107,10 @@ def test_version(hotset):
         (["run", ""], ["empty"]),
         (["run", "x" * 50, "--raw", "--ctx", "20"], ["tiny.gguf", "50 tokens", "20", "--ctx"]),
         (["run", "x" * 15, "--ctx", "20"], ["tiny.gguf", "holds 20", "--ctx"]),
+        (["run", "Hi", "there"], ["there", "quotes"]),
+        (["run", "- a list"], ["dash", "after --"]),
+        (["inspect", "model.gguf"], ["model.gguf", "with -m"]),
+        (["run", "x" * 1500, "--raw", "--ctx", "1k"], ["holds 1024"]),
         (["serve", "--port", "70000"], ["--port"]),
     ],
 )
@@ -140,6 +144,35 @@ def test_ctrl_c_and_a_closed_pipe_are_quiet(tiny, number):
         else:
             process.send_signal(number)
         assert (process.wait(60), process.stderr.read()) == (-number, b"")
+
+
+def test_a_model_given_as_the_prompt_is_refused(hotset, tiny):
+    status, _, err = hotset("run", tiny)
+    assert (status, f"-m {tiny}" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ('"$@" run x -m "$0" --device cpu --max-tokens 2 >/dev/full', 2, b"No space left"),
+        ('"$@" run - -m "$0" <&- >&-', 2, b"The prompt is empty"),
+        ('ulimit -s 8192 -v 2000000; "$@" run x -m "$0" --device cpu --pool-workers 999', 2, b"Lower --pool-workers"),
+    ],
+)
+def test_a_full_disk_closed_streams_and_a_limit_on_threads(tiny, line, status, words):
+    done = subprocess.run(["bash", "-c", line, tiny, sys.executable, "-m", "hotset"], capture_output=True, check=False)
+    assert (done.returncode, words in done.stderr.splitlines()[-1], b"Traceback" in done.stderr) == (
+        status,
+        True,
+        False,
+    )
+
+
+def test_a_model_larger_than_the_address_space_is_inspected(tmp_path):
+    path = write_hollow(tmp_path / "large.gguf", **QWEN3_30B | {"vocabulary": 320, "layers": 24})  # 8 GB
+    line = 'ulimit -v 4000000; "$@" inspect -m "$0" --device cpu --ctx 512 --expert-ram 100M'
+    done = subprocess.run(["bash", "-c", line, path, sys.executable, "-m", "hotset"], capture_output=True, check=False)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_auto_says_which_device_it_took(tiny):

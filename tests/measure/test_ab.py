@@ -108,3 +108,8 @@ def test_a_mistake_is_one_message(say, tiny, flags, message):
     errors = say("ab", "-m", tiny, *flags, status=2)
     assert message in errors
     assert errors.count("\n") == 1
+
+
+def test_the_second_arms_mistake_is_found_before_the_first_runs(say, tiny, monkeypatch):
+    monkeypatch.delattr("subprocess.Popen")
+    assert "has no MTP layer" in say("ab", "-m", tiny, "--b", "--spec mtp", status=2)

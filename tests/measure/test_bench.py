@@ -17,7 +17,7 @@ from hotset.host.spans import Span
 from hotset.measure.anatomy import Term, largest_term, round_terms
 from hotset.measure.ceilings import Ceilings, disk_rate, link_mode
 from hotset.measure.load import load_warnings
-from hotset.measure.profile import Profile
+from hotset.measure.profile import Profile, check_writable, write_trace
 from hotset.measure.session import Session, run_warnings
 from hotset.measure.workload import REPETITIVE, Prompts, Workload, repetition
 from hotset.models import load_model
@@ -221,9 +221,17 @@ def test_a_models_name_stays_text_in_markdown():
         (["--runs", 0], "--runs cannot be '0'"),
         (["--json", "--markdown"], "Give one of them"),
         (["--prompt-tokens", 4090, "--tokens", 10], "needs a context of 4100 tokens, and this one is 4096"),
-        (["--trace", "/no/such/folder/trace.json"], "cannot be written"),
+        (["--trace", "/no/such/folder/trace.json"], "--trace cannot be"),
+        (["--trace", "~nobody9/trace.json"], "--trace cannot be"),
+        (["--trace", "/proc/trace.json"], "cannot be written"),
     ],
 )
 def test_a_mistake_is_refused_before_the_weights_are_read(say, tiny, monkeypatch, flags, message):
     monkeypatch.delattr("hotset.llm.Engine")
     assert message in say("bench", "-m", tiny, *flags, status=2)
+
+
+def test_a_trace_replaces_only_an_earlier_one(say, tiny, tmp_path):
+    write_trace(path := tmp_path / "trace.json", [Span("host", "decode x1", 0, 1)])
+    check_writable(path)
+    assert "is not a trace" in say("bench", "-m", tiny, "--trace", tiny, status=2)

@@ -153,6 +153,24 @@ def test_bad_arguments_destroy_nothing(source, out):
     assert {path: path.read_bytes() for path in source.iterdir()} == before
 
 
+@pytest.mark.parametrize(("place", "words"), [("new/", "names a folder"), ("~nobody9/m.gguf", "no such home")])
+def test_a_destination_that_is_no_file(source, place, words):
+    with pytest.raises(HotsetError, match=words):
+        convert(source, place)
+
+
+def test_what_would_spoil_the_result_is_said_before_converting(source, out, caplog):
+    convert(source, out)
+    assert "has no tokenizer.json" in caplog.text
+    (source / "tokenizer.json").write_text('{"model": {"vocab": {"a": 0}}}')
+    (source / "chat_template.jinja").write_bytes(b"\xff" * 1000)
+    with pytest.raises(HotsetError, match=r"chat_template\.jinja cannot be read .{,200}$"):
+        convert(source, out)
+    edit_config(source, model_type="mixtral", num_local_experts=2, num_experts_per_tok=3)
+    with pytest.raises(HotsetError, match="num_experts_per_tok"):
+        convert(source, out)
+
+
 def test_a_full_disk_is_refused_first(source, out, monkeypatch):
     usage = shutil.disk_usage(source)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

@@ -80,6 +80,9 @@ def quants(hub):
         ("hf.co/org/repo:UD-Q4_K_XL", HubName("org/repo", "UD-Q4_K_XL")),
         ("https://huggingface.co/org/repo/", HubName("org/repo")),
         ("org/repo:file.gguf", HubName("org/repo", "file.gguf")),
+        ("https://huggingface.co/org/repo/tree/main", HubName("org/repo")),
+        ("https://huggingface.co/org/repo/blob/main/Q8_0/m.gguf", HubName("org/repo", "Q8_0/m.gguf")),
+        ("https://huggingface.co/org/repo/resolve/main/m.gguf?download=true", HubName("org/repo", "m.gguf")),
     ],
 )
 def test_hub_names(text, name):
@@ -105,6 +108,7 @@ def test_a_missing_path_is_not_a_hub_name(hub, text):
         ("F16", ["m-fp16.gguf"]),
         ("q4_k_xl", ["m-UD-Q4_K_XL.gguf"]),
         ("m-ud-q4_k_xl.gguf", ["m-UD-Q4_K_XL.gguf"]),
+        ("BF16/m-00002-of-00002.gguf", ["BF16/m-00001-of-00002.gguf", "BF16/m-00002-of-00002.gguf"]),
         ("BF16", ["BF16/m-00001-of-00002.gguf", "BF16/m-00002-of-00002.gguf"]),
     ],
 )
@@ -164,6 +168,20 @@ def test_a_checkpoint_is_fetched_and_converted(hub, checkpoint, tmp_path, capsys
     assert path.read_bytes() == convert("org/plain", tmp_path / "named.gguf").read_bytes()
     assert ModelFile.open(locate("org/plain:Q4_0")).tensors["blk.0.attn_q.weight"].format.name == "Q4_0"
     assert len(hub.downloads) == len(conversions()) == 2
+
+
+def test_an_ngram_table_comes_with_its_model_and_is_not_taken_for_one(hub):
+    folder = hub.repo("org/table")
+    for name in ("no-ple-m-Q8_0.gguf", "ple-m-Q8_0.gguf"):
+        write_tiny(folder / name, **SMALL)
+    assert locate(folder).name == (path := locate("org/table")).name == "no-ple-m-Q8_0.gguf"
+    assert path.with_name("ple-m-Q8_0.gguf").exists()
+
+
+def test_a_conversion_still_opens_by_the_name_of_its_deleted_folder(checkpoint):
+    converted = locate(checkpoint)
+    shutil.rmtree(checkpoint)
+    assert locate(checkpoint.resolve()) == converted
 
 
 def test_only_the_chosen_quant_is_fetched(hub, quants):

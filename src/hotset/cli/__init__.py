@@ -1,14 +1,18 @@
 """The `hotset` command, one file a subcommand. Each imports what is heavy only when it runs."""
 
+import errno
 import logging
 import os
+import re
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from hotset.cli import ab, bench, calibrate, chat, convert, doctor, inspect, models, replay, run, serve
+from hotset.cli.flags import usage_message
 from hotset.engine.errors import EngineStoppedError
 from hotset.host.errors import HotsetError
 from hotset.host.machine import installed_version
@@ -40,6 +44,9 @@ def hotset(
 def main() -> None:
     # NumPy's BLAS would start a second spinning pool, and nothing here needs it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by whatever started the command
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     handler = logging.StreamHandler()
     logging.getLogger("hotset").addHandler(handler)
     logging.getLogger("hotset").setLevel(logging.INFO)
@@ -52,6 +59,11 @@ def main() -> None:
         die_of(signal.SIGINT)
     except BrokenPipeError:
         die_of(signal.SIGPIPE)
+    except OSError as error:  # whoever writes a file explains its errors, so a full disk here is the output's
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(f"hotset: cannot write the output ({error.strerror}). Make room, or send it elsewhere.", file=sys.stderr)
+        os._exit(2)  # a usual exit would try to flush it again
     sys.exit(status)
 
 
@@ -67,9 +79,20 @@ def invoke(arguments: list[str]) -> int:
         print(f"hotset: {error}", file=sys.stderr)
         return 1 if isinstance(error, EngineStoppedError) else 2
     except typer.TyperException as error:
-        print(f"hotset: {error.format_message()} See --help.", file=sys.stderr)
+        print(f"hotset: {usage_message(error)} {usage_remedy(error, arguments)}", file=sys.stderr)
         return 2
     return 0
+
+
+def usage_remedy(error: typer.TyperException, arguments: list[str]) -> str:
+    message, command = error.format_message(), arguments[0]
+    if "extra argument" in message and command == "run":
+        return "Put the whole prompt in quotes, and name a model with -m."
+    if "extra argument" in message and command not in ("models", "convert", "replay"):
+        return "Name a model with -m, or see --help."
+    if "No such option" in message and command == "run" and any(re.match(r"-+(\s|\d)", word) for word in arguments):
+        return "Put a prompt that begins with a dash last, after --."
+    return "See --help."
 
 
 def die_of(number: signal.Signals) -> NoReturn:

@@ -7,9 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
-from hotset.cli.flags import JsonFlag, ModelFlag, PromptTokensFlag, TokensFlag, model_or_default, run_size, with_flags
+from hotset.cli.flags import (
+    JsonFlag,
+    ModelFlag,
+    PromptTokensFlag,
+    TokensFlag,
+    model_or_default,
+    plan_only,
+    run_size,
+    usage_message,
+    with_flags,
+)
 from hotset.cli.output import Rows, columns, print_report, table
-from hotset.engine.config import Config, Sampling
+from hotset.engine.config import Config, Sampling, as_flags
 from hotset.engine.options import checked, whole
 from hotset.host.errors import HotsetError
 
@@ -39,6 +49,11 @@ def ab(
         Arm(str(locate(model_or_default(own or model), families=FAMILIES, progress=True)), options | flags)
         for own, flags in parsed
     )
+    if second != first:
+        try:  # now, since its first run comes after a whole load and run of the other arm
+            plan_only(second.model, dict(second.options))
+        except HotsetError as error:
+            raise HotsetError(f"With {as_flags(second.options) or 'no flags'}: {error}") from None
     report = compare_arms(first, second, Workload(*size), rounds)
     if as_json:
         print(json.dumps(report))
@@ -60,8 +75,10 @@ def parse_arm(flag: str, text: str) -> tuple[str | None, dict[str, Any]]:
         with command.make_context(flag, shlex.split(text)) as context:
             command.invoke(context)
     except typer.TyperException as error:
-        raise HotsetError(f"In {flag}: {error.format_message()} Give the flags that `hotset run` takes.") from None
-    except (ValueError, HotsetError) as error:
+        raise HotsetError(f"In {flag}: {usage_message(error)} Give the flags that `hotset run` takes.") from None
+    except ValueError as error:
+        raise HotsetError(f"In {flag}: {error}. Quote the flags as a shell would.") from None
+    except HotsetError as error:
         raise HotsetError(f"In {flag}: {error}") from None
     if "max_tokens" in parsed[0][1]:
         raise HotsetError(f"In {flag}: the arms' replies must be equally long. Use --tokens, outside the quotes.")

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +10,7 @@ import typer
 from hotset.cli.flags import JsonFlag, ModelFlag, PromptTokensFlag, TokensFlag, model_or_default, run_size, with_flags
 from hotset.cli.output import Rows, columns, markdown_table, paragraph, print_report, table
 from hotset.engine.config import Config, Sampling
-from hotset.engine.options import checked, whole
+from hotset.engine.options import checked, new_file, whole
 from hotset.host.errors import HotsetError
 
 Report = Mapping[str, Any]
@@ -26,20 +25,19 @@ def bench(
     runs: Annotated[str, typer.Option("--runs", metavar="N", help="Timed runs, each on another prompt.")] = "5",
     as_json: JsonFlag = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print a report to paste elsewhere.")] = False,
-    trace: Annotated[Path | None, typer.Option("--trace", metavar="FILE", help="Write a trace for Perfetto.")] = None,
+    trace: Annotated[str | None, typer.Option("--trace", metavar="FILE", help="Write a trace for Perfetto.")] = None,
     **options: Any,
 ) -> None:
     """Time a model, and show where a round goes. By default a run is 512 tokens of prompt and 128 of reply."""
     if as_json and markdown:
         raise HotsetError("--json and --markdown each choose the report's form. Give one of them.")
     size, count = run_size(prompt_tokens, tokens, options), checked("--runs", runs, whole(1, 1000))
+    path = None if trace is None else checked("--trace", trace, new_file)
 
     from hotset.measure.bench import benchmark
     from hotset.measure.workload import Workload
 
-    report = benchmark(
-        model_or_default(model), options, Workload(*size, (512, 128)), count, trace and trace.expanduser()
-    )
+    report = benchmark(model_or_default(model), options, Workload(*size, (512, 128)), count, path)
     if as_json:
         print(json.dumps(report))
     else:

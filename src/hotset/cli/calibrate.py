@@ -6,7 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from hotset.cli.flags import JsonFlag, ModelFlag, PromptTokensFlag, TokensFlag, model_or_default, run_size, with_flags
+from hotset.cli.flags import (
+    JsonFlag,
+    ModelFlag,
+    PromptTokensFlag,
+    TokensFlag,
+    model_or_default,
+    plan_only,
+    run_size,
+    with_flags,
+)
 from hotset.cli.output import columns, print_report, table
 from hotset.engine.config import Config, as_flags
 from hotset.engine.options import checked, flag_name, number
@@ -25,18 +34,11 @@ def calibrate(
     seconds, size = checked("--budget", budget, number(1, 1e6)), run_size(prompt_tokens, tokens, options)
 
     from hotset.engine.calibration import save_calibration
-    from hotset.engine.devices import choose_device, plan_model
     from hotset.measure.arm import Arm
     from hotset.measure.calibrate import Search
     from hotset.measure.workload import Workload
-    from hotset.models import FAMILIES
-    from hotset.weights.gguf import ModelFile
-    from hotset.weights.locate import locate
 
-    name = model_or_default(model)
-    file = ModelFile.open(locate(name, families=FAMILIES, progress=True))
-    config = Config().updated(options)
-    device = choose_device(name, plan_model(name, file, config), config)
+    file, _, device = plan_only(model_or_default(model), options)
     arm = Arm(str(file.path), options | {"device": device.name})
     found = Search(arm, Workload(*size, (192, 96)), seconds).run()
     # A search that was cut short or disturbed, and found nothing, says nothing against the last result.

@@ -3,11 +3,17 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hotset.engine.options import Option, Settings, checked, flag_name, whole
+from hotset.engine.config import split_options
+from hotset.engine.options import Option, Settings, checked, flag_name, token_count
+
+if TYPE_CHECKING:
+    from hotset.engine.devices import Device
+    from hotset.models import Model
+    from hotset.weights.gguf import ModelFile
 
 Command = Callable[..., None]
 
@@ -31,10 +37,11 @@ TokensFlag = Annotated[str | None, typer.Option("--tokens", metavar="N", help="T
 
 def run_size(prompt_tokens: str | None, tokens: str | None, options: dict[str, Any]) -> tuple[int | None, int | None]:
     """The two flags, checked. --max-tokens is taken out of `options`, and stands for --tokens."""
-    reply = options.pop("max_tokens", None) if tokens is None else tokens
+    longest = options.pop("max_tokens", None)
+    reply = longest if tokens is None else tokens
     return (
-        None if prompt_tokens is None else checked("--prompt-tokens", prompt_tokens, whole(1, 1 << 21)),
-        None if reply is None else checked("--tokens", reply, whole(2, 1 << 21)),
+        None if prompt_tokens is None else checked("--prompt-tokens", prompt_tokens, token_count(1, 1 << 21)),
+        None if reply is None else checked("--tokens", reply, token_count(2, 1 << 21)),
     )
 
 
@@ -42,6 +49,23 @@ def model_or_default(model: str | None) -> str:
     from hotset.weights.locate import DEFAULT_MODEL
 
     return DEFAULT_MODEL if model is None else model
+
+
+def plan_only(name: str, options: dict[str, Any]) -> "tuple[ModelFile, Model, Device]":
+    """What loading would choose, or its refusal, with no weight read. `options` are engine flags."""
+    from hotset.engine.devices import choose_device, plan_model
+    from hotset.models import FAMILIES
+    from hotset.weights.gguf import ModelFile
+    from hotset.weights.locate import locate
+
+    file, config = ModelFile.open(locate(name, families=FAMILIES, progress=True)), split_options(options)[0]
+    model = plan_model(name, file, config)
+    return file, model, choose_device(name, model, config)
+
+
+def usage_message(error: typer.TyperException) -> str:
+    """As a whole sentence."""
+    return error.format_message().rstrip(". ") + "."
 
 
 def with_flags(*groups: type[Settings]) -> Callable[[Command], Command]:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from hotset.cli.flags import JsonFlag, ModelFlag, model_or_default, with_flags
+from hotset.cli.flags import JsonFlag, ModelFlag, model_or_default, plan_only, with_flags
 from hotset.cli.output import Rows, table
 from hotset.engine.config import Config, as_flags
 from hotset.engine.options import flag_name, format_size
@@ -29,17 +29,9 @@ PARTS = {
 def inspect(model: ModelFlag = None, as_json: JsonFlag = False, **options: Any) -> None:
     """Show what a model is and where each part would go. Loads no weights."""
     from hotset.engine.calibration import load_calibration
-    from hotset.engine.devices import choose_device, plan_model
-    from hotset.models import FAMILIES
-    from hotset.weights.gguf import ModelFile
-    from hotset.weights.locate import locate
 
-    name = model_or_default(model)
-    file = ModelFile.open(locate(name, families=FAMILIES, progress=True))
-    config = Config().updated(options)
-    loaded = plan_model(name, file, config)
-    device = choose_device(name, loaded, config)
-    saved = load_calibration(file, device) if config.calibration == "auto" else None
+    file, loaded, device = plan_only(model_or_default(model), options)
+    saved = None if options.get("calibration") == "off" else load_calibration(file, device)
     report = describe_model(file, loaded) | describe_plan(device) | {"calibration": describe_saved(saved, options)}
     print(json.dumps(report) if as_json else table(report_rows(report)))
 

@@ -1,14 +1,13 @@
 """`hotset replay`."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hotset.cli.flags import JsonFlag
 from hotset.cli.output import columns
-from hotset.engine.options import checked, format_size, size
+from hotset.engine.options import checked, existing_file, format_size, size
 from hotset.host.errors import HotsetError
 
 MOST_SIZES = 32
@@ -16,7 +15,7 @@ LABELS = {"lru": "LRU", "frequency": "decayed frequency", "default": "default", 
 
 
 def replay(
-    path: Annotated[Path, typer.Argument(metavar="TRACE", help="A file that --trace-routing wrote.")],
+    path: Annotated[str, typer.Argument(metavar="TRACE", help="A file that --trace-routing wrote.")],
     sizes: Annotated[
         list[str] | None,
         typer.Option("--size", metavar="SIZE", help="A cache to try, such as 4G or 25%. By default six shares."),
@@ -27,7 +26,7 @@ def replay(
     from hotset.experts.replay import POLICIES, SHARES, hit_rates
     from hotset.experts.trace import read_trace
 
-    trace = read_trace(path)
+    trace = read_trace(checked("TRACE", path, existing_file))
     whole = sum(trace.expert_bytes) * trace.experts
     words = [word for text in sizes or () for word in text.split(",")]
     if len(words) > MOST_SIZES:

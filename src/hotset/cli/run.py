@@ -1,6 +1,8 @@
 """`hotset run`."""
 
 import json
+import os
+import shlex
 import sys
 from typing import Annotated, Any
 
@@ -24,6 +26,8 @@ def run(
     """Answer one prompt."""
     from hotset.llm import LLM
 
+    if model is None and prompt.lower().endswith(".gguf") and os.path.isfile(prompt):  # noqa: PTH113 (never raises)
+        raise HotsetError(f'{prompt} is a model, given as the prompt. Write: hotset run -m {shlex.quote(prompt)} "Hi"')
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
     if not prompt:

@@ -20,6 +20,7 @@ from hotset.engine.options import (
     refuse_unknown,
     size,
     switch,
+    token_count,
     whole,
 )
 from hotset.host.errors import HotsetError
@@ -45,7 +46,10 @@ class Config(Settings):
 
     device: str = option("auto", device, "auto|cpu|cuda[:N]", "auto takes the card with most free memory, if any.")
     ctx: int | None = option(
-        None, whole(1, 1 << 24), "N", "The limit for one sequence, in tokens. By default the model's own, cut to fit."
+        None,
+        token_count(1, 1 << 24),
+        "N",
+        "The limit for one sequence, in tokens. By default the model's own, cut to fit.",
     )
     kv: str = option("f16", one_of("f16", "q8_0"), "f16|q8_0", "How KV is stored. q8_0 takes about half the memory.")
     vram: int | None = option(

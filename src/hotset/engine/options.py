@@ -74,6 +74,16 @@ def whole(low: int, high: int) -> Parser:
     return parse
 
 
+def token_count(low: int, high: int) -> Parser:
+    """Also reads 32k, which is 32,768."""
+
+    def parse(value: Any) -> Any:
+        short = re.fullmatch(r"([0-9]{1,9})[kK]", value) if isinstance(value, str) else None
+        return whole(low, high)(int(short[1]) << 10 if short else value)
+
+    return parse
+
+
 def number(low: float, high: float) -> Parser:
     def parse(value: Any) -> float:
         if isinstance(value, str | numbers.Real) and not isinstance(value, bool):

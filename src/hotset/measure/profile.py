@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hotset.backends.cuda.probes import Floor, Probe
 
 _OP = "hotset::ops::"
+_OPENING = b'{"traceEvents"'
 
 
 @dataclass
@@ -90,8 +91,12 @@ def _native_spans(records: list[tuple[str, int, float, float]]) -> list[Span]:
 
 
 def check_writable(path: Path) -> None:
-    """Before the runs, so that none is wasted. It leaves the file as it is."""
+    """Before the runs, so that none is wasted. Only an empty file or an earlier trace may be replaced."""
     try:
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(_OPENING)) not in (_OPENING, b""):
+                    raise HotsetError(f"--trace {path}: it exists and is not a trace. Name a new file.")
         existed = path.exists()
         path.open("a").close()
         if not existed:

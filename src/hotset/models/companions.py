@@ -5,6 +5,7 @@ from dataclasses import replace
 from hotset.host.errors import HotsetError
 from hotset.plan.builder import Builder
 from hotset.weights.gguf import ModelFile
+from hotset.weights.names import table_name
 
 NGRAM_TABLE = "per_layer_token_embd.weight"
 
@@ -13,7 +14,7 @@ def with_ngram_table(main: ModelFile, family: str) -> ModelFile:
     """A model that was written without its table takes it from the file ple-NAME beside it."""
     if f"{family}.ple.layers" not in main.metadata or NGRAM_TABLE in main.tensors:
         return main
-    named = main.path.with_name("ple-" + main.path.name.removeprefix("no-ple-"))
+    named = main.path.with_name(table_name(main.path.name))
     found = [named] if named.exists() else list(main.path.parent.glob("ple-*.gguf"))
     if len(found) != 1 or NGRAM_TABLE not in (tensors := ModelFile.open(found[0]).tensors):
         raise HotsetError(

@@ -4,13 +4,14 @@ import mmap
 import os
 import re
 import stat
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hotset.host.errors import HotsetError
 from hotset.weights.formats import FORMATS, Format
-from hotset.weights.header import FETCH_AGAIN, MAGIC, Entry, Header, damaged, parse_header
+from hotset.weights.header import FETCH_AGAIN, MAGIC, MOST_BYTES, Entry, Header, damaged, parse_header
 from hotset.weights.ollama import OLD_MXFP4, own_layout, standard_layout
 from hotset.weights.tensor import Tensor
 
@@ -109,17 +110,16 @@ def _read_one(path: Path) -> ModelFile:
             kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
             raise HotsetError(f"{path}: this is {kind}, not a GGUF file. Pass the .gguf file itself.")
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size == 0:  # cannot be mapped
-                return _index(path, b"")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _index(path, data)
+            return _index(path, file.fileno())
     except OSError as error:
         raise HotsetError(f"{path}: cannot open the model ({error.strerror}). Check the path.") from error
 
 
-def _index(path: Path, data: bytes | mmap.mmap) -> ModelFile:
-    header = parse_header(data, path)
+def _index(path: Path, descriptor: int) -> ModelFile:
+    size = os.fstat(descriptor).st_size
+    # No more is mapped than a header may take, so that a model larger than `ulimit -v` opens. An empty file cannot be.
+    with mmap.mmap(descriptor, min(size, MOST_BYTES), access=mmap.ACCESS_READ) if size else nullcontext(b"") as start:
+        header = parse_header(start, path)
     tensors: dict[str, Tensor] = {}
     for entry in header.entries:
         if entry.name in tensors:
@@ -130,14 +130,14 @@ def _index(path: Path, data: bytes | mmap.mmap) -> ModelFile:
         if tensor.offset < end:
             raise damaged(path, f"the tensor {tensor.name!r} overlaps another")
         end = tensor.offset + tensor.nbytes
-    if end > len(data):
-        raise HotsetError(f"{path}: the file is cut short: it has {len(data):,} of {end:,} bytes. {FETCH_AGAIN}")
-    if any(data[at : at + len(MAGIC)] == MAGIC for at in (end, _round_up(end, header.alignment))):
+    if end > size:
+        raise HotsetError(f"{path}: the file is cut short: it has {size:,} of {end:,} bytes. {FETCH_AGAIN}")
+    if any(os.pread(descriptor, len(MAGIC), at) == MAGIC for at in (end, _round_up(end, header.alignment))):
         raise HotsetError(
             f"{path}: this is several GGUF files joined end to end. "
             "Shards need no joining: keep them apart in one folder, under their own names, and pass any of them."
         )
-    return ModelFile(path, header.metadata, tensors, len(data))
+    return ModelFile(path, header.metadata, tensors, size)
 
 
 def _tensor(path: Path, entry: Entry, header: Header) -> Tensor:

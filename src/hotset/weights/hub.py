@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub as hub
@@ -22,7 +22,7 @@ from hotset.weights.families import check_family
 from hotset.weights.formats import Format
 from hotset.weights.gguf import FormatError, entry_format
 from hotset.weights.header import parse_header, peek_family
-from hotset.weights.names import choose_gguf
+from hotset.weights.names import choose_gguf, table_name
 from hotset.weights.storage import check_room, describe_size
 
 log = logging.getLogger(__name__)
@@ -79,6 +79,8 @@ class Repo:
         files = set(self.files)
         while True:
             shards = choose_gguf(files, quant)
+            first = PurePosixPath(shards[0])
+            shards += files & {str(first.with_name(table_name(first.name)))}
             size, absent = self._measure(shards)
             try:
                 if absent:

@@ -45,6 +45,8 @@ def find_installed(text: str, hub_name: HubName | None) -> Installed | None:
                 return Installed(repo, source, files[chosen[0]])
         tagged = f"{hub_name.repo}:{hub_name.quant or 'latest'}".lower()
         wanted |= {tagged, f"hf.co/{tagged}", f"huggingface.co/{tagged}"}
+    elif converted := dict(conversions()).get(text.rstrip("/")):  # of a folder that has since been deleted
+        return Installed(text, "hotset", converted)
     return next((model for model in (*_flat_models(), *_ollama_models()) if model.name.lower() in wanted), None)
 
 

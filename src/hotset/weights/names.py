@@ -15,7 +15,13 @@ DEFAULT_QUANTS = ("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q5_K"
 _HUB_NAME = re.compile(
     r"(?:(?:https?://)?(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?::(?P<quant>[\w./-]+))?", re.ASCII
 )
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(mtp-|\.)", re.IGNORECASE)
+# A repository's list of files, or one GGUF in it, as a browser gives the address.
+_HUB_PAGE = re.compile(
+    r"(?:https?://)?(?:hf|huggingface)\.co/(?P<repo>\w[\w.-]*/\w[\w.-]*)/"
+    r"(?:tree/main/?|(?:blob|resolve)/main/(?P<quant>[\w./-]+\.gguf)(?:\?.*)?)",
+    re.ASCII,
+)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(mtp-|ple-|\.)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|mxfp4\w*|(?:bf|fp?)(?:16|32))(?![a-z0-9])", re.IGNORECASE)
 
 
@@ -34,7 +40,7 @@ def parse_model(model: str | Path) -> Path | HubName:
     with suppress(OSError, RuntimeError):  # a name too long for a path, or an unknown user's home
         if text and (path := Path(text).expanduser()).exists():
             return path.absolute()
-    name = _HUB_NAME.fullmatch(text)
+    name = _HUB_NAME.fullmatch(text) or _HUB_PAGE.fullmatch(text)
     if name and not name["repo"].lower().endswith((".gguf", ".safetensors")):
         return HubName(name["repo"], name["quant"])
     raise HotsetError(
@@ -54,14 +60,21 @@ def gguf_models(files: Iterable[str]) -> list[str]:
 
 
 def choose_gguf(files: Iterable[str], quant: str | None) -> list[str]:
-    """All the shards of the model that `quant` picks, or none. It may also be a file's name."""
+    """All the shards of the model that `quant` picks, or none. It may also be a file's name, or any shard's."""
     models = gguf_models(files)
+    if quant and (named := SHARD_NAME.fullmatch(quant)):
+        quant = shard_names(named)[0]
     matches = [file for wanted in ([quant] if quant else DEFAULT_QUANTS) for file in models if _mentions(file, wanted)]
     if not matches and not quant and len(models) == 1:
         matches = models
     if not matches:
         return []
     return shard_names(shard) if (shard := SHARD_NAME.fullmatch(matches[0])) else matches[:1]
+
+
+def table_name(model: str) -> str:
+    """The name of the file that has the n-gram table, beside a model that was written without it."""
+    return "ple-" + model.removeprefix("no-ple-")
 
 
 def quants_on_offer(files: Iterable[str]) -> list[str]:

@@ -60,7 +60,13 @@ class CpuBackend(Backend):
         self.capacity = capacity
         self.isa = choose_isa(isa)
         self._sample, self._draft_sample = plan.sample, plan.draft_sample
-        self._pool = _native.Pool(placement.host, placement.workers, placement.spare)
+        try:
+            self._pool = _native.Pool(placement.host, placement.workers, placement.spare)
+        except RuntimeError as error:
+            raise HotsetError(
+                f"The system would not start {len(placement.workers)} workers ({error}). "
+                "Lower --pool-workers, or raise `ulimit -u`, `ulimit -v` or the container's limit on processes."
+            ) from error
         try:
             self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa, expert_ram)
             if self._loaded.disk and saved and (chances := saved.load()) is not None:

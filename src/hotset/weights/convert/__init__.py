@@ -21,7 +21,12 @@ def convert(source: str | Path, out: str | Path, type: str = DEFAULT_TYPE, progr
 
     if type.lower() not in TYPES:
         raise HotsetError(f"--type {type}: hotset does not convert to this type. Choose from {', '.join(TYPES)}.")
-    out = Path(out).expanduser()
+    if str(out).endswith("/"):
+        raise HotsetError(f"{out}: this names a folder. Name the file to write, such as {out}model.gguf.")
+    try:
+        out = Path(out).expanduser()
+    except RuntimeError:
+        raise HotsetError(f"{out}: there is no such home folder. Choose another place.") from None
     try:
         _check_destination(out)
         out.parent.mkdir(parents=True, exist_ok=True)

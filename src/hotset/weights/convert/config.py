@@ -127,7 +127,9 @@ class Config:
             extended = int(settings["rope.scaling.original_context_length"]) * float(settings["rope.scaling.factor"])
             settings["context_length"] = max(int(settings["context_length"]), int(min(extended, 2**31 - 1)))
         if self.experts:
-            settings |= {"expert_count": self.experts, "expert_used_count": self.count("num_experts_per_tok")}
+            if (used := self.count("num_experts_per_tok")) > self.experts:
+                raise self.invalid("num_experts_per_tok", f"at most the {self.experts} experts that there are")
+            settings |= {"expert_count": self.experts, "expert_used_count": used}
         slides = self._type in ("mistral", "mixtral") or self._values.get("use_sliding_window")
         if slides and "sliding_window" in self._values:
             settings["attention.sliding_window"] = self.count("sliding_window")

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, end tokens and chat templates, as GGUF metadata."""
 
 import json
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from gguf import TokenType
 from hotset.host.errors import HotsetError
 from hotset.weights.convert.sentencepiece import read_sentencepiece
 from hotset.weights.pretypes import DIGIT, GPT2_SPLIT, PRE_TYPES, PreType
+
+log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
@@ -52,6 +55,7 @@ def _write(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
         )
     else:
+        log.warning("%s has no tokenizer.json, so the converted model will take only token ids, not text.", folder)
         writer.add_tokenizer_model("no_vocab")
         _write_roles(writer, folder, {}, {}, size)
         return
@@ -86,6 +90,13 @@ def _read(path: Path) -> Json:
     if not isinstance(value, dict):
         raise HotsetError(f"{path} does not hold a JSON object. Download it again.")
     return value
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise HotsetError(f"{path} cannot be read ({error}). Download it again.") from error
 
 
 def _added_token(added: Json) -> _Token:
@@ -190,8 +201,8 @@ def _write_templates(writer: gguf.GGUFWriter, folder: Path, config: Json) -> Non
     given = _read(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
     templates = {"default": given} if isinstance(given, str) else {one["name"]: one["template"] for one in given}
     if (folder / "chat_template.jinja").exists():
-        templates["default"] = (folder / "chat_template.jinja").read_text("utf-8-sig")
+        templates["default"] = _read_template(folder / "chat_template.jinja")
     for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
-        templates[path.stem] = path.read_text("utf-8-sig")
+        templates[path.stem] = _read_template(path)
     if templates:
         writer.add_chat_template([{"name": name, "template": template} for name, template in templates.items()])
