@@ -146,6 +146,13 @@ def test_ctrl_c_and_a_closed_pipe_are_quiet(tiny, number):
         assert (process.wait(60), process.stderr.read()) == (-number, b"")
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_weights_that_give_no_numbers_are_named(hotset, tmp_path, temperature):
+    path = write_tiny(tmp_path / "rotten.gguf", edit=lambda tensors: tensors["blk.0.attn_v.weight"].fill(float("nan")))
+    status, out, err = hotset("run", "x", "-m", path, "--device", "cpu", "--temperature", temperature)
+    assert (status, out, "rotten.gguf: the model's logits are not numbers" in err) == (2, "", True)
+
+
 def test_a_model_given_as_the_prompt_is_refused(hotset, tiny):
     status, _, err = hotset("run", tiny)
     assert (status, f"-m {tiny}" in err) == (2, True)

@@ -10,6 +10,8 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from hotset.backends.base import Backend, Outcome
 from hotset.engine.config import Config
 from hotset.engine.drafting.base import Drafter
@@ -267,15 +269,21 @@ class Engine:
 
     def _advance(self, backend: Backend, batch: Batch, outcome: Outcome, watch: Stopwatch) -> dict[Request, Event]:
         """Hand each request its part of the window's results."""
-        logits = None
-        if len(outcome.tokens) and any(request.needs_logits for request, _ in batch):
+        logits, drawn = None, outcome.tokens.tolist()
+        # Token 0 is also what the sampler gives if no logit is a number.
+        if drawn and (0 in drawn or any(request.needs_logits for request, _ in batch)):
             logits = backend.read(self._logits, len(outcome.tokens))
             watch.lap("sampling")
-        drawn, start, row, events = outcome.tokens.tolist(), 0, 0, {}
+        start, row, events = 0, 0, {}
         for request, rows in batch:
             stop, length, width = start + request.outputs(rows), request.lease.length, rows + len(request.drafts)
             if event := request.advance(rows, drawn[start:stop], None if logits is None else logits[start:stop]):
                 events[request] = event
+            if logits is not None and drawn[start:stop][:1] == [0] and np.isnan(logits[start]).all():
+                request.error = ReadError(
+                    f"{self._plan.dense_tensors[0].path}: the model's logits are not numbers, so its weights are "
+                    "probably damaged. Download or convert it again."
+                )
             request.settled = range(row, row + request.lease.length - length)
             start, row = stop, row + width
         watch.lap("python")
