@@ -173,3 +173,10 @@ def test_granite_answers_and_remembers(granite):
         counted = llm.generate("1 2 3 4 5", stop="8 9")
     assert (counted.text, counted.finish_reason) == (" 6 7 ", "stop")
     assert sum(counted.stats["terms_ms"].values()) == pytest.approx(counted.stats["round_ms"], rel=0.05)
+
+
+def test_a_forked_process_is_refused_and_does_not_hang(tmp_path, monkeypatch):
+    with LLM(write_tiny(tmp_path / "m.gguf"), device="cpu") as llm, monkeypatch.context() as patch:
+        patch.setattr("os.getpid", lambda: 0)
+        with pytest.raises(HotsetError, match="forked"):
+            llm.generate("Hi")

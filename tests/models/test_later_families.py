@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from hotset.host.errors import HotsetError
+from hotset import LLM
+from hotset.host.errors import HotsetError, ReadError
 from hotset.models import load_model
 from hotset.plan.ops import Pool
 from hotset.weights.gguf import ModelFile
@@ -98,6 +99,19 @@ def test_the_ngram_table_may_lie_beside_the_model(tmp_path):
         logits(main)
     write_tiny(tmp_path / "ple-m.gguf", "qwen4exp", **SMALL, edit=keeping(lambda name: name == TABLE))
     np.testing.assert_array_equal(logits(main), expected)
+
+
+def test_a_table_that_vanishes_or_shrinks_fails_only_the_request(tmp_path):
+    path = write_tiny(tmp_path / "m.gguf", "qwen4exp", **SMALL)
+    with LLM(path, device="cpu", max_tokens=2, seed=1) as llm:
+        tokens, moved = llm.generate([1, 2, 3]).tokens, path.rename(tmp_path / "moved")
+        with pytest.raises(ReadError, match=r"m\.gguf.*n-gram table"):
+            llm.generate([1, 2, 3])
+        moved.rename(path)
+        assert llm.generate([1, 2, 3]).tokens == tokens
+        path.write_bytes(b"")
+        with pytest.raises(ReadError):
+            llm.generate([4, 5, 6])
 
 
 def test_a_full_size_ngram_table_stays_on_disk_and_is_hashed_exactly(tmp_path):

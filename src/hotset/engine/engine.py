@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -53,6 +54,7 @@ class Engine:
         """Returns once the backend is built. `labels` go into every result's stats."""
         self.state: State = "ok"
         self.failure: str | None = None
+        self._process = os.getpid()
         self._plan = plan
         self._logits = logits
         self._limits = limits
@@ -84,6 +86,8 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Unless this raises, the request's sink will get exactly one last event."""
+        if os.getpid() != self._process:  # a fork has none of the threads, so the request would wait for ever
+            raise HotsetError("This LLM was opened before the process forked. Open another in this process.")
         with self._lock:
             if self.state != "ok" or self._closing:
                 raise self._stopped_error()

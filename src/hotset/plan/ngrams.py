@@ -2,13 +2,13 @@
 
 import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.host.errors import HotsetError
+from hotset.host.errors import HotsetError, ReadError
 from hotset.weights.tensor import Tensor
 
 
@@ -21,6 +21,10 @@ class NgramTable:
     offsets: NDArray[np.int64]  # [heads] the first row of each
     sizes: NDArray[np.int64]  # [heads]
     reset: int  # this token stands for all before it, and for those before the first
+    _loaded: object = field(init=False)  # the file's stamp when the model was opened
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_loaded", self._stamp())
 
     @property
     def width(self) -> int:
@@ -42,12 +46,24 @@ class NgramTable:
     def gather(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.float32]:
         """[stop - start, width]: what `Window.ngrams` holds for those positions."""
         rows, tensor = self.rows(tokens, start, stop).ravel(), self.tensor
+        if self._stamp() != self._loaded:  # touching a mapping past the end of a shortened file would kill the process
+            raise ReadError(
+                f"{tensor.path}: the file, which holds the n-gram table, was changed, moved or deleted. "
+                "Put it back, or load the model again."
+            )
         # Asking for all rows before touching any lets the disk fetch them side by side.
         for offset in (tensor.offset + rows * tensor.row_bytes).tolist():
             lead = offset % mmap.PAGESIZE
             self._mapping.madvise(mmap.MADV_WILLNEED, offset - lead, lead + tensor.row_bytes)
         stored = np.ndarray((tensor.shape[0], tensor.row_bytes), np.uint8, self._mapping, tensor.offset)
         return self._dequantise(stored[rows]).reshape(stop - start, self.width)
+
+    def _stamp(self) -> tuple[int, int, int] | None:
+        try:
+            status = self.tensor.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _dequantise(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Published tables are IQ4_NL, which the general way takes several times as long over."""
