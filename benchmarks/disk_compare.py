@@ -22,9 +22,9 @@ from pathlib import Path
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotset.engine.options import format_size, size
+from hotset.engine.options import size
 from hotset.host.arena import HUGE_PAGE, Arena
-from hotset.host.memory import available_memory
+from hotset.host.memory import available_memory, format_size
 from peer import HERE, STORE, make_parser, output_of, tool
 from report import interleaved, print_table, ratios, spread
 from walk_speed import measure, one_run

@@ -65,7 +65,9 @@ def test_short_prompts_cannot_starve_a_long_one(scripted):
     long, *shorts = together(
         llm, backend, [random_ids(2000)] + [random_ids(300, seed) for seed in range(1, 40)], max_tokens=1
     )
-    assert long.result().stats["first_token_ms"] < shorts[20].result().stats["first_token_ms"]
+    assert all(call.result().tokens for call in (long, *shorts))
+    last = next(index for index, window in enumerate(backend.windows) if 1999 in window.positions)
+    assert sum(len(window.outputs) for window in backend.windows[:last]) <= 21  # the first call, and 20 short ones
 
 
 def test_a_prefix_sent_by_several_at_once_is_read_once(scripted):

@@ -10,7 +10,7 @@ import typer
 from hotset.cli.flags import JsonFlag, with_flags
 from hotset.cli.output import Rows, print_report, table
 from hotset.engine.config import Config
-from hotset.engine.options import format_size
+from hotset.host.memory import format_size
 
 _MODEL_HELP = "The model to watch. By default a small random one, made on the spot."
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from hotset.cli.flags import JsonFlag, ModelFlag, model_or_default, plan_only, with_flags
 from hotset.cli.output import Rows, table
 from hotset.engine.config import Config, as_flags
-from hotset.engine.options import flag_name, format_size
+from hotset.engine.options import flag_name
+from hotset.host.memory import format_size
 
 if TYPE_CHECKING:
     from hotset.engine.calibration import Calibration

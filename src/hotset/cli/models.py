@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from hotset.cli.flags import JsonFlag
 from hotset.cli.output import columns
-from hotset.engine.options import format_size
 from hotset.host.errors import HotsetError
+from hotset.host.memory import format_size
 
 if TYPE_CHECKING:
     from hotset.weights.installed import Installed

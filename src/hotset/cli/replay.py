@@ -7,8 +7,9 @@ import typer
 
 from hotset.cli.flags import JsonFlag
 from hotset.cli.output import columns
-from hotset.engine.options import checked, existing_file, format_size, size
+from hotset.engine.options import checked, existing_file, size
 from hotset.host.errors import HotsetError
+from hotset.host.memory import format_size
 
 MOST_SIZES = 32
 LABELS = {"lru": "LRU", "frequency": "decayed frequency", "default": "default", "belady": "Belady's optimum"}

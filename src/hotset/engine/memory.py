@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from hotset.backends.base import Capacity
 from hotset.backends.cpu.disk import wave_bytes
 from hotset.engine.config import Config
-from hotset.engine.options import format_size
 from hotset.engine.pages import pages_for
 from hotset.engine.states import checkpoint_bytes
 from hotset.engine.tiers import choose_expert_ram
 from hotset.host.errors import HotsetError
+from hotset.host.memory import format_size
 from hotset.plan.ops import PAGE_TOKENS, Plan
 
 if TYPE_CHECKING:

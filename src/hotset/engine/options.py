@@ -141,10 +141,3 @@ def size(value: Any) -> int:
             if (count := int(float(value))) == float(value) and count >= 0:
                 return count
     raise ValueError("a size such as 12G, 3888MiB or 1.5g, or a count of bytes")
-
-
-def format_size(count: float) -> str:
-    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if count >= 1024**power:
-            return f"{count / 1024**power:.1f} {unit}"
-    return f"{count:.0f} B"

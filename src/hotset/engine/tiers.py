@@ -2,8 +2,8 @@
 
 from hotset.backends.cpu.disk import ram_classes
 from hotset.engine.config import Config
-from hotset.engine.options import format_size
 from hotset.host.errors import HotsetError
+from hotset.host.memory import format_size
 from hotset.plan.ops import Plan
 
 

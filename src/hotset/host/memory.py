@@ -1,4 +1,4 @@
-"""How much RAM this process can still take."""
+"""How much RAM this process can still take, and how a size is written."""
 
 import os
 from pathlib import Path
@@ -14,3 +14,10 @@ def available_memory(root: Path = ROOT) -> int:
         available = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     headroom = memory_headroom(root)
     return available if headroom is None else min(available, headroom)
+
+
+def format_size(count: float) -> str:
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count >= 1024**power:
+            return f"{count / 1024**power:.1f} {unit}"
+    return f"{count:.0f} B"

@@ -15,7 +15,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from hotset.host.errors import HotsetError, HubError
-from hotset.host.memory import available_memory
+from hotset.host.memory import available_memory, format_size
 from hotset.weights.convert.checkpoint import INDEX, SINGLE, weight_files
 from hotset.weights.convert.config import Config
 from hotset.weights.families import check_family
@@ -23,7 +23,7 @@ from hotset.weights.formats import Format
 from hotset.weights.gguf import FormatError, entry_format
 from hotset.weights.header import parse_header, peek_family
 from hotset.weights.names import choose_gguf, table_name
-from hotset.weights.storage import check_room, describe_size
+from hotset.weights.storage import check_room
 
 log = logging.getLogger(__name__)
 
@@ -152,15 +152,15 @@ class Repo:
             log.warning(
                 "%s takes %s, and %s of memory is free. Experts that do not fit will be read from disk, more slowly.",
                 self._name,
-                describe_size(size),
-                describe_size(memory),
+                format_size(size),
+                format_size(memory),
             )
 
     def _download(self, files: list[str], size: int, also: dict[Path, int]) -> list[Path]:
         needs = {Path(constants.HF_HUB_CACHE): size, **also}
         check_room(self._name, needs, "set HF_HOME and XDG_CACHE_HOME to folders on another disk")
         if size and self._progress:
-            print(f"Downloading {self._name} ({describe_size(size)})", file=sys.stderr)
+            print(f"Downloading {self._name} ({format_size(size)})", file=sys.stderr)
         return [self._fetch(file, self._progress) for file in files]
 
     def _fetch(self, file: str, progress: bool) -> Path:

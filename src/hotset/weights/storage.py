@@ -9,10 +9,7 @@ from io import BufferedWriter
 from pathlib import Path
 
 from hotset.host.errors import HotsetError
-
-
-def describe_size(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+from hotset.host.memory import format_size
 
 
 def check_room(subject: object, needs: Mapping[Path, int], remedy: str) -> None:
@@ -24,8 +21,8 @@ def check_room(subject: object, needs: Mapping[Path, int], remedy: str) -> None:
         disks[disk] = disks.get(disk, 0) + size
         if disks[disk] > (free := shutil.disk_usage(existing).free):
             raise HotsetError(
-                f"{subject}: it needs {describe_size(disks[disk])} on the disk of {folder}, "
-                f"which has {describe_size(free)} free. Make room, or {remedy}."
+                f"{subject}: it needs {format_size(disks[disk])} on the disk of {folder}, "
+                f"which has {format_size(free)} free. Make room, or {remedy}."
             )
 
 
