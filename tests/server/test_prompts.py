@@ -42,6 +42,16 @@ def test_8_codexs_tool_types(server):
         assert server.post(RESPONSES, {"input": empty, "max_output_tokens": 1})["usage"]["output_tokens"] == 1
 
 
+def test_codex_may_send_its_tools_among_the_input(server):
+    server.say(call("mcp__docs__find"))
+    offer = {"type": "additional_tools", "role": "developer", "tools": CODEX_TOOLS}
+    (found,) = server.post(RESPONSES, {"input": [offer, *HELLO]})["output"]
+    prompt = server.prompt
+    assert found["name"] == "find"
+    server.post(RESPONSES, {"input": HELLO, "tools": CODEX_TOOLS})
+    assert prompt == server.prompt
+
+
 @pytest.mark.parametrize("style", ["json", "alternating", "harmony"])
 def test_9_a_system_turn_stays_where_it_stands(puppets, style):
     server, history = puppets(style), [user(LONG), {"role": "system", "content": "First note"}]
@@ -224,7 +234,7 @@ def test_counting_tokens_agrees_with_usage_and_has_no_limit(server):
 def test_sampling_settings_reach_the_engine_and_unknown_fields_do_not_matter(server):
     fields = {
         "temperature": 0.5,
-        "top_k": 3,
+        "top_k": 3.0,
         "top_p": 0.25,
         "seed": 9,
         "stop": None,

@@ -18,14 +18,20 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 class Fields(pydantic.BaseModel):
-    """Unknown fields are ignored, and null is the same as leaving one out."""
+    """Unknown fields are ignored, null is the same as leaving one out, and 4.0 is the same as 4."""
 
     model_config = pydantic.ConfigDict(extra="ignore", strict=True)
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _tidy(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in data.items()
+            if value is not None
+        }
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

@@ -10,6 +10,8 @@ from hotset.server.errors import ApiError
 from hotset.server.wire import Json
 from hotset.text.messages import content_text
 
+TOOLS_ITEM = "additional_tools"  # where Codex puts all its tools if the model has the name of a recent GPT
+
 _SEAL = "hotset1:"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -44,7 +46,7 @@ def read_tools(tools: Sequence[Any], namespace: Any = None) -> dict[str, Offered
     found: dict[str, Offered] = {}
     for tool in tools:
         kind = tool.get("type", "function") if isinstance(tool, dict) else None
-        if kind == "namespace" and isinstance(tool.get("tools"), list):
+        if kind in ("namespace", TOOLS_ITEM) and isinstance(tool.get("tools"), list):
             found |= read_tools(tool["tools"], tool.get("name"))
         elif kind in ("function", "custom"):
             own = tool["function"] if isinstance(tool.get("function"), dict) else tool
@@ -94,6 +96,6 @@ def read_items(items: Sequence[Json]) -> list[Json]:
             messages.append(
                 {"role": "user", "content": f"[message from {author}]\n{content_text(item.get('content'))}"}
             )
-        else:
+        elif kind != TOOLS_ITEM:
             messages.append({"role": "user", "content": f"[{content_text(kind):.40} omitted]"})
     return messages

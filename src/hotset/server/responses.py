@@ -10,7 +10,7 @@ from hotset.engine.events import Event, Progress, Result
 from hotset.llm import LLM
 from hotset.server.body import Fields
 from hotset.server.errors import ApiError, ContextError
-from hotset.server.items import Offered, flat_name, read_items, read_tools, seal
+from hotset.server.items import TOOLS_ITEM, Offered, flat_name, read_items, read_tools, seal
 from hotset.server.job import Body, Format, Frames, Job, Reply
 from hotset.server.logprobs import Ledger
 from hotset.server.wire import Json, new_id
@@ -51,7 +51,7 @@ class ResponsesBody(Body):
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise ApiError(400, "input must be a string or a list of objects.")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        tools = read_tools(self.tools or ())
+        tools = read_tools([*(self.tools or ()), *(item for item in items if item.get("type") == TOOLS_ITEM)])
         chat = ChatRequest(
             messages=system + (read_items(items) or [{"role": "user", "content": ""}]),
             tools=[tool.function for tool in tools.values()],
