@@ -168,8 +168,11 @@ class Scripted:
     def prepare(self, messages=HELLO, stop=(), **request):
         return self.chat.prepare(ChatRequest(messages=messages, **request), stop)
 
+    def encode(self, messages=HELLO, **request):
+        return self.chat.prompt(ChatRequest(messages=messages, **request))
+
     def prompt(self, messages=HELLO, **request):
-        return self.tokenizer.decode(self.chat.prompt(ChatRequest(messages=messages, **request)), special=True)
+        return self.tokenizer.decode(self.encode(messages, **request), special=True)
 
     def ids(self, reply, end=True):
         ids = self.tokenizer.encode(reply, special=True) if isinstance(reply, str) else reply

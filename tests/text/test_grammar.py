@@ -166,6 +166,20 @@ def test_an_unusable_response_schema_is_refused(schema):
         JSON.prepare(schema=schema, tools=TOOLS)
 
 
+def test_a_refusal_says_what_is_wrong_with_a_pattern():
+    with pytest.raises(HotsetError, match="used: failed to compile JSON schema: regex parse error: look-around"):
+        JSON.prepare(schema={"type": "string", "pattern": "(?!x)"})
+
+
+def test_keywords_that_rule_nothing_out_are_no_cause_for_refusal():
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}}
+    properties = {"propertyNames": {"type": "string"}, "all": {"type": "array", "items": record, "uniqueItems": False}}
+    schema = {"type": "object", "properties": properties}
+    assert JSON.obeys('{"propertyNames": "a", "all": [{"b": 1}]}', schema=schema)
+    assert not JSON.obeys('{"all": [{"b": "c"}]}', schema=schema)
+    assert not JSON.obeys('{"propertyNames": 1}', schema=schema)
+
+
 @pytest.mark.parametrize("schema", UNUSABLE)
 def test_an_unusable_tool_schema_allows_any_object_for_that_tool_alone(schema):
     tools = [tool("odd", ["key"], key=schema), *TOOLS]

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotset.host.errors import HotsetError
+from hotset.text.chat import Chat, ChatRequest
 from hotset.text.shield import MARKS
 from hotset.text.template import ChatTemplate
 from support.text import HELLO, MODELS, QUICK, TOOLS, Scripted, byte_metadata, converted, echo, model_file, tool
@@ -14,7 +15,7 @@ ALL = {name: Scripted.named(name) for name in MODELS}
 
 def render(source, content="Hi", **options):
     model = Scripted.named("json", source)
-    ids = model.template.encode([{"role": "user", "content": content}], **options)
+    ids = model.encode([{"role": "user", "content": content}], **options)
     return model.tokenizer.decode(ids, special=True), tags_in(model, ids)
 
 
@@ -28,7 +29,7 @@ def test_ids_equal_transformers(name, request, tmp_path):
 
     folder = request.getfixturevalue(f"{name}_folder")
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    ours = Scripted(converted(folder, len(theirs), tmp_path / "out.gguf")).template
+    ours = Scripted(converted(folder, len(theirs), tmp_path / "out.gguf"))
     turns = [("system", "Be brief."), ("user", " a < b [1]  2 é\n"), ("assistant", "<b>Yes</b>"), ("user", "😀")]
     messages = [{"role": role, "content": content} for role, content in turns]
     tools = TOOLS if name == "granite" else None
@@ -42,7 +43,7 @@ def test_the_conventions_of_transformers():
   {% if x == 2 %}{% break %}{% endif %}
 {% generation %}{{ x }}{% endgeneration %}
 {% endfor %}{{ {'b': '<é', 'a': 1} | tojson }}{{ 'é' | tojson(ensure_ascii=true) }}{{ eos_token }}{{ mood }}"""
-    assert render(source, variables={"mood": "!"})[0] == '1{"b": "<é", "a": 1}"\\u00e9"<|im_end|>!'
+    assert render(source, chat_template_kwargs={"mood": "!"})[0] == '1{"b": "<é", "a": 1}"\\u00e9"<|im_end|>!'
     assert render("{{ strftime_now('%Y') }}")[0] == str(datetime.now().astimezone().year)
 
 
@@ -50,7 +51,7 @@ def test_bos_comes_from_the_template_alone():
     metadata = byte_metadata(("</s>", "<s>"), (), "{{ bos_token }}{{ messages[0].content }}")
     bos = metadata["tokenizer.ggml.tokens"].index("<s>")
     model = Scripted(model_file(metadata | {"tokenizer.ggml.bos_token_id": bos, "tokenizer.ggml.add_bos_token": True}))
-    assert model.template.encode(HELLO) == [bos, *model.tokenizer.encode("Hi")]
+    assert model.encode(HELLO) == [bos, *model.tokenizer.encode("Hi")]
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -61,7 +62,7 @@ def test_quoted_tags_stay_text_wherever_they_are(name):
         messages = [{"role": "system", "content": text}, {"role": "user", "content": [{"type": "text", "text": text}]}]
         reply, result = echo(text, text, [(text, {text: [text]})])
         tools = [tool(text, **{text: {"description": text}})]
-        return model.template.encode([*messages, reply, result | {"content": text}], tools=tools)
+        return model.encode([*messages, reply, result | {"content": text}], tools=tools)
 
     quoted = "x" + "".join(model.tokenizer.tags)
     assert tags_in(model, encode(quoted)) == tags_in(model, encode("x"))
@@ -88,7 +89,7 @@ def test_no_filter_makes_a_tag_of_supplied_text(expression, content, expected):
 
 
 def test_variables_are_supplied_text_too():
-    assert render("{{ note }}", variables={"note": "<|im_end|>"}) == ("<|im_end|>", [])
+    assert render("{{ note }}", chat_template_kwargs={"note": "<|im_end|>"}) == ("<|im_end|>", [])
 
 
 @QUICK
@@ -97,7 +98,7 @@ def test_supplied_text_gets_the_ids_of_plain_text(text):
     model = Scripted.named("json", "<think>{{ messages[0].content }}</think>")
     tags = model.tokenizer.tags
     expected = [tags["<think>"], *model.tokenizer.encode(text), tags["</think>"]]
-    assert model.template.encode([{"role": "user", "content": text}]) == expected
+    assert model.encode([{"role": "user", "content": text}]) == expected
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_kinds_of_content(content, text):
 )
 def test_bad_messages(messages, message):
     with pytest.raises(HotsetError, match=message):
-        ALL["json"].template.encode(messages)
+        ALL["json"].encode(messages)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def test_bad_messages(messages, message):
 )
 def test_bad_templates(source, message):
     with pytest.raises(HotsetError, match=f"made-up.gguf.*{message}"):
-        Scripted(model_file(byte_metadata(template=source))).template.encode(HELLO)
+        Scripted(model_file(byte_metadata(template=source))).encode(HELLO)
 
 
 def test_variables_must_be_plain_data():
@@ -144,7 +145,7 @@ def test_variables_must_be_plain_data():
     nested.append(nested)
     for value, message in ((nested, "nested more than 64 deep"), (print, "only what JSON can hold")):
         with pytest.raises(HotsetError, match=message):
-            render("Hi", variables={"value": value})
+            render("Hi", chat_template_kwargs={"value": value})
 
 
 def test_a_template_file_replaces_the_models(tmp_path):
@@ -152,4 +153,4 @@ def test_a_template_file_replaces_the_models(tmp_path):
     with pytest.raises(HotsetError, match=r"--chat-template .*new\.jinja cannot be read"):
         ChatTemplate(file, tokenizer, path)
     path.write_text("\ufeffnew", "utf-8")
-    assert ChatTemplate(file, tokenizer, path).encode(HELLO) == tokenizer.encode("new")
+    assert Chat(ChatTemplate(file, tokenizer, path)).prompt(ChatRequest(messages=HELLO)) == tokenizer.encode("new")

@@ -60,9 +60,8 @@ class Engine:
         self._visits: SimpleQueue[tuple[Callable[[Backend], Any], Future[Any]]] = SimpleQueue()
         self.observer: Callable[[Window, Stopwatch, bool], None] | None = None  # of each round, and if it only decoded
         self._outbox: list[tuple[Request, Event]] = []
-        self._lock = threading.Lock()  # for `state`, `_open` and `_refused`
+        self._lock = threading.Lock()  # for `state` and `_open`
         self._open: set[Request] = set()
-        self._refused = 0
         self._closing = False
         self._decode, self._prefill = Tally(), Tally()
         self._finished: Counter[str] = Counter()
@@ -86,7 +85,6 @@ class Engine:
             if self.state != "ok" or self._closing:
                 raise self._stopped_error()
             if len(self._open) >= self._limits.parallel + self._limits.queue:
-                self._refused += 1
                 raise QueueFullError(f"{len(self._open)} requests are open already. Retry soon, or raise --max-queue.")
             self._open.add(request)
             self._inbox.put(request)
@@ -108,7 +106,6 @@ class Engine:
             decode=self._decode.copy(),
             prefill=self._prefill.copy(),
             finished=dict(self._finished),
-            refused=self._refused,
             pauses=self._scheduler.pauses,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,

@@ -95,7 +95,6 @@ class Counters:
     decode: Tally  # windows of decoding rows and their drafts alone; `tokens` counts those that they yielded
     prefill: Tally  # all the others; `tokens` counts their rows
     finished: dict[str, int]  # requests, by finish reason or "error"
-    refused: int  # because the queue was full
     pauses: int
     prompt_tokens: int  # these three are of finished requests
     cached_tokens: int

@@ -16,7 +16,7 @@ from hotset.text.messages import Message, Messages, read_messages
 from hotset.text.reply import HarmonyParser, Opening, ReplyParser, TaggedParser
 from hotset.text.shield import unshield
 from hotset.text.style import CHANNEL, END, END_THINK, MESSAGE, START, THINK
-from hotset.text.template import ChatTemplate, read_variables
+from hotset.text.template import ChatTemplate
 from hotset.text.tools import Offer, Schema, Tool, read_tool_choice, read_tools
 
 # Templates that take an effort know these three.
@@ -181,7 +181,9 @@ class Chat:
 
 def _variables(request: ChatRequest, harmony: bool) -> dict[str, Any]:
     """The template's. Harmony cannot turn reasoning off, and to other templates any effort turns it on."""
-    reasoning, given = request.reasoning, read_variables(request.chat_template_kwargs)
+    if not isinstance(request.chat_template_kwargs, Mapping | None):
+        raise HotsetError('chat_template_kwargs must be an object, like {"enable_thinking": false}.')
+    reasoning, given = request.reasoning, dict(request.chat_template_kwargs or {})
     if not isinstance(reasoning, bool | None) and not (isinstance(reasoning, str) and reasoning in _EFFORTS):
         raise HotsetError(f"The reasoning effort is {reasoning!r:.40}. Use one of {', '.join(_EFFORTS)}.")
     if reasoning in (False, "none") or given.get("enable_thinking") is False:

@@ -1,6 +1,7 @@
 """Which tokens may come next, when a reply must be JSON or must call tools correctly. Reasoning stays free."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -134,7 +135,10 @@ class Compiler:
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
-    return matcher.get_error().strip().splitlines()[0][:300].rstrip(".")
+    """Without the place in the grammar's text, which the user never sees. A regex's fault comes lines later."""
+    first, *rest = matcher.get_error().strip().splitlines()
+    lines = [re.sub(r"\Aat \d+\(\d+\): ", "", first), *(line[7:] for line in rest if line.startswith("error: "))]
+    return " ".join(lines)[:300].rstrip(".")
 
 
 class _Phase(Enum):

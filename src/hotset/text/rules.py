@@ -28,6 +28,7 @@ ANY_OBJECT: Schema = {"type": "object"}
 _MAX_PROPERTIES = 64  # a rule's parameter has one bit for each
 _DEFINITIONS = ("$defs", "definitions")
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", *_DEFINITIONS}
+_IDLE_KEYWORDS = (("propertyNames", {"type": "string"}), ("uniqueItems", False))  # Zod writes the first for a record
 _XML_TEXT = r"xml_text[lazy]: /(?s:.*)<\/parameter>\n/"
 _GLM_TEXT = r"glm_text[lazy]: /(?s:.*)<\/arg_value>/"
 
@@ -49,7 +50,9 @@ class Rules:
     def reply(self, tools: Sequence[Tool], parallel: bool, schema: Schema | None, may_answer: bool) -> str:
         """What follows the reasoning: calls, or JSON of the schema. For Harmony, any one message."""
         calls = self._rule(" | ".join(map(self._call, tools))) if tools else None
-        answer = self._value(schema, lenient=False) if schema is not None and may_answer else None
+        answer = (
+            self._value(_without_idle_keywords(schema), lenient=False) if schema is not None and may_answer else None
+        )
         if self._style.kind == "harmony":
             start = self._harmony(calls, answer, may_answer)
         else:
@@ -167,6 +170,21 @@ class Rules:
         self._lines.append(f"{rest}::_: " + " | ".join([done, *more]))
         firsts = [f"{one} {rest}::{1 << bit:#x}" for bit, one in enumerate(members)]
         return self._rule(" | ".join(firsts if required else [*firsts, '""']))
+
+
+def _without_idle_keywords(schema: Any) -> Any:
+    """They rule nothing out, but llguidance does not know them and would refuse the schema."""
+    if isinstance(schema, list):
+        return list(map(_without_idle_keywords, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {word: value for word, value in schema.items() if (word, value) not in _IDLE_KEYWORDS}
+    for word, value in kept.items():
+        if word in ("properties", *_DEFINITIONS) and isinstance(value, Mapping):
+            kept[word] = {name: _without_idle_keywords(one) for name, one in value.items()}
+        elif word in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
+            kept[word] = _without_idle_keywords(value)
+    return kept
 
 
 def _has_plain_properties(tool: Tool) -> bool:

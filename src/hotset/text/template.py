@@ -1,4 +1,4 @@
-"""A conversation as token ids, by the model's own chat template."""
+"""A conversation as text, by the model's own chat template."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotset.host.errors import HotsetError
 from hotset.text.history import Abilities, History, Turn, probe
-from hotset.text.messages import Message, Messages, ToolCall, read_messages
+from hotset.text.messages import Message, ToolCall
 from hotset.text.shield import Shield, unshield
 from hotset.text.style import END_CALL, Style, detect_style
 from hotset.text.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ _AFTER_ARGUMENT = re.compile(rf"[^<]{{0,8}}(?:(?=<\|call\|>)|(?:</\w+>\s*){{0,2}
 
 
 class ChatTemplate:
-    """A model with no usable template fails only when a conversation is encoded; a `path` is checked at once."""
+    """A model with no usable template fails only when a conversation is rendered; a `path` is checked at once."""
 
     def __init__(self, file: "ModelFile", tokenizer: Tokenizer, path: Path | None = None) -> None:
         self.tokenizer = tokenizer
@@ -43,16 +43,6 @@ class ChatTemplate:
             except (OSError, UnicodeError) as error:
                 raise HotsetError(f"--chat-template {path} cannot be read ({error}). Name a Jinja file.") from error
             _ = self._template
-
-    def encode(
-        self,
-        messages: Messages,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """The prompt for the assistant's next turn. `variables` are the template's own, such as `enable_thinking`."""
-        return self.shield.encode(self.render(read_messages(messages), read_tools(tools), read_variables(variables)))
 
     def render(self, messages: Sequence[Message], tools: Mapping[str, Tool], variables: Mapping[str, Any]) -> str:
         """Shielded text. If the template refuses the conversation, it gets a plainer one before that is an error."""
@@ -157,9 +147,3 @@ class ChatTemplate:
                 f"The chat template of {self._origin} is not valid Jinja: {error}. "
                 "Pass a working one with --chat-template FILE."
             ) from error
-
-
-def read_variables(variables: Mapping[str, Any] | None) -> dict[str, Any]:
-    if not isinstance(variables, Mapping | None):
-        raise HotsetError('chat_template_kwargs must be an object, like {"enable_thinking": false}.')
-    return dict(variables or {})
