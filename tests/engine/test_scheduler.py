@@ -65,7 +65,9 @@ def test_short_prompts_cannot_starve_a_long_one(scripted):
     long, *shorts = together(
         llm, backend, [random_ids(2000)] + [random_ids(300, seed) for seed in range(1, 40)], max_tokens=1
     )
-    assert long.result().stats["first_token_ms"] < shorts[20].result().stats["first_token_ms"]
+    assert all(call.result().tokens for call in (long, *shorts))
+    last = next(index for index, window in enumerate(backend.windows) if 1999 in window.positions)
+    assert sum(len(window.outputs) for window in backend.windows[:last]) <= 21  # the first call, and 20 short ones
 
 
 def test_a_prefix_sent_by_several_at_once_is_read_once(scripted):
@@ -94,7 +96,7 @@ def test_the_queue_is_bounded(scripted):
         Call(llm, random_ids(5))
     backend.step(2)
     counters = llm.engine.counters()
-    assert (counters.running, counters.waiting, counters.refused) == (2, 1, 1)
+    assert (counters.running, counters.waiting) == (2, 1)
     backend.resume()
     assert [call.result().finish_reason for call in calls] == ["length"] * 3
     assert llm.generate(random_ids(5), max_tokens=2).tokens == continuation(random_ids(5), 2)

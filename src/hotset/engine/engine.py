@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -9,6 +10,8 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Literal, TypeVar
+
+import numpy as np
 
 from hotset.backends.base import Backend, Outcome
 from hotset.engine.config import Config
@@ -51,6 +54,7 @@ class Engine:
         """Returns once the backend is built. `labels` go into every result's stats."""
         self.state: State = "ok"
         self.failure: str | None = None
+        self._process = os.getpid()
         self._plan = plan
         self._logits = logits
         self._limits = limits
@@ -60,9 +64,8 @@ class Engine:
         self._visits: SimpleQueue[tuple[Callable[[Backend], Any], Future[Any]]] = SimpleQueue()
         self.observer: Callable[[Window, Stopwatch, bool], None] | None = None  # of each round, and if it only decoded
         self._outbox: list[tuple[Request, Event]] = []
-        self._lock = threading.Lock()  # for `state`, `_open` and `_refused`
+        self._lock = threading.Lock()  # for `state` and `_open`
         self._open: set[Request] = set()
-        self._refused = 0
         self._closing = False
         self._decode, self._prefill = Tally(), Tally()
         self._finished: Counter[str] = Counter()
@@ -82,11 +85,12 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Unless this raises, the request's sink will get exactly one last event."""
+        if os.getpid() != self._process:  # a fork has none of the threads, so the request would wait for ever
+            raise HotsetError("This LLM was opened before the process forked. Open another in this process.")
         with self._lock:
             if self.state != "ok" or self._closing:
                 raise self._stopped_error()
             if len(self._open) >= self._limits.parallel + self._limits.queue:
-                self._refused += 1
                 raise QueueFullError(f"{len(self._open)} requests are open already. Retry soon, or raise --max-queue.")
             self._open.add(request)
             self._inbox.put(request)
@@ -108,7 +112,6 @@ class Engine:
             decode=self._decode.copy(),
             prefill=self._prefill.copy(),
             finished=dict(self._finished),
-            refused=self._refused,
             pauses=self._scheduler.pauses,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
@@ -267,15 +270,21 @@ class Engine:
 
     def _advance(self, backend: Backend, batch: Batch, outcome: Outcome, watch: Stopwatch) -> dict[Request, Event]:
         """Hand each request its part of the window's results."""
-        logits = None
-        if len(outcome.tokens) and any(request.needs_logits for request, _ in batch):
+        logits, drawn = None, outcome.tokens.tolist()
+        # Token 0 is also what the sampler gives if no logit is a number.
+        if drawn and (0 in drawn or any(request.needs_logits for request, _ in batch)):
             logits = backend.read(self._logits, len(outcome.tokens))
             watch.lap("sampling")
-        drawn, start, row, events = outcome.tokens.tolist(), 0, 0, {}
+        start, row, events = 0, 0, {}
         for request, rows in batch:
             stop, length, width = start + request.outputs(rows), request.lease.length, rows + len(request.drafts)
             if event := request.advance(rows, drawn[start:stop], None if logits is None else logits[start:stop]):
                 events[request] = event
+            if logits is not None and drawn[start:stop][:1] == [0] and np.isnan(logits[start]).all():
+                request.error = ReadError(
+                    f"{self._plan.dense_tensors[0].path}: the model's logits are not numbers, so its weights are "
+                    "probably damaged. Download or convert it again."
+                )
             request.settled = range(row, row + request.lease.length - length)
             start, row = stop, row + width
         watch.lap("python")

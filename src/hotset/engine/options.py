@@ -74,6 +74,16 @@ def whole(low: int, high: int) -> Parser:
     return parse
 
 
+def token_count(low: int, high: int) -> Parser:
+    """Also reads 32k, which is 32,768."""
+
+    def parse(value: Any) -> Any:
+        short = re.fullmatch(r"([0-9]{1,9})[kK]", value) if isinstance(value, str) else None
+        return whole(low, high)(int(short[1]) << 10 if short else value)
+
+    return parse
+
+
 def number(low: float, high: float) -> Parser:
     def parse(value: Any) -> float:
         if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
@@ -131,10 +141,3 @@ def size(value: Any) -> int:
             if (count := int(float(value))) == float(value) and count >= 0:
                 return count
     raise ValueError("a size such as 12G, 3888MiB or 1.5g, or a count of bytes")
-
-
-def format_size(count: float) -> str:
-    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if count >= 1024**power:
-            return f"{count / 1024**power:.1f} {unit}"
-    return f"{count:.0f} B"
