@@ -89,6 +89,12 @@ def test_engine_flags_are_the_same_on_every_command(hotset, command):
     assert {flag_name(name) for name in names} <= set(out.split())
 
 
+def test_a_trace_in_the_home_folder_is_replayed(hotset, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert hotset("run", "x", "-m", tiny, "--device", "cpu", "--max-tokens", 2, "--trace-routing", "~/trace")[0] == 0
+    assert "LRU" in hotset("replay", "~/trace")[1]
+
+
 def test_version(hotset):
     status, out, _ = hotset("--version")
     assert (status, out.split()[0]) == (0, "hotset")

@@ -65,7 +65,8 @@ def plan_only(name: str, options: dict[str, Any]) -> "tuple[ModelFile, Model, De
 
 def usage_message(error: typer.TyperException) -> str:
     """As a whole sentence."""
-    return error.format_message().rstrip(". ") + "."
+    text = error.format_message().rstrip(". ")
+    return text if text.endswith("?") else f"{text}."
 
 
 def with_flags(*groups: type[Settings]) -> Callable[[Command], Command]:

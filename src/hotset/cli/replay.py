@@ -1,13 +1,15 @@
 """`hotset replay`."""
 
 import json
+import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hotset.cli.flags import JsonFlag
 from hotset.cli.output import columns
-from hotset.engine.options import checked, existing_file, size
+from hotset.engine.options import checked, size
 from hotset.host.errors import HotsetError
 from hotset.host.memory import format_size
 
@@ -27,7 +29,7 @@ def replay(
     from hotset.experts.replay import POLICIES, SHARES, hit_rates
     from hotset.experts.trace import read_trace
 
-    trace = read_trace(checked("TRACE", path, existing_file))
+    trace = read_trace(Path(os.path.expanduser(path)))  # noqa: PTH111 (never raises)
     whole = sum(trace.expert_bytes) * trace.experts
     words = [word for text in sizes or () for word in text.split(",")]
     if len(words) > MOST_SIZES:
