@@ -122,6 +122,12 @@ def test_bad_fields(server, path, fields, message):
     assert re.search(message, refusal(server.http.post(path, json=asking(path, stream=True) | fields)))
 
 
+def test_a_hosted_tool_cannot_be_chosen(server):
+    tools, choice = [{"type": "web_search_20250305", "name": "web_search"}], {"type": "tool", "name": "web_search"}
+    reply = server.http.post(MESSAGES, json=asking(MESSAGES, tools=tools, tool_choice=choice))
+    assert (reply.status_code, "a hosted tool" in reply.json()["error"]["message"]) == (400, True)
+
+
 def test_unknown_routes_and_the_log(server, caplog):
     caplog.set_level("INFO", "hotset")
     assert "/v1/chat/completions" in refusal(server.http.post("/chat/completions%0Aforged"), 404)

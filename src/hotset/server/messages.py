@@ -56,10 +56,13 @@ class MessagesBody(Body):
         system = "\n\n".join(filter(None, (_BILLING.sub("", _text(block)) for block in blocks)))
         messages = [{"role": "system", "content": system}] if system else []
         tools = [tool for tool in self.tools or () if tool.get("type") in (None, "custom")]
-        deferred = _deferred(tools) if len(tools) == len(self.tools or ()) else {}  # a hosted search would not run
+        hosted = [tool for tool in self.tools or () if tool.get("type") not in (None, "custom")]
+        deferred = {} if hosted else _deferred(tools)  # a hosted search for them would not run
         for at, message in enumerate(self.messages):
             messages += _turns(message, f"messages.{at}", deferred)
         choice, effort = self.tool_choice, self.output_config.effort
+        if choice.type == "tool" and any(one.get("name") == choice.name for one in hosted):
+            raise ApiError(400, f"tool_choice names {choice.name!r:.80}, a hosted tool, and this server runs none.")
         thinks = self.thinking.type != "disabled" if self.thinking else effort is not None
         return ChatRequest(
             messages=messages,
