@@ -17,7 +17,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Results must not depend on where the compiler chooses to fuse a multiply and an add. There is no -march either: one
 # wheel holds the kernels of every instruction set and picks among them at run time.
-target_compile_options(_native PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
+target_compile_options(_native PRIVATE -ffp-contract=off -Wall -Wextra)
 
 include(native/kernels/kernels.cmake OPTIONAL)
 

@@ -25,7 +25,7 @@ run: .venv/.hotset
 	@$(BIN)/hotset run $${MODEL:+-m "$$MODEL"} -- "$$PROMPT"
 
 test: .venv/.dev .venv/.hotset
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
 test-peer: .venv/.dev .venv/.hotset
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/llama-peer cpu .bench/peer
