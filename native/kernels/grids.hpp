@@ -38,7 +38,7 @@ HOTSET_INLINE Words look_up_plane(const uint8_t* table, Indices indices) {
   }
 }
 
-// The whole grid passes through registers, which beats gathers, and by far on AMD's cores.
+// The whole grid passes through registers, so no entry needs a load of its own.
 template <class Format>
 struct GridBlock : Columns {
   HOTSET_INLINE explicit GridBlock(Columns block) : Columns(block) {}
