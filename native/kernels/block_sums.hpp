@@ -74,7 +74,12 @@ struct BlockSums {
       HOTSET_UNROLL
       for (int i = 0; !kDirect && i < Inputs * Vectors; ++i) {
         const int input = i / Vectors, v = i % Vectors;
-        totals[input][v] = add_partial(totals[input][v], partials[input][v], groups[v].multiplier(plane));
+        Words multiplier = groups[v].multiplier(plane);
+        if constexpr (Block::kWidest > 1) {
+          using Shorts = Vector<uint16_t, 2 * kLanes>;
+          multiplier = Words(Shorts(multiplier) * Shorts(splat_word(x[input][index].steps + group * GroupSize / 32)));
+        }
+        totals[input][v] = add_partial(totals[input][v], partials[input][v], multiplier);
       }
     }
   }

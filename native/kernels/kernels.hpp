@@ -17,12 +17,15 @@ constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kSpanQueries = 32;  // the most queries in one Span
 constexpr int kWidestVector = 16;
 
-// `Size` activations as scale * codes, with codes in -127..127.
+// `Size` activations as scale * step * codes, with codes in -127..127. Each 32 have a step of their own, from 1 to
+// kWidest, so that an outlier coarsens only its neighbours and yet the whole block comes to one integer.
 template <int Size>
 struct ActivationBlock {
+  static constexpr int kWidest = Size > 32 ? 8 : 1;  // the most with which every format's sum fits an int32
   int8_t codes[Size];
   float scale;
-  int16_t sums32[Size / 32];  // of each 32 codes, to take the weights' offsets back out
+  uint32_t steps[Size / 32];  // as two int16, by which to multiply the two halves of a multiplier
+  int16_t sums32[Size / 32];  // of each 32 step * codes, to take the weights' offsets back out
   int16_t sums16[Size / 16];
 };
 

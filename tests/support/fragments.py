@@ -129,12 +129,14 @@ def float_error(x, weight):
 def product_error(x, weight, x_error=0):
     """A bound on the error of x @ weight.T, where x is itself off by at most `x_error`.
 
-    Rounding to int8 moves an activation by at most half a step, a step being 1/127 of the largest in its block. By
-    Hoeffding's inequality, a sum of such errors passes seven times the root of their squared bounds once in 2e10.
+    Rounding to int8 moves an activation by at most half a step, a step being 1/127 of the largest of its 32, and
+    in a block of 256 up to an eighth of the block's step more. By Hoeffding's inequality, a sum of such errors passes
+    seven times the root of their squared bounds once in 2e10.
     """
     squares = np.broadcast_to(np.square(x_error), x.shape)
     if (block := weight.format.block) > 1:
-        largest = np.abs(x).reshape(len(x), -1, block).max(2).repeat(block, 1).astype(np.float64)
+        own, shared = (np.abs(x).reshape(len(x), -1, n).max(2).repeat(n, 1).astype(np.float64) for n in (32, block))
+        largest = np.minimum(own + shared / 8, shared) if block == 256 else own
         squares = squares + (largest / 254) ** 2
     spread = np.sqrt(squares @ np.square(weight.floats(), dtype=np.float64).T)
     return float_error(x, weight) + 7 * spread

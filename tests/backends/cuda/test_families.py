@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from hotset.backends.cuda import offload
 from hotset.backends.reference import ReferenceBackend
 from hotset.models import load_model
 from hotset.plan.ops import Pool
@@ -66,7 +67,8 @@ def test_logits_match_the_reference(kind, plan_of, family):
 
 
 @pytest.mark.parametrize("family", WITH_MTP)
-def test_chains_of_drafts_match_the_reference(kind, plan_of, family):
+def test_chains_of_drafts_match_the_reference(kind, plan_of, family, monkeypatch):
+    monkeypatch.setattr(offload, "PATIENCE_SECONDS", 10)  # a draft that a sanitizer stalls is void, and is not rerun
     plan = plan_of(family, experts=3, top_k=3, budget=128)  # a tie in any row's choices would show in every later draft
 
     def work(backend):

@@ -90,7 +90,8 @@ def plan_card(
 
     least_cache, full_cache, ring = cache_from(0), cache_from(1 << 60), ring_bytes(plan, deterministic)
     wanted_cache = full_cache if expert_cache is None else cache_from(expert_cache)
-    dense = sizes.offsets(map(sizes.tensor_bytes, plan.dense_tensors))[-1]
+    tables = _untied_embeddings(plan)
+    dense = sizes.offsets(sizes.tensor_bytes(tensor) for tensor in plan.dense_tensors if tensor not in tables)[-1]
 
     def capacity(rows: int, context: int) -> Capacity:
         return Capacity(min(rows, context), OUTPUTS, blocks(context, PAGE_TOKENS)).with_states(plan, parallel)
@@ -104,11 +105,6 @@ def plan_card(
     longest = ctx or model_context
     rows = next((rows for rows in CHUNK_ROWS if scratch(rows, longest) <= (budget - dense) / 4), CHUNK_ROWS[-1])
     room = budget - dense - scratch(rows, longest) - capacity(rows, longest).state_bytes(plan)
-    tables: tuple[Tensor, ...] = ()
-    if room - kv(longest) < wanted_cache or wanted_cache < full_cache:
-        tables = _untied_embeddings(plan)
-        moved = sum(sizes.padded(table.nbytes) for table in tables)
-        dense, room = dense - moved, room + moved
 
     def most_context(spend: float) -> int:
         return max(int(spend), 0) // max(plan.page_bytes, 1) * PAGE_TOKENS
