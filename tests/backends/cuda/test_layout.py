@@ -47,7 +47,7 @@ def test_budgets_are_kept(plan_30b):
 def test_on_a_large_card_no_expert_needs_ram(plan_30b):
     layout = plan_30b(replace(CARD, free=23 << 30))
     assert (layout.cached_experts, layout.context) == (48 * 128, 40_960)
-    assert layout.host_bytes < 100 * MIB
+    assert layout.host_expert_bytes == 0
 
 
 def test_an_expert_cache_that_cannot_fit_is_cut_with_a_warning(plan_30b, caplog):
