@@ -82,7 +82,7 @@ def hold_memory(held: list[np.ndarray], free: int) -> None:
 
 
 def decode_counters(url: str) -> np.ndarray:
-    """hotset's bytes read, seconds of reading and of waiting, hits and uses, all while decoding."""
+    """hotset's bytes and seconds of reading, the same of waiting, and its hits and uses, all while decoding."""
     with urllib.request.urlopen(f"{url}/metrics", timeout=30) as reply:
         families = text_string_to_metric_families(reply.read().decode())
     found = {
@@ -90,8 +90,8 @@ def decode_counters(url: str) -> np.ndarray:
         for family in families
         for sample in family.samples
     }
-    names = [("expert_bytes", "disk"), ("disk_seconds",), ("round_term_seconds", "disk_wait")]
-    names += [("expert_hits",), ("expert_uses",)]
+    names = [("expert_bytes", "disk"), ("disk_seconds",), ("disk_awaited_bytes",)]
+    names += [("round_term_seconds", "disk_wait"), ("expert_hits",), ("expert_uses",)]
     return np.array([found.get((name, "decode", *labels), 0.0) for name, *labels in names])
 
 
@@ -104,10 +104,10 @@ def time_arm(command: str, args: Namespace, ours: bool) -> dict[str, float]:
         before = decode_counters(url) if ours else 0
         result = {"decode": statistics.median(map(run, range(1, args.runs + 1)))}
         if ours:
-            nbytes, reading, waiting, hits, uses = decode_counters(url) - before
+            nbytes, reading, awaited, waiting, hits, uses = decode_counters(url) - before
             if not nbytes:
                 sys.exit("hotset read nothing from disk: the model fits. Lower --free.")
-            result |= {"reading": nbytes / reading, "waiting": nbytes / waiting, "hit_rate": hits / uses}
+            result |= {"reading": nbytes / reading, "waiting": awaited / waiting, "hit_rate": hits / uses}
         return result
 
     forget(args.model)
@@ -155,7 +155,7 @@ def main() -> None:
     print(f"\nMedians and ranges of {args.rounds} rounds, with {format_size(free)} of RAM free.")
     print(f"The disk reads {rate / 1e9:.2f} GB/s. hotset hit {spread(column('hotset', 'hit_rate', 100))}%, and read at")
     print(f"  {spread(column('hotset', 'reading', 100 / rate), 0)}% of that rate while a read was under way,")
-    print(f"  {spread(column('hotset', 'waiting', 100 / rate), 0)}% of it over the time that it only waited.")
+    print(f"  {spread(column('hotset', 'waiting', 100 / rate), 0)}% of it while it waited, counting only what arrived then.")
     if max(column("llama.cpp", "read")) < 1.2 * args.model.stat().st_size:
         print("llama.cpp hardly read any of the file twice, so its page cache was not short of RAM: ignore the ratio.")
 

@@ -163,6 +163,8 @@ void Disk::collect(Clock::duration patience) {
     Slot& slot = slots_[index];
     const os::Reads::Read read = read_of(index, tag % kParts);
     counters.bytes += std::max<int64_t>(bytes, 0);
+    // Before it waits, a visit collects what ended while it computed.
+    if (patience.count() > 0) counters.awaited += std::max<int64_t>(bytes, 0);
     if (const std::string fault = slot.sound ? fault_of(read, bytes) : ""; !fault.empty()) {
       slot.sound = false;
       fail(*read.file, fault);

@@ -47,6 +47,7 @@ class Disk {
 
   struct Counters {
     uint64_t uses = 0, misses = 0, bytes = 0;
+    uint64_t awaited = 0;       // the bytes of the reads that ended during `waiting`
     Clock::duration reading{};  // a read was under way, as far as the host saw
     Clock::duration waiting{};  // the host could do nothing else
     Clock::duration copying{};  // the part of `waiting` that was for a copy to a card

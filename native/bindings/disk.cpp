@@ -33,10 +33,10 @@ void add_layer(Disk& disk, int first, int count, uintptr_t memory, size_t slot_b
                  {reinterpret_cast<const Disk::Extent*>(extents.data()), extents.size() / 2});
 }
 
-std::tuple<uint64_t, uint64_t, uint64_t, double, double, double> take_counters(Disk& disk) {
-  const auto [uses, misses, bytes, reading, waiting, copying] = std::exchange(disk.counters, {});
+std::tuple<uint64_t, uint64_t, uint64_t, double, uint64_t, double, double> take_counters(Disk& disk) {
+  const auto [uses, misses, bytes, awaited, reading, waiting, copying] = std::exchange(disk.counters, {});
   const auto seconds = [](std::chrono::duration<double> time) { return time.count(); };
-  return {uses, misses, bytes, seconds(reading), seconds(waiting), seconds(copying)};
+  return {uses, misses, bytes, seconds(reading), awaited, seconds(waiting), seconds(copying)};
 }
 
 // Paths need not be UTF-8.

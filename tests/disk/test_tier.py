@@ -114,6 +114,7 @@ def test_bytes_read_are_misses_times_the_size_of_an_expert(plain):
     assert misses * size <= counted["disk_bytes"] <= misses * (size + SECTORS)
     assert 0 < stats["hit_rate"] == stats["ram_hit_rate"] < 1
     assert stats["terms_ms"]["disk_wait"] > 0
+    assert counted["disk_awaited"] <= counted["disk_bytes"]
     if not read:
         pytest.skip("the temporary folder is on no disk that /proc/self/io counts")
     assert read == pytest.approx(counted["disk_bytes"], rel=0.02)
@@ -127,6 +128,7 @@ def test_a_chunk_reads_each_expert_once_with_a_single_slot(plain):
         counted, size = totals(llm), llm.model.plan.expert_layers[0].experts[0].nbytes
     assert 100 < counted["ram_uses"] <= 3 * 40
     assert counted["disk_bytes"] <= counted["ram_uses"] * (size + SECTORS)
+    assert counted["disk_awaited"] == counted["disk_bytes"]  # with one slot, no read is hidden behind other work
 
 
 def truncate(path):

@@ -54,6 +54,7 @@ class Outcome:
         expert_uses, expert_hits   distinct experts that the layers chose, and those found in the nearest cache
         ram_uses, ram_hits         experts asked of the disk tier, and those found in its slots
         disk_bytes, disk_seconds   what it read, and for how long a read was under way
+        disk_awaited               those of the bytes that arrived during `disk_wait`
         card_bytes                 expert weights that were on the card already; absent if all experts are
         pool_bytes                 expert weights read by the pool during `expert_pool`
         link_bytes, link_seconds   expert weights sent to the card, and how long the link was busy with them

@@ -139,5 +139,7 @@ def _rounds(tallies: Mapping[str, Tally]) -> Iterator[Metric]:
     yield from _counter("expert_hits", "Those of them found in the nearest cache.", "phase", hits)
     reading = each(lambda tally: tally.counters.get("disk_seconds"))
     yield from _counter("disk_seconds", "Time with a read of experts under way.", "phase", reading)
+    awaited = each(lambda tally: tally.counters.get("disk_awaited"))
+    yield from _counter("disk_awaited_bytes", "Expert weights that arrived during disk_wait.", "phase", awaited)
     rates = {phase: ratio(hits[phase], uses[phase]) for phase in tallies}
     yield from _gauge("expert_hit_rate", "Hits over uses since the start.", "phase", rates)

@@ -92,11 +92,11 @@ class DiskTier:
 
     def account(self, outcome: Outcome, copying_term: str = "commit") -> None:
         """Adds the counters, and moves the waits to a term of their own from those in which they fell."""
-        *counts, waiting, copying = self._native.take_counters()
+        *counts, awaited, waiting, copying = self._native.take_counters()
         uses, misses, nbytes, reading = map(add, self._carried, counts)
         self._carried = _NOTHING
         outcome.counters |= {"ram_uses": uses, "ram_hits": uses - misses, "disk_bytes": nbytes, "disk_seconds": reading}
-        outcome.seconds["disk_wait"] = waiting
+        outcome.counters["disk_awaited"], outcome.seconds["disk_wait"] = awaited, waiting
         for term, seconds in (("expert_pool", waiting - copying), (copying_term, copying)):
             if term in outcome.seconds:
                 outcome.seconds[term] = max(outcome.seconds[term] - seconds, 0.0)
