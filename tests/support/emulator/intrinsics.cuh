@@ -4,7 +4,7 @@
 
 #define DEVICE inline __attribute__((always_inline))
 #define TABLE alignas(16) static const
-#define KERNEL(threads) static void
+#define KERNEL(...) static void
 #define __shared__ static thread_local
 
 using u8 = unsigned char;

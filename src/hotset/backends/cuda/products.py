@@ -63,7 +63,8 @@ def matvec(op: ops.Project, at: Storage, target: int, rows: int, float_only: boo
     matrices = op.weights
     heights = [*(matrix.shape[0] for matrix in matrices), 0, 0][:3]
     three = [*matrices, matrices[0], matrices[0]][:3]
-    batch, span = batch_for(rows), span_for(sum(heights), matrices)
+    batch = batch_for(rows)
+    span = span_for(sum(heights) * blocks(rows, batch), matrices)
     formats = {f"FORMAT{index}": matrix.format.name for index, matrix in enumerate(three)}
     sizes = {"WIDTH": matrices[0].shape[1], "BATCH": batch, "SPAN": span}
     variant = kernel("project", **formats, **sizes, **preparation(op.before), FLOAT_ONLY=int(float_only))

@@ -3,7 +3,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define TABLE static __device__ __align__(16) const
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// The threads of a block, and optionally the blocks that should fit a multiprocessor at once.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
 using u8 = unsigned char;
 using u16 = unsigned short;

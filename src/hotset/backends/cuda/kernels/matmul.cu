@@ -2,18 +2,21 @@
 //
 // Dense: `tiles` is null and the inputs are rows 0 to rows - 1. Experts: each tile names an expert and a range of
 // `order`, whose entries are (row, choice) pairs; pair p reads input p / share and writes target row p.
+//
+// Weights go from memory to the tensor cores through registers alone. A step takes four groups of columns, and lane
+// (g, t) unpacks group t of rows g and g + 8 of its warp's 16. The step's inputs were copied during the one before.
 #include "experts.cuh"
 #include "formats.cuh"
 
-// A group's four 16-byte parts are shuffled so that neither writing nor reading them meets a bank twice.
-DEVICE int swizzle(int row, int group, int part) { return part ^ ((row >> 1 & 1) | group << 1); }
+// Where a 16-byte part of a group lies in an input's row, so that neither writing nor reading meets a bank twice.
+DEVICE int place(int input, int group, int part) { return 4 * group + (part ^ group / 2 ^ input % 2 * 2); }
 
-KERNEL(256)
+KERNEL(256, 2)
 matmul(const u8* matrix, int height, int width, const uint4* halves, const float* factors, int rows, float* target,
        int stride, float scale, int accumulate, const float* bias, const float* row_scales, const Tile* tiles,
        const int* order, int share, const int* slot_of, u64 slot_bytes) {
-  __shared__ uint4 weights[2][128][4], inputs[2][TILE_ROWS][4];  // [group][row][part]
-  __shared__ int pairs[TILE_ROWS];
+  __shared__ uint4 inputs[2][TILE_ROWS][16];
+  __shared__ int pairs[TILE_ROWS], sources[TILE_ROWS];
 
   int first = blockIdx.y * TILE_ROWS, count = min(TILE_ROWS, rows - first);
   if (tiles) {
@@ -26,63 +29,71 @@ matmul(const u8* matrix, int height, int width, const uint4* halves, const float
   if (threadIdx.x < TILE_ROWS) {
     int index = first + min(int(threadIdx.x), count - 1);
     pairs[threadIdx.x] = tiles ? order[index] : index;
+    sources[threadIdx.x] = pairs[threadIdx.x] / share;
   }
   __syncthreads();
 
-  // Each step, a thread unpacks one group of weights and copies one part of two groups of inputs.
-  int weight_row = threadIdx.x / 2, weight_group = threadIdx.x % 2, input_row = threadIdx.x / 4, t = threadIdx.x % 4;
-  const u8* row = row_of<FORMAT>(matrix, min(int(blockIdx.x) * 128 + weight_row, height - 1), width);
-  const uint4* input = halves + u64(pairs[input_row] / share) * (width / 8) + t;
-  // A warp owns 32 inputs by 32 matrix rows.
-  int g = lane_id() / 4, top = warp_id() / 4 * 32, left = warp_id() % 4 * 32, groups = width / 32;
-  float sums[2][4][4] = {};
-
-  for (int base = 0; base < groups; base += 2) {
-    uint4 x[2] = {input[4 * base], input[4 * min(base + 1, groups - 1)]};
-    float w[32];
-    unpack_floats<FORMAT>(row, min(base + weight_group, groups - 1), w);
-    __syncthreads();
+  int g = lane_id() / 4, t = lane_id() % 4, groups = width / 32, top = blockIdx.x * 128 + warp_id() * 16;
+  auto copy_inputs = [&](int base) {
+    int group = threadIdx.x / 4 % 4;
+    const uint4* column = halves + 4 * min(base + group, groups - 1) + t;
 #pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      const float* v = w + 8 * part;
-      weights[weight_group][weight_row][swizzle(weight_row, weight_group, part)] = {
-          pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
+    for (int i = 0; i < TILE_ROWS / 16; ++i) {
+      int input = 16 * i + threadIdx.x / 16;
+      if (16 * i < count)
+        start_copy(&inputs[base / 4 % 2][input][place(input, group, t)], column + u64(sources[input]) * (width / 8));
     }
+  };
+  copy_inputs(0);
+
+  float sums[TILE_ROWS / 8][4] = {};
+  for (int base = 0; base < groups; base += 4) {
+    u32 a[2][16];
 #pragma unroll
-    for (int group = 0; group < 2; ++group) inputs[group][input_row][swizzle(input_row, group, t)] = x[group];
-    __syncthreads();
-    if (top >= count) continue;
+    for (int r = 0; r < 2; ++r) {
+      float w[32];
+      unpack_floats<FORMAT>(row_of<FORMAT>(matrix, min(top + 8 * r + g, height - 1), width), min(base + t, groups - 1),
+                            w);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) a[r][i] = pack_halves(w[2 * i], w[2 * i + 1]);
+    }
+    if (base + t >= groups)
+#pragma unroll
+      for (int i = 0; i < 32; ++i) a[i / 16][i % 16] = 0;
+    await_copies();
+    __syncthreads();  // these inputs have landed, and the last ones have been used
+    if (base + 4 < groups) copy_inputs(base + 4);
 
 #pragma unroll
-    for (int group = 0; group < 2; ++group) {
-      if (base + group >= groups) break;
-      int part = swizzle(g, group, t);
-      uint4 a[4];
+    for (int two = 0; two < TILE_ROWS / 8; two += 2) {
+      if (8 * two >= count) break;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) a[i] = inputs[group][top + 8 * i + g][part];
+      for (int part = 0; part < 4; ++part) {
+        uint4 b[2];
 #pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        uint4 b = weights[group][left + 8 * n + g][part];
+        for (int n = 0; n < 2; ++n) b[n] = inputs[base / 4 % 2][8 * (two + n) + g][place(g, t, part)];
 #pragma unroll
-        for (int m = 0; m < 2; ++m) {
-          mma(sums[m][n], a[2 * m].x, a[2 * m + 1].x, a[2 * m].y, a[2 * m + 1].y, b.x, b.y);
-          mma(sums[m][n], a[2 * m].z, a[2 * m + 1].z, a[2 * m].w, a[2 * m + 1].w, b.z, b.w);
+        for (int i = 0; i < 4; ++i) {
+          int n = i % 2, half = i / 2, k = 4 * part + 2 * half;
+          mma(sums[two + n], a[0][k], a[1][k], a[0][k + 1], a[1][k + 1], half ? b[n].z : b[n].x,
+              half ? b[n].w : b[n].y);
         }
       }
     }
   }
 
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (top + 8 * i + g >= count) continue;
-    int pair = pairs[top + 8 * i + g];
-    float factor = factors[pair / share], row_scale = row_scales ? scale * row_scales[pair] : scale;
+  for (int i = 0; i < TILE_ROWS / 4; ++i) {
+    int input = i / 2 * 8 + 2 * t + i % 2;
+    if (input >= count) continue;
+    int pair = pairs[input];
+    float factor = factors[sources[input]], row_scale = row_scales ? scale * row_scales[pair] : scale;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      int column = blockIdx.x * 128 + left + j / 2 * 8 + 2 * t + j % 2;
+    for (int r = 0; r < 2; ++r) {
+      int column = top + 8 * r + g;
       if (column >= height) continue;
       float& cell = target[u64(pair) * stride + column];
-      float sum = fmaf(sums[i / 2][j / 2][i % 2 * 2 + j % 2], factor, bias ? bias[column] : 0.0f);
+      float sum = fmaf(sums[i / 2][2 * r + i % 2], factor, bias ? bias[column] : 0.0f);
       cell = accumulate ? fmaf(sum, row_scale, cell) : sum * row_scale;
     }
   }
