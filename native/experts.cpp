@@ -124,7 +124,7 @@ void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
                       : kernels_.swiglu(gates[i], ups[i], size, out);
     }
   };
-  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, gate_and_up, {},
+  for_tiles(pool_, std::ssize(batches_) * tiles, tile_of, gate_and_up, {1, kTileRows * layer.parts[kGate].row_bytes},
             [&](int thread) { return first_down(layer, thread); });
   inner_.reset(slots, std::span(layer.parts).last(1));
   for_rows(pool_, slots, width, [&](int slot, int) { inner_.set(slot, inner + slot * stride); });
