@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "trace.hpp"
 
@@ -34,7 +35,7 @@ Doorbell::Report Doorbell::answer(uint32_t round, int rows, int first, int stop,
   };
   for (int record = first; record < stop; ++record) {
     Mail& mail = box_.mail[record];
-    const int layer = std::min(record, static_cast<int>(strides_.size()) - 1);
+    const int layer = layer_of(record);
     report.served = report.served && await_request(mail, round, patience);
     lap(report.waiting);
     if (!report.served) {
@@ -56,6 +57,28 @@ Doorbell::Report Doorbell::answer(uint32_t round, int rows, int first, int stop,
     }
   }
   return report;
+}
+
+Doorbell::Tally Doorbell::tally(int rows, int first, int stop, std::span<float> scores, float worth) const {
+  const size_t experts = scores.size() / strides_.size();
+  Tally tally;
+  for (int record = first; record < stop; ++record) {
+    const Mail& mail = box_.mail[record];
+    const int layer = layer_of(record), kinds[] = {mail.hits, mail.pulls, mail.pooled};
+    for (int i = 0; i < 3; ++i) tally.experts[i] += kinds[i], tally.bytes[i] += kinds[i] * strides_[layer];
+    for (const size_t expert : std::span(mail.routed, rows * top_k_)) {
+      if (expert < experts) scores[layer * experts + expert] += worth;  // -1 is no choice
+    }
+  }
+  return tally;
+}
+
+std::chrono::nanoseconds Doorbell::take_link_time(int records) {
+  int64_t total = 0;
+  for (Mail& mail : std::span(box_.mail, records)) {
+    for (unsigned& time : mail.link_ns) total += std::exchange(time, 0);
+  }
+  return std::chrono::nanoseconds(total);
 }
 
 bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patience) const {

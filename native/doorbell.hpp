@@ -2,8 +2,10 @@
 // The records and flags are described in mailbox.h. The plain transport uses the same code, a layer at a time.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "experts.hpp"
@@ -30,6 +32,11 @@ class Doorbell {
     Clock::duration waiting{}, computing{}, staging{};
   };
 
+  // Of hits, of pulls, and of the pool's share.
+  struct Tally {
+    std::array<size_t, 3> experts{}, bytes{};
+  };
+
   // `strides` has each layer's bytes from one expert to the next, in the ring as in the slots.
   Doorbell(Pool& pool, Experts& experts, Mailbox mailbox, int top_k, std::vector<size_t> strides)
       : pool_(pool), experts_(experts), box_(mailbox), top_k_(top_k), strides_(std::move(strides)) {}
@@ -38,7 +45,14 @@ class Doorbell {
   // card is left with nothing to wait for. So it is if this throws ReadError.
   Report serve(uint32_t round, int rows, int first, int stop, Clock::duration patience);
 
+  // Adds up mail that has been served, and adds `worth` to an expert's score for each row that chose it.
+  Tally tally(int rows, int first, int stop, std::span<float> scores, float worth) const;
+
+  // For how long the link was busy with pulls since the last call. The card must be idle.
+  std::chrono::nanoseconds take_link_time(int records);
+
  private:
+  int layer_of(int record) const { return std::min<int>(record, std::ssize(strides_) - 1); }
   Report answer(uint32_t round, int rows, int first, int stop, Clock::duration patience);
   bool await_request(Mail& mail, uint32_t round, Clock::duration patience) const;
   void stage(int layer, const Mail& mail);

@@ -7,6 +7,7 @@ void bind_experts(nanobind::module_& module);
 void bind_disk(nanobind::module_& module);
 void bind_runner(nanobind::module_& module);
 void bind_doorbell(nanobind::module_& module);
+void bind_hot_set(nanobind::module_& module);
 void bind_instruments(nanobind::module_& module);
 }  // namespace hotset
 
@@ -18,5 +19,6 @@ NB_MODULE(_native, module) {
   hotset::bind_disk(module);
   hotset::bind_runner(module);
   hotset::bind_doorbell(module);
+  hotset::bind_hot_set(module);
   hotset::bind_instruments(module);
 }

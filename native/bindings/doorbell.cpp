@@ -1,7 +1,9 @@
 #include "doorbell.hpp"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -28,6 +30,12 @@ std::tuple<bool, double, double, double> serve(Doorbell& doorbell, uint32_t roun
   return {report.served, seconds(report.waiting), seconds(report.computing), seconds(report.staging)};
 }
 
+auto tally(const Doorbell& doorbell, int rows, int first, int stop,
+           nb::ndarray<float, nb::c_contig, nb::device::cpu> scores, float worth) {
+  const auto [experts, bytes] = doorbell.tally(rows, first, stop, {scores.data(), scores.size()}, worth);
+  return std::pair(experts, bytes);
+}
+
 }  // namespace
 
 void bind_doorbell(nb::module_& module) {
@@ -36,7 +44,9 @@ void bind_doorbell(nb::module_& module) {
            nb::keep_alive<1, 3>())
       .def_prop_ro_static("MAIL_BYTES", [](nb::handle) { return sizeof(Mail); })
       .def("serve", serve, "number"_a, "rows"_a, "first"_a, "stop"_a, "patience_ns"_a,
-           nb::call_guard<nb::gil_scoped_release>());
+           nb::call_guard<nb::gil_scoped_release>())
+      .def("tally", tally, "rows"_a, "first"_a, "stop"_a, "scores"_a.noconvert(), "worth"_a)
+      .def("take_link_ns", [](Doorbell& doorbell, int records) { return doorbell.take_link_time(records).count(); });
 }
 
 }  // namespace hotset

@@ -209,3 +209,13 @@ class Doorbell:
         self, number: int, rows: int, first: int, stop: int, patience_ns: int
     ) -> tuple[bool, float, float, float]:
         """Whether the round stands, and the seconds spent waiting, computing and staging."""
+    def tally(
+        self, rows: int, first: int, stop: int, scores: NDArray[np.float32], worth: float
+    ) -> tuple[list[int], list[int]]:
+        """The experts and their bytes, each as hits, pulls and the pool's share. Each use adds `worth` to a score."""
+    def take_link_ns(self, records: int, /) -> int: ...
+
+def rank_victims(
+    scores: NDArray[np.float32], owner: NDArray[np.int32], first: int, stop: int, victims: NDArray[np.int32]
+) -> None:
+    """Fills `victims` with those of slots `first` to `stop` whose owners score least, the least first."""

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from hotset import _native
+
 HALF_LIFE = 32  # tokens after which a use counts half
 GAIN = 1 - 2 ** (-1 / HALF_LIFE)  # what a use adds to an expert's chance, so that one used by every token nears 1
 LEAST_CHANCE = np.float32(1e-30)  # for whoever divides by one
@@ -58,14 +60,8 @@ class HotSet:
     def __init__(self, classes: Sequence[SizeClass], experts: int, owner: NDArray[np.int32]) -> None:
         self.classes, self.experts, self.owner = classes, experts, owner
         self.layers = sum(len(size_class.layers) for size_class in classes)
-        self._scores = np.zeros(self.layers * experts + 1, np.float32)
-        self._scores[EMPTY] = -1
+        self.scores = np.zeros(self.layers * experts, np.float32)  # by key; only their order means anything
         self._worth = 1.0  # of a use now. It grows, which spares decaying every score in every round.
-
-    @property
-    def scores(self) -> NDArray[np.float32]:
-        """By key. Only their order means anything."""
-        return self._scores[:-1]
 
     def chances(self) -> NDArray[np.float32]:
         """By key, an estimate of how likely the next token is to use it."""
@@ -92,20 +88,24 @@ class HotSet:
 
     def observe(self, keys: NDArray[np.integer], tokens: int) -> None:
         """Note that `tokens` more tokens have used these experts, once for each time that a key is given."""
+        np.add.at(self.scores, keys, np.float32(self.age(tokens)))
+
+    def age(self, tokens: int) -> float:
+        """Let that many tokens pass. Returns what each of their uses is to add to a score."""
         self._worth *= 2 ** (tokens / HALF_LIFE)
         if self._worth > 1e20:
             self.scores[:] = np.where(self.scores > 1, self.scores / self._worth, 0)
             self._worth = 1.0
-        np.add.at(self._scores, keys, np.float32(self._worth))
+        return self._worth
 
-    def victims(self, size_class: SizeClass, count: int) -> NDArray[np.intp]:
+    def victims(self, size_class: SizeClass, count: int) -> NDArray[np.int32]:
         """The `count` slots that are least worth keeping, the least first."""
-        scores = self._scores[self.owner[size_class.slots.start : size_class.slots.stop]]
-        chosen = np.argpartition(scores, count - 1)[:count]
-        return chosen[np.argsort(scores[chosen])] + size_class.slots.start
+        slots = np.empty(count, np.int32)
+        _native.rank_victims(self.scores, self.owner, size_class.slots.start, size_class.slots.stop, slots)
+        return slots
 
     def slot_table(self) -> NDArray[np.int32]:
         """[layer, expert]: its slot, or EMPTY."""
-        table = np.full(len(self._scores), EMPTY, np.int32)
+        table = np.full(len(self.scores) + 1, EMPTY, np.int32)  # empty slots mark the last
         table[self.owner] = np.arange(len(self.owner))
         return table[:-1].reshape(self.layers, self.experts)

@@ -10,14 +10,7 @@ MAX_EXPERTS = 1024
 TILE_ROWS = 64
 LAST_ROUND = (1 << 30) - 1  # Mail::asked keeps two bits for itself
 
-MAIL = np.dtype(
-    {
-        "names": ["kinds", "link_ns", "routed"],  # kinds: hits, pulls, pooled
-        "formats": [("<i4", 3), ("<u4", 2), ("<i4", MAX_PAIRS)],
-        "offsets": [4, 16, 384],
-        "itemsize": 384 + 4 * 4 * MAX_PAIRS,
-    }
-)
+MAIL = np.dtype({"names": ["link_ns"], "formats": [("<u4", 2)], "offsets": [16], "itemsize": 384 + 4 * 4 * MAX_PAIRS})
 
 CARD_IDS_OFFSET = 20  # in Jobs
 JOBS_BYTES = CARD_IDS_OFFSET + 4 * MAX_PAIRS * (1 + 3 + MAX_NARROW)

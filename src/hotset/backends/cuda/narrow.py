@@ -34,6 +34,7 @@ class Captured:
     graphs: list[object]
     sampling: object | None  # a graph of its own, so that it can be timed
     requests: list[tuple[int, int, int]]  # what the host is to serve, in order: rows, and a range of mail records
+    runs: list[tuple[int, int, int]]  # the same, with neighbours joined
     stamps: Stamps | None
 
 
@@ -55,9 +56,6 @@ class NarrowRunner:
         self._pool_seconds, self._link_bytes = 0.0, 0  # in this round
         self._fixed_share, self._published_share = link_share, -1.0
         if on.slots and on.offload:
-            layers = np.minimum(np.arange(len(on.offload.mail)), on.slots.hot_set.layers - 1)  # by mail record
-            self._strides = np.array([on.slots.size_class(layer).slot_bytes for layer in layers.tolist()])
-            self._first_keys = layers[:, None] * on.slots.experts
             self._publish(on.slots)
 
     @property
@@ -164,7 +162,8 @@ class NarrowRunner:
             drawing = self._device.capture(sampling) if sampling else None
             rings = range(first, first + len(segments) - 1) if on.offload else ()
             requests = [(outputs if steps and record > first else rows, record, record + 1) for record in rings]
-            self._captured[key] = Captured(graphs, drawing, requests if plain else _joined(requests), stamps)
+            runs = _joined(requests)
+            self._captured[key] = Captured(graphs, drawing, requests if plain else runs, runs, stamps)
         return self._captured[key]
 
     def _serve(self, rows: int, first: int, stop: int, meter: Meter) -> bool:
@@ -180,21 +179,17 @@ class NarrowRunner:
 
     def _learn(self, slots: Slots, offload: Offload, captured: Captured, tokens: int, meter: Meter) -> None:
         """The last layer's pulls may not show in `hot_set.owner` yet, which can only make for a worse victim."""
-        totals = np.zeros((2, 3), np.int64)  # experts and bytes, by kind
-        for rows, first, stop in _joined(captured.requests):
-            mail = offload.mail[first:stop]
-            routed = mail["routed"][:, : rows * slots.top_k]
-            slots.hot_set.observe((routed + self._first_keys[first:stop])[routed >= 0], tokens)
-            totals += mail["kinds"].sum(axis=0), self._strides[first:stop] @ mail["kinds"]
-        (hits, pulls, pooled), (card_bytes, self._link_bytes, pool_bytes) = totals.tolist()
+        scores, worth, self._link_bytes, pool_bytes = slots.hot_set.scores, slots.hot_set.age(tokens), 0, 0
+        for run in captured.runs:
+            experts, (on_card, pulled, pooled) = offload.doorbell.tally(*run, scores, worth)
+            meter.count(expert_uses=sum(experts), expert_hits=experts[0], card_bytes=on_card, pool_bytes=pooled)
+            self._link_bytes += pulled
+            pool_bytes += pooled
         self._pool.observe(pool_bytes, self._pool_seconds)
-        meter.count(expert_uses=hits + pulls + pooled, expert_hits=hits, card_bytes=card_bytes, pool_bytes=pool_bytes)
         self._publish(slots)
 
     def _time_link(self, offload: Offload, meter: Meter) -> None:
-        spans = offload.mail["link_ns"]
-        seconds = int(spans.sum()) * 1e-9
-        spans[:] = 0
+        seconds = offload.doorbell.take_link_ns(len(offload.mail)) * 1e-9
         self._link.observe(self._link_bytes, seconds)
         meter.count(link_bytes=self._link_bytes, link_seconds=seconds)
 

@@ -106,7 +106,7 @@ class Feeder:
         self._rows, self._meter, self._chunk = rows, meter, chunk
         self._flying.clear()  # of a window that was lost
         self._ahead = not draft and streams_ahead(rows, slots.top_k / slots.experts)
-        slots.hot_set.observe(np.empty(0, np.intp), 0 if draft else min(rows, RECENT_ROWS))
+        slots.hot_set.age(0 if draft else min(rows, RECENT_ROWS))
 
     def run(self, op: Experts) -> None:
         device, at, rows = self._device, self._at, self._rows
