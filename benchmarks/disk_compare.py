@@ -155,7 +155,7 @@ def main() -> None:
     print(f"\nMedians and ranges of {args.rounds} rounds, with {format_size(free)} of RAM free.")
     print(f"The disk reads {rate / 1e9:.2f} GB/s. hotset hit {spread(column('hotset', 'hit_rate', 100))}%, and read at")
     print(f"  {spread(column('hotset', 'reading', 100 / rate), 0)}% of that rate while a read was under way,")
-    print(f"  {spread(column('hotset', 'waiting', 100 / rate), 0)}% of it while it waited, counting only what arrived then.")
+    print(f"  {spread(column('hotset', 'waiting', 100 / rate), 0)}% of it while it waited, by what arrived then.")
     if max(column("llama.cpp", "read")) < 1.2 * args.model.stat().st_size:
         print("llama.cpp hardly read any of the file twice, so its page cache was not short of RAM: ignore the ratio.")
 

@@ -1,7 +1,7 @@
 """What the engine asks of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
@@ -97,6 +97,10 @@ class Backend(ABC):
     @abstractmethod
     def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
         """Put back what `read_page` gave, in any page of that pool."""
+
+    def read_pages(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
+        """`read_page` for several, which a backend may do at once."""
+        return [self.read_page(page) for page in pages]
 
     def copy_page(self, source: int, target: int, pool: Pool = Pool.FULL) -> None:
         self.write_page(target, self.read_page(source, pool), pool)

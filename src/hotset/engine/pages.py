@@ -122,8 +122,8 @@ class PagePool:
         lease.length = position
 
     def grow(self, lease: Lease, length: int) -> None:
-        while len(lease.pages) * PAGE_TOKENS < length:
-            lease.pages.append(self._take())
+        if (count := pages_for(length) - len(lease.pages)) > 0:
+            lease.pages.extend(self._take(count))
 
     def trim(self, lease: Lease) -> None:
         """Take back the pages that hold only rejected drafts."""
@@ -164,7 +164,7 @@ class PagePool:
     def _use(self, lease: Lease, node: Node) -> None:
         if node.page == NOWHERE:
             data = self.saved.pop(node)  # first, so that the page it displaces finds room
-            node.page = self._take()
+            [node.page] = self._take(1)
             self._backend.write_page(node.page, data)
             self.restores += 1
         self.idle.pop(node, None)
@@ -191,19 +191,18 @@ class PagePool:
         node.users += 1
         lease.nodes.append(node)
 
-    def _take(self) -> int:
-        if self.free:
-            return self.free.pop()
-        node, _ = self.idle.popitem(last=False)
-        page, node.page = node.page, NOWHERE
-        if not self._saved_limit:
-            self._forget(node)
-            return page
-        if len(self.saved) == self._saved_limit:
-            self._forget(next(iter(self.saved)))
-        self.saved[node] = self._backend.read_page(page)
-        self.saves += 1
-        return page
+    def _take(self, count: int) -> list[int]:
+        """Free pages, and then the oldest idle ones, of which as many are saved as RAM has room for."""
+        pages = [self.free.pop() for _ in range(min(count, len(self.free)))]
+        evicted = [self.idle.popitem(last=False)[0] for _ in range(count - len(pages))]
+        for node in evicted:
+            pages.append(node.page)
+            node.page = NOWHERE
+        for _ in range(len(self.saved) + len(evicted) - self._saved_limit):
+            self._forget(next(iter(self.saved)) if self.saved else evicted.pop(0))
+        self.saved.update(zip(evicted, self._backend.read_pages(pages[count - len(evicted) :]), strict=True))
+        self.saves += len(evicted)
+        return pages
 
     def _forget(self, node: Node) -> None:
         del node.siblings[node.key]

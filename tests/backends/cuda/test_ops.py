@@ -221,8 +221,9 @@ def test_a_page_can_be_moved(on_card, tensors):
     qkv = tensors.random.standard_normal((41, store.qkv.width), np.float32)
     fragments.run_on(backend, {store.qkv: qkv[:40]})
     (before,) = results([backend], {store.qkv: qkv[40:]}, attend.target, window_of(([0], 40, [0, 1])))
-    for old, new in ((0, 3), (1, 2)):
-        backend.write_page(new, data := backend.read_page(old))
+    np.testing.assert_array_equal(saved := backend.read_pages([0, 1]), [backend.read_page(page) for page in (0, 1)])
+    for old, new, data in zip((0, 1), (3, 2), saved, strict=True):
+        backend.write_page(new, data)
         backend.write_page(old, np.zeros_like(data))
     (after,) = results([backend], {store.qkv: qkv[40:]}, attend.target, window_of(([0], 40, [3, 2])))
     np.testing.assert_array_equal(after, before)

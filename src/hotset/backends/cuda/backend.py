@@ -1,6 +1,6 @@
 """The CUDA backend: chooses how a window runs, and owns the card for as long as it is open."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -133,6 +133,12 @@ class CudaBackend(Backend):
         data = np.empty(self._on.storage.page_bytes[pool], np.uint8)
         self._device.download(data, self._on.storage.page(page, pool))
         return data
+
+    def read_pages(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
+        if len(pages) < 2:
+            return super().read_pages(pages)
+        storage = self._on.storage
+        return self._on.ring.fetch([storage.page(page, Pool.FULL) for page in pages], storage.page_bytes[Pool.FULL])
 
     def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
         self._device.upload(self._on.storage.page(page, pool), np.ascontiguousarray(data))

@@ -1,7 +1,7 @@
 """The card's expert slots, and the tables through which the hot-set policy steers the dispatch kernel."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -12,13 +12,12 @@ from hotset.backends.cuda import sizes
 from hotset.backends.cuda.device import Device, OutOfMemoryError
 from hotset.backends.cuda.layout import CODE_BYTES, MIB, CardLayout, size_classes, slots_bytes
 from hotset.backends.cuda.mailbox import JOBS_BYTES, MAX_PAIRS
-from hotset.backends.cuda.ring import Bytes, Ring
+from hotset.backends.cuda.ring import Ring
 from hotset.experts.hot_set import EMPTY, HotSet, SizeClass
-from hotset.plan.ops import Expert, Experts, Plan
+from hotset.plan.ops import Experts, Plan
+from hotset.weights.tensor import Tensor
 
 log = logging.getLogger(__name__)
-
-_READERS = 8
 
 
 class Slots:
@@ -48,7 +47,8 @@ class Slots:
         # What the policy publishes each round, in one block: scores, pull counts, and by class a cursor and victims.
         starts = np.cumsum([0, keys, MAX_PAIRS + 1, len(classes), slots]).tolist()
         self._tables = device.allocate_mapped(4 * starts[-1]).array.view(np.int32)
-        scores, pulls, _, self._victims = np.split(self._tables, starts[1:-1])
+        scores, pulls, _, victims = np.split(self._tables, starts[1:-1])
+        self._victims = [(each, victims[each.slots.start :][: _victim_count(each)]) for each in classes]
         self._scores, self.pull_counts = scores.view(np.float32), pulls.view(np.float32)
         self._tables_address = device.allocate(4 * starts[-1])
         self._table_addresses = [self._tables_address + 4 * start for start in starts]
@@ -74,9 +74,8 @@ class Slots:
     def publish(self) -> None:
         """For the next round. The card reads the tables when it has finished all that is queued."""
         self._scores[:] = self.hot_set.scores
-        for each in self.hot_set.classes:
-            count = _victim_count(each)
-            self._victims[each.slots.start : each.slots.start + count] = self.hot_set.victims(each, count)
+        for each, victims in self._victims:
+            victims[:] = self.hot_set.victims(each, len(victims))
         self._device.upload(self._tables_address, self._tables)
 
     def send_owners(self) -> None:
@@ -92,27 +91,29 @@ class Slots:
         """Bring in the best experts, from the host's tiers or else from the file."""
         self.hot_set.spread()
         self.send_owners()
-        with ThreadPoolExecutor(_READERS) as threads:
-            for op, slots in zip(self._layers, self.hot_set.slot_table(), strict=True):
-                experts = np.flatnonzero(slots != EMPTY).tolist()
-                targets = [self.address(op.layer, slot) for slot in slots[experts].tolist()]
-                read = partial(host.copy, op.layer) if host else partial(_read_blobs, threads, op)
-                ring.scatter(experts, targets, self.size_class(op.layer).slot_bytes, read)
+        if host is None:
+            ring.load(self._places())
+            return
+        for op, experts, targets in self._residents():
+            ring.scatter(experts, targets, self.size_class(op.layer).slot_bytes, partial(host.copy, op.layer))
+
+    def _residents(self) -> Iterator[tuple[Experts, list[int], list[int]]]:
+        """For each layer, the experts that have slots, and those slots' addresses."""
+        for op, slots in zip(self._layers, self.hot_set.slot_table(), strict=True):
+            experts = np.flatnonzero(slots != EMPTY).tolist()
+            yield op, experts, [self.address(op.layer, slot) for slot in slots[experts].tolist()]
+
+    def _places(self) -> Iterator[tuple[Tensor, int]]:
+        """Their matrices, as a file has them: a layer's gates, its ups, its downs."""
+        for op, experts, targets in self._residents():
+            for part, offset in enumerate(blob_layout(op)[:3]):
+                for expert, target in zip(experts, targets, strict=True):
+                    yield op.experts[expert][part], target + offset
 
 
 def _victim_count(size_class: SizeClass) -> int:
     """Enough for any one layer, and for most rounds. The kernel goes round the list again if need be."""
     return min(len(size_class.slots), max(MAX_PAIRS, len(size_class.slots) // 4))
-
-
-def _read_blobs(threads: ThreadPoolExecutor, op: Experts, experts: list[int], blobs: Bytes) -> None:
-    starts = blob_layout(op)
-
-    def read(expert: Expert, blob: Bytes) -> None:
-        for matrix, offset in zip(expert, starts, strict=False):
-            matrix.read_into(blob[offset : offset + matrix.nbytes])
-
-    list(threads.map(read, [op.experts[expert] for expert in experts], blobs))
 
 
 def _allocate(device: Device, plan: Plan, layout: CardLayout) -> tuple[list[SizeClass], int]:

@@ -54,9 +54,8 @@ class Storage:
         for tensor, address in zip(tensors, place(list(map(sizes.tensor_bytes, tensors))), strict=True):
             self._addresses[tensor] = address
             if len(tensor.shape) == 1:
-                ring.send_array(address, tensor.floats().view(np.uint8))
-            else:
-                ring.send(address, tensor.nbytes, tensor.read_into)
+                device.upload(address, tensor.floats())
+        ring.load((tensor, self[tensor]) for tensor in tensors if len(tensor.shape) > 1)
 
     def __getitem__(self, thing: Placed) -> int:
         return self._addresses[thing]
