@@ -115,10 +115,10 @@ def test_a_projection_prepares_joins_scales_and_accumulates(on_card, tensors, fo
         assert_within(*results(backends, {op.source: x, op.target: old}, op.target), 0.5 * np.hstack(errors))
 
 
-@pytest.mark.parametrize("renormalise", [True, False])
-def test_routing_stays_in_float(on_card, tensors, renormalise):
+@pytest.mark.parametrize(("experts", "renormalise"), [(300, True), (300, False), (10, True), (1024, True)])
+def test_routing_stays_in_float(on_card, tensors, experts, renormalise):
     buffers = Buffer("normed", 256), Buffer("ids", 10, integer=True), Buffer("weights", 10)
-    op = ops.Route(Buffer("x", 256), tensors.norm(256), tensors.matrix(300, 256), *buffers, renormalise)
+    op = ops.Route(Buffer("x", 256), tensors.norm(256), tensors.matrix(experts, 256), *buffers, renormalise)
     backends = on_card([op], 12)
     for rows in (1, 12):
         x = tensors.random.standard_normal((rows, 256), np.float32)

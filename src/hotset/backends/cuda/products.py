@@ -56,7 +56,7 @@ def route(op: ops.Route, at: Storage, rows: int) -> Iterator[Launch]:
     norming = (at[op.source], *at.norm(op.norm), op.source.width, at[op.normed])
     choosing = (logits, op.router.shape[0], op.ids.width, op.renormalise, op.gating.value, at[op.bias])
     results = (at[op.ids], at[op.weights], at[op.shared_gate], at[op.shared_weight])
-    yield Launch(kernel("choose"), (rows,), 256, (*norming, *choosing, *results))
+    yield Launch(kernel("choose"), (rows, 2), 256, (*norming, *choosing, *results))
 
 
 def matvec(op: ops.Project, at: Storage, target: int, rows: int, float_only: bool = False) -> Launch:

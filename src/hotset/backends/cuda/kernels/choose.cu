@@ -1,52 +1,72 @@
-// The rest of the Route op, once `project` has given the logits. Grid: rows.
+// The rest of the Route op, once `project` has given the logits. Grid: (rows, 2), so that one block chooses a row's
+// experts while another norms it.
 #include "experts.cuh"
 #include "streams.cuh"
 
 enum Gating { SOFTMAX, SIGMOID, SIGMOID_BY_LOGIT };
 
+struct alignas(8) Candidate {
+  float score;
+  int expert;
+};
+
+// A score that at least `top_k` experts reach, and seldom many more: the top_k-th of the lanes' best. For one warp.
+DEVICE float lowest_bar(const float* scores, int experts, int top_k) {
+  __shared__ float bests[32];
+  float best = minus_infinity();
+  for (int e = lane_id(); e < experts; e += 32) best = fmaxf(best, scores[e]);
+  bests[lane_id()] = best;
+  __syncwarp();
+  int above = 0;
+#pragma unroll
+  for (int lane = 0; lane < 32; ++lane) above += bests[lane] > best;
+  return -across_lanes(above < top_k ? -best : minus_infinity(), Max());
+}
+
 KERNEL(256)
 choose(const float* source, const float* norm, float eps, int width, float* normed, const float* logits, int experts,
        int top_k, int renormalise, int gating, const float* bias, int* ids, float* weights, const float* shared_gate,
        float* shared_weight) {
-  __shared__ float4 fours[MAX_EXPERTS / 4];
-  __shared__ float chosen[MAX_CHOICES];
-  float* scores = reinterpret_cast<float*>(fours);
+  __shared__ float scores[MAX_EXPERTS], chosen[MAX_CHOICES];
+  __shared__ Candidate candidates[MAX_EXPERTS];
+  __shared__ int count;
   u64 row = blockIdx.x;
   await_turn();
-  logits += row * experts;
-  // A NaN would tie with nothing, and leave a rank without an expert.
-  for (int e = threadIdx.x; e < (experts + 3) / 4 * 4; e += 256)
-    scores[e] = e >= experts
-                    ? minus_infinity()
-                    : fmaxf((gating == SIGMOID ? sigmoid(logits[e]) : logits[e]) + (bias ? bias[e] : 0.0f), -3e38f);
 
-  Normed x(source + row * width, width, norm, eps);
-  float shared = 0.0f;
-  each_four(width, [&](int k) {
-    store4(normed + row * width + k, x[k]);
-    if (shared_gate) shared = add_dot(shared, x[k], load4(shared_gate + k));
-  });
-  if (shared_gate) {
+  if (blockIdx.y == 1) {
+    Normed x(source + row * width, width, norm, eps);
+    float shared = 0.0f;
+    each_four(width, [&](int k) {
+      store4(normed + row * width + k, x[k]);
+      if (shared_gate) shared = add_dot(shared, x[k], load4(shared_gate + k));
+    });
+    if (!shared_gate) return;
     shared = across_block<256>(shared, Sum());
     if (threadIdx.x == 0) shared_weight[row] = sigmoid(shared);
+    return;
   }
-  __syncthreads();
 
-  for (int e = threadIdx.x; e < experts; e += 256) {
-    int rank = 0;
-    float mine = scores[e];
-    auto beats = [&](float score, int other) { return score > mine || (score == mine && other < e); };
-    for (int i = 0; i < experts && rank < top_k; i += 32)
-#pragma unroll
-      for (int j = i; j < i + 32; j += 4)
-        if (j < experts) {
-          float4 v = fours[j / 4];
-          rank += beats(v.x, j) + beats(v.y, j + 1) + beats(v.z, j + 2) + beats(v.w, j + 3);
-        }
-    if (rank < top_k) ids[row * top_k + rank] = e, chosen[rank] = gating == SOFTMAX ? mine : logits[e];
-  }
+  logits += row * experts;
+  // A NaN would tie with nothing, and leave a rank without an expert.
+  for (int e = threadIdx.x; e < experts; e += 256)
+    scores[e] = fmaxf((gating == SIGMOID ? sigmoid(logits[e]) : logits[e]) + (bias ? bias[e] : 0.0f), -3e38f);
+  if (threadIdx.x == 0) count = 0;
   __syncthreads();
   if (warp_id() > 0) return;
+
+  float bar = lowest_bar(scores, experts, top_k);
+  for (int e = lane_id(); e < experts; e += 32)
+    if (scores[e] >= bar) candidates[atomicAdd(&count, 1)] = {scores[e], e};
+  __syncwarp();
+  for (int i = lane_id(); i < count; i += 32) {
+    auto [score, e] = candidates[i];
+    int rank = 0;
+    for (int j = 0; j < count; ++j)
+      rank += candidates[j].score > score || (candidates[j].score == score && candidates[j].expert < e);
+    if (rank < top_k) ids[row * top_k + rank] = e, chosen[rank] = gating == SOFTMAX ? score : logits[e];
+  }
+  __syncwarp();
+
   float mine = 0.0f, total = 0.0f;
   if (lane_id() < top_k) mine = gating == SOFTMAX ? expf(chosen[lane_id()] - chosen[0]) : sigmoid(chosen[lane_id()]);
   if (renormalise) {
