@@ -91,7 +91,7 @@ template <class Format>
 struct GridBlock : Columns {
   static constexpr int kWords = 8 / Format::kWidth;  // of indices, in a piece
 
-  uint16_t places[8 * kWords][2][2 * kLanes];  // [word][i % 2][2 * lane + i / 2] for its index i
+  uint32_t places[8 * kWords][2][kLanes];  // half i / 2 of [word][i % 2][lane] is that word's index i
 
   // All are stored before any is loaded, or each piece would wait for its own stores.
   HOTSET_INLINE explicit GridBlock(Columns block) : Columns(block) {
@@ -104,13 +104,16 @@ struct GridBlock : Columns {
   }
 
   HOTSET_INLINE void set_codes(int piece, Words signs, Words* codes) const {
-    const auto entry = [&](int i) HOTSET_LAMBDA {
-      return gather(codebooks[int(Format::kBook)].nibbles, places[kWords * piece + i / 4][i % 2] + i % 4 / 2);
-    };
+    Words entries[4 * kWords];
+    HOTSET_UNROLL
+    for (int i = 0; i < 2 * kWords; ++i) {
+      Words* first = entries + i / 2 * 4 + i % 2;
+      gather(codebooks[int(Format::kBook)].nibbles, places[kWords * piece + i / 2][i % 2], first[0], first[2]);
+    }
     const Words levels = levels_of<Format>(), sorted_signs = by_byte(signs);
     HOTSET_UNROLL
     for (int i = 0; i < 4; ++i) {
-      Words eight = kWords == 1 ? entry(i) : entry(2 * i) | entry(2 * i + 1) << 4;
+      Words eight = kWords == 1 ? entries[i] : entries[2 * i] | entries[2 * i + 1] << 4;
       eight |= sorted_signs << (3 - i) & kEachByte * 0x88;
       codes[2 * i] = look_up(levels, bits(eight, 0, 4));
       codes[2 * i + 1] = look_up(levels, bits(eight, 4, 4));

@@ -14,7 +14,7 @@
 //   any(mask)
 //   load_columns(first, stride)    16 bytes from each of kLanes rows, as four Words with one row a lane
 //   look_up(table, indices)        for each byte below 16, that byte of those that as_table was given
-//   gather(table, places)          table[places[2 * lane]]; or HOTSET_BYTE_PERMUTES and what grids.hpp then needs
+//   gather(table, pairs, a, b)     by each half of pairs[lane]; or HOTSET_BYTE_PERMUTES and what grids.hpp then needs
 //   add_pairs(total, a, b)         adds each lane's dot product of two pairs of int16
 //   dot_bytes(partial, codes, x)   adds each lane's dot product of four codes and four signed bytes
 //   kSignedCodes                   whether those codes are signed too

@@ -51,8 +51,9 @@ HOTSET_INLINE Words look_up(Words table, Words indices) {
   return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 }
 
-HOTSET_INLINE Words gather(const uint32_t* table, const uint16_t* places) {
-  return Words{table[places[0]], table[places[2]], table[places[4]], table[places[6]]};
+HOTSET_INLINE void gather(const uint32_t* table, const uint32_t* pairs, Words& lower, Words& upper) {
+  lower = Words{table[pairs[0] & 0xffff], table[pairs[1] & 0xffff], table[pairs[2] & 0xffff], table[pairs[3] & 0xffff]};
+  upper = Words{table[pairs[0] >> 16], table[pairs[1] >> 16], table[pairs[2] >> 16], table[pairs[3] >> 16]};
 }
 
 HOTSET_INLINE Ints add_pairs(Ints total, Words a, Words b) {

@@ -61,13 +61,5 @@ HOTSET_INLINE Words look_up(Words table, Words indices) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
-// The gather instruction is slow on AMD's cores, and on Intel's under the microcode against Downfall.
-HOTSET_INLINE Words gather(const uint32_t* table, const uint16_t* places) {
-  const auto all = [&](int lane) HOTSET_LAMBDA { return _mm256_set1_epi32(table[places[2 * lane]]); };
-  const auto two = [&](int lane) HOTSET_LAMBDA { return _mm256_blend_epi32(all(lane), all(lane + 1), 0xaa); };
-  const auto four = [&](int lane) HOTSET_LAMBDA { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
-  return Words(_mm256_blend_epi32(four(0), four(4), 0xf0));
-}
-
 }  // namespace
 }  // namespace hotset

@@ -68,7 +68,7 @@ def test_logits_match_the_reference(kind, plan_of, family):
 
 @pytest.mark.parametrize("family", WITH_MTP)
 def test_chains_of_drafts_match_the_reference(kind, plan_of, family, monkeypatch):
-    monkeypatch.setattr(offload, "PATIENCE_SECONDS", 10)  # a draft that a sanitizer stalls is void, and is not rerun
+    monkeypatch.setattr(offload, "PATIENCE_SECONDS", 10)  # a draft that a busy machine stalls is void, and is not rerun
     plan = plan_of(family, experts=3, top_k=3, budget=128)  # a tie in any row's choices would show in every later draft
 
     def work(backend):
