@@ -67,7 +67,8 @@ def ring_bytes(plan: Plan, deterministic: bool) -> int:
     """Pinned RAM through which everything else reaches the card: the least slots' worth, and an expert in each half."""
     needs = (max(least_slots(op, deterministic), 2) * blob_layout(op).stride for op in plan.expert_layers)
     least = max(needs, default=0)
-    return max(least, min(RING_BYTES, sizes.padded(2 * plan.expert_bytes + MIB)))
+    weights = plan.expert_bytes + sum(tensor.nbytes for tensor in plan.dense_tensors)
+    return max(least, min(RING_BYTES, sizes.padded(2 * weights + MIB)))
 
 
 def plan_card(
