@@ -53,7 +53,7 @@ void Runner::add(ops::Op op) {
   pass.ops.push_back(std::move(op));
 }
 
-Runner::Cost Runner::run(const Window& window, bool draft) {
+std::optional<Runner::Cost> Runner::run(const Window& window, bool draft) {
   using Clock = std::chrono::steady_clock;
   auto start = Clock::now();
   require(draft < passes_.size(), "the plan has no draft");
@@ -66,7 +66,10 @@ Runner::Cost Runner::run(const Window& window, bool draft) {
   cost_ = {};
   // A draft that draws nothing has only its KV to store.
   const size_t count = draft && window.outputs.empty() ? pass_->storing : pass_->ops.size();
-  for (const ops::Op& op : std::span(pass_->ops).first(count)) {
+  for (size_t done = 0; done < count; ++done) {
+    const double seconds_left = done ? (cost_.experts + cost_.dense) / done * (count - done) : 0;
+    if (seconds_left > patience_.load(std::memory_order_relaxed)) return std::nullopt;
+    const ops::Op& op = pass_->ops[done];
     std::visit(
         [this](const auto& one) {
           const trace::Span span(typeid(one).name());

@@ -1,6 +1,9 @@
 // Runs a plan on the pool, one window a call.
 #pragma once
 
+#include <atomic>
+#include <limits>
+#include <optional>
 #include <vector>
 
 #include "attention.hpp"
@@ -36,7 +39,11 @@ class Runner {
   void begin_draft() { passes_.resize(2); }  // later ops go there
 
   // Throws std::invalid_argument, before it changes anything, if the window is out of range. Needs no GIL.
-  Cost run(const Window& window, bool draft);
+  // Returns nothing if it gave the window up. That leaves the state that the window read, so it can be run again.
+  std::optional<Cost> run(const Window& window, bool draft);
+
+  // A window is given up, between two ops, once the rest of it looks like taking longer than this. For any thread.
+  void set_patience(double seconds) { patience_.store(seconds, std::memory_order_relaxed); }
 
  private:
   struct Pass {
@@ -78,6 +85,7 @@ class Runner {
   const Kernels& kernels_;
   const Capacity capacity_;
   std::vector<Pass> passes_{1};
+  std::atomic<double> patience_ = std::numeric_limits<double>::infinity();
 
   Pass* pass_ = nullptr;
   Window window_;

@@ -24,18 +24,20 @@ std::span<const T> view(const Array<Stored>& array) {
   return {reinterpret_cast<const T*>(array.data()), array.nbytes() / sizeof(T)};
 }
 
-std::tuple<double, double, double, size_t> run(Runner& runner, Array<int32_t> tokens, Array<int32_t> positions,
-                                               Array<int32_t> first_page, Array<int32_t> pages, Array<int32_t> outputs,
-                                               Array<uint8_t> draws, Array<uint8_t> edits, Array<uint32_t> masks,
-                                               Array<int32_t> sliding_pages, Array<uint8_t> runs, Array<float> ngrams,
-                                               Array<int32_t> sources, bool draft) {
+using Cost = std::tuple<double, double, double, size_t>;
+
+std::optional<Cost> run(Runner& runner, Array<int32_t> tokens, Array<int32_t> positions, Array<int32_t> first_page,
+                        Array<int32_t> pages, Array<int32_t> outputs, Array<uint8_t> draws, Array<uint8_t> edits,
+                        Array<uint32_t> masks, Array<int32_t> sliding_pages, Array<uint8_t> runs, Array<float> ngrams,
+                        Array<int32_t> sources, bool draft) {
   const Window window{view<int32_t>(tokens), view<int32_t>(positions), view<int32_t>(first_page),
                       view<int32_t>(pages),  view<int32_t>(outputs),   view<Draw>(draws),
                       view<Edit>(edits),     view<uint32_t>(masks),    view<int32_t>(sliding_pages),
                       view<Run>(runs),       view<float>(ngrams),      view<int32_t>(sources)};
   nb::gil_scoped_release released;
-  const Runner::Cost cost = runner.run(window, draft);
-  return {cost.experts, cost.dense, cost.sampling, cost.expert_bytes};
+  const std::optional<Runner::Cost> cost = runner.run(window, draft);
+  if (!cost) return std::nullopt;
+  return Cost{cost->experts, cost->dense, cost->sampling, cost->expert_bytes};
 }
 
 // A method that takes an op's fields, in order.
@@ -111,6 +113,7 @@ void bind_runner(nb::module_& module) {
       .def("convolve", add<Convolve, Buffer, Buffer, Slots, Vector, int, bool>)
       .def("delta_rule", add<DeltaRule, Buffer, Buffer, Buffer, Slots, int, int, int, Vector, Vector, Norm, bool>)
       .def("index", add<Index, Buffer, Buffer, Heads, Rope, bool, Norm, Norm>)
+      .def("set_patience", &Runner::set_patience)
       .def("run", run);
 }
 

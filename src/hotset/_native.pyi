@@ -198,7 +198,8 @@ class Runner:
         sources: NDArray[np.int32],
         draft: bool,
         /,
-    ) -> tuple[float, float, float, int]: ...
+    ) -> tuple[float, float, float, int] | None: ...
+    def set_patience(self, seconds: float, /) -> None: ...
 
 class Doorbell:
     MAIL_BYTES: int

@@ -16,6 +16,10 @@ from hotset.plan.window import Window
 MAX_EDITS = 1 << 17  # the most that one window holds
 
 
+class StepAbandonedError(Exception):
+    """The backend gave a step up, as `set_patience` allows. The step settled nothing, and can be run again."""
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The largest window that a backend is built for, and the sizes of its pools."""
@@ -147,6 +151,9 @@ class Backend(ABC):
         outcome = self.run(window)
         outcome.seconds["python"] = outcome.seconds.get("python", 0.0) + spent
         return outcome
+
+    def set_patience(self, seconds: float) -> None:  # noqa: B027
+        """Lets the backend abandon any step whose rest looks like taking longer than this. For any thread."""
 
     def record_routing(self, rows: int) -> None:
         if self.trace:

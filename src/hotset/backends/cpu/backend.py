@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset import _native
-from hotset.backends.base import Backend, Capacity, Drafts, Outcome
+from hotset.backends.base import Backend, Capacity, Drafts, Outcome, StepAbandonedError
 from hotset.backends.cpu.isa import choose_isa
 from hotset.backends.cpu.program import Program, buffer_shape
 from hotset.experts.saved import SavedHotSet
@@ -114,6 +114,9 @@ class CpuBackend(Backend):
     def copy_page(self, source: int, target: int, pool: Pool = Pool.FULL) -> None:
         self.write_page(target, self._program.pools[pool][source], pool)
 
+    def set_patience(self, seconds: float) -> None:
+        self._program.runner.set_patience(seconds)
+
     def claim_thread(self) -> None:
         self._pool.pin_host()
 
@@ -128,9 +131,14 @@ class CpuBackend(Backend):
 
     def _call(self, arguments: tuple[Any, ...]) -> tuple[float, float, float, int]:
         try:
-            return self._program.runner.run(*arguments)
+            cost = self._program.runner.run(*arguments)
         except ValueError as error:
             raise HotsetError(f"The CPU backend refused a window: {error}.") from error
+        if cost is None:
+            if disk := self._program.disk:
+                disk.carry_over()
+            raise StepAbandonedError
+        return cost
 
     @property
     def _program(self) -> Program:
