@@ -14,6 +14,7 @@ from hotset.text.grammar import Budget, Compiler, Constraint, Demand, Grammar, N
 from hotset.text.history import split_think
 from hotset.text.messages import Message, Messages, read_messages
 from hotset.text.reply import HarmonyParser, Opening, ReplyParser, TaggedParser
+from hotset.text.schema import Pattern
 from hotset.text.shield import unshield
 from hotset.text.style import CHANNEL, END, END_THINK, MESSAGE, START, THINK
 from hotset.text.template import ChatTemplate
@@ -41,6 +42,8 @@ class ChatRequest:
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
     schema: Schema | None = None  # of the answer; {"type": "object"} asks for any JSON object
+    strict: bool = False  # refuse the schema if one of its keywords cannot be enforced
+    pattern: Pattern | None = None  # of the answer, in place of a schema
     reasoning: bool | str | None = None  # off, on, or an effort from "none" to "max"; None leaves it to the model
     reasoning_budget: int | None = None  # tokens, after which the reasoning is closed
     chat_template_kwargs: Mapping[str, Any] | None = None  # they win over `reasoning`
@@ -53,6 +56,7 @@ class PreparedChat:
     parser: ReplyParser
     grammar: Constraint | None
     remember: Callable[[Mapping[str, Any], list[int]], None]  # takes the finished reply, as a message and as tokens
+    again: Callable[[], "PreparedChat"]  # the same prompt, with a fresh parser and grammar, for another choice
 
 
 @dataclass(frozen=True)
@@ -81,23 +85,26 @@ class Chat:
 
     def prepare(self, request: ChatRequest, stop: Sequence[str] = ()) -> PreparedChat:
         """Every refusal comes from here. It may compile a grammar, so keep it off the engine's thread."""
-        tokenizer, style = self._template.tokenizer, self._template.style
         tools, offer = self._tools(request)
         prompt = self._render(request, tools)
-        kind = HarmonyParser if style.kind == "harmony" else TaggedParser
-        parser = kind(tokenizer, style, prompt.opening, offer.tools, stop)
-        grammar = self._grammar(request, offer, prompt) if tools or request.schema is not None else None
-        if (budget := request.reasoning_budget) is not None:
-            if type(budget) is not int or budget < 0:
-                raise HotsetError(f"The reasoning budget is {budget!r:.40}. Give a whole number of tokens.")
-            if style.thinks or style.kind == "harmony":
-                closer = tokenizer.encode(END if style.kind == "harmony" else END_THINK, special=True)
-                grammar = Budget(grammar, kind(tokenizer, style, prompt.opening, {}, ()), budget, closer, tokenizer)
+        ids = prompt.ids()
 
         def remember(reply: Mapping[str, Any], tokens: list[int]) -> None:
             self._remember(prompt, read_messages([reply])[0], tokens, tools)
 
-        return PreparedChat(prompt.ids(), parser, grammar, remember)
+        def fresh() -> PreparedChat:
+            grammar = self._within_budget(self._grammar(request, offer, prompt, tools), request, prompt)
+            return PreparedChat(ids, self._parser(prompt, offer.tools, stop), grammar, remember, fresh)
+
+        return fresh()
+
+    def constraint(
+        self, schema: Schema | None = None, pattern: Pattern | None = None, strict: bool = False
+    ) -> Constraint | None:
+        """Gives the grammar of a raw completion, or None if nothing is demanded. It needs no template."""
+        if schema is None and pattern is None:
+            return None
+        return Grammar.raw(self._compiler, schema, pattern, strict)
 
     def warm(self) -> None:
         """Build every table now, for they hold the GIL for many rounds. What fails will fail again when it is used."""
@@ -162,16 +169,37 @@ class Chat:
         tokens = tokens[:-1] if tokens[-1] in self._template.tokenizer.end_tokens else tokens
         self._echoes.add(Echo(chained(prompt.key, whole, tools), prompt.echo, prompt.rest + array("i", tokens)))
 
-    def _grammar(self, request: ChatRequest, offer: Offer, prompt: _Prompt) -> Constraint | None:
+    def _parser(self, prompt: _Prompt, tools: Mapping[str, Tool], stop: Sequence[str]) -> ReplyParser:
+        style = self._template.style
+        kind = HarmonyParser if style.kind == "harmony" else TaggedParser
+        return kind(self._template.tokenizer, style, prompt.opening, tools, stop)
+
+    def _within_budget(self, grammar: Constraint | None, request: ChatRequest, prompt: _Prompt) -> Constraint | None:
         tokenizer, style = self._template.tokenizer, self._template.style
+        if (budget := request.reasoning_budget) is None:
+            return grammar
+        if type(budget) is not int or budget < 0:
+            raise HotsetError(f"The reasoning budget is {budget!r:.40}. Give a whole number of tokens.")
+        if not (style.thinks or style.kind == "harmony"):
+            return grammar
+        closer = tokenizer.encode(END if style.kind == "harmony" else END_THINK, special=True)
+        return Budget(grammar, self._parser(prompt, {}, ()), budget, closer, tokenizer)
+
+    def _grammar(
+        self, request: ChatRequest, offer: Offer, prompt: _Prompt, tools: Mapping[str, Tool]
+    ) -> Constraint | None:
+        tokenizer, style = self._template.tokenizer, self._template.style
+        if not tools and request.schema is None and request.pattern is None:
+            return None
         if request.schema is not None:
             if not isinstance(request.schema, Mapping):
                 raise HotsetError('The response format\'s schema must be a JSON object, like {"type": "object"}.')
             self._template.shield.value(request.schema)  # refuses deep nesting, and what JSON cannot hold
-        elif not offer.tools and style.kind != "harmony":
+        elif request.pattern is None and not offer.tools and style.kind != "harmony":
             return NoCalls([tokenizer.tags[tag] for tag in style.openers if tag in tokenizer.tags], tokenizer.size)
         parallel = request.parallel_tool_calls and not offer.once
-        demand = Demand(list(offer.tools.values()), offer.required, parallel, request.schema)
+        offered = list(offer.tools.values())
+        demand = Demand(offered, offer.required, parallel, request.schema, request.strict, request.pattern)
         return Grammar(self._compiler, demand, prompt.opening, prompt.begun.content)
 
     @cached_property
