@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hotset.host.errors import HotsetError
 from hotset.text.reply import Opening, ReplyParser
 from hotset.text.rules import ANY_OBJECT, Rules
+from hotset.text.schema import Pattern
 from hotset.text.style import (
     CALL,
     CHANNEL,
@@ -58,11 +59,13 @@ class Demand:
     must_call: bool
     parallel: bool
     schema: Schema | None  # of the answer
+    strict: bool = False  # refuse the answer's schema if a keyword of it cannot be enforced
+    pattern: Pattern | None = None  # of the answer, in place of a schema
 
     @property
     def binding(self) -> bool:
         """Whether free text is ruled out."""
-        return self.must_call or self.schema is not None
+        return self.must_call or self.schema is not None or self.pattern is not None
 
 
 class _Vocabulary:
