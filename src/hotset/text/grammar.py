@@ -176,6 +176,13 @@ class Grammar:
             if self.error:
                 raise HotsetError("The last assistant message does not begin as the response format asks. Remove it.")
 
+    @classmethod
+    def raw(
+        cls, compiler: Compiler, schema: Schema | None = None, pattern: Pattern | None = None, strict: bool = False
+    ) -> Self:
+        """Makes the grammar of a raw completion, which has no reasoning and no calls."""
+        return cls(compiler, Demand((), False, False, schema, strict, pattern), Opening.ANSWER)
+
     @property
     def breach(self) -> str | None:
         return self.error if self._demand.binding else None
