@@ -1,0 +1,46 @@
+"""Keeps text from files, models and users from acting on a terminal."""
+
+import re
+import sys
+from typing import Any, TextIO
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")  # the last two override the text's direction
+# A stream may be cut between the two characters of a Windows line end.
+_RETURN_AT_LINE_END = re.compile(r"\r(?=\n|\Z)")
+
+
+def escaped(text: str) -> str:
+    """Spells out control characters, such as ESC as `\\x1b`. Tabs and line ends stay."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _RETURN_AT_LINE_END.sub("", text))
+
+
+def escaped_line(text: str) -> str:
+    """Like `escaped`, for a name or a cell, which must not begin another line."""
+    return escaped(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+class EscapingStream:
+    """Stands in for a text stream, and escapes all that is written to it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unescaped = stream
+
+    def write(self, text: str) -> int:
+        self.unescaped.write(escaped(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unescaped, name)
+
+
+def guard_terminal() -> None:
+    """Escapes standard output and standard error from now on, where they are terminals."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)).isatty():
+            setattr(sys, name, EscapingStream(stream))
+
+
+def progress_stream() -> TextIO:
+    """Standard error for a progress bar, which must move the cursor. Pass its title through `escaped_line`."""
+    stream: TextIO = getattr(sys.stderr, "unescaped", sys.stderr)
+    return stream
