@@ -19,7 +19,10 @@ BUILD_TOOLS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL_HOTSET := $(INSTALL) --no-build-isolation --config-settings=build-dir=build/editable --editable
 
-.PHONY: run test test-peer lint format clean
+FIND_HEADERS := import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")
+DEBIAN_PYTHON := $(or $(filter python3.%,$(notdir $(PYTHON))),python3)
+
+.PHONY: run test test-peer test-wheel lint format clean
 
 run: .venv/.hotset
 	@$(BIN)/hotset run $${MODEL:+-m "$$MODEL"} -- "$$PROMPT"
@@ -30,6 +33,9 @@ test: .venv/.dev .venv/.hotset
 test-peer: .venv/.dev .venv/.hotset
 	PATH="$(CURDIR)/$(BIN):$$PATH" benchmarks/llama-peer cpu .bench/peer
 	$(BIN)/pytest -m peer
+
+test-wheel: .venv/.dev .venv/.hotset
+	$(BIN)/pytest -m wheel tests/test_packaging.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -48,6 +54,10 @@ clean:
 
 .venv/.tools: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hotset needs Python 3.11 or newer: set PYTHON=")'
+	@test -x $(BIN)/pip || $(PYTHON) -c 'import ensurepip' 2>/dev/null || missing=' $(DEBIAN_PYTHON)-venv'; \
+	$(PYTHON) -c '$(FIND_HEADERS)' 2>/dev/null || missing="$$missing $(DEBIAN_PYTHON)-dev"; \
+	{ command -v $(firstword $(CXX)) || command -v c++ || command -v clang++; } >/dev/null || missing="$$missing g++"; \
+	test -z "$$missing" || { echo "The build lacks some packages. On Debian and Ubuntu: sudo apt install$$missing" >&2; exit 1; }
 	@echo 'Setting up .venv' >&2
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@$(INSTALL) 'pip>=23.1' cmake ninja $$($(BIN)/python -c '$(BUILD_TOOLS)') >&2

@@ -1,4 +1,4 @@
-"""Installs hotset as its users do, and runs it away from the checkout. Nothing is downloaded."""
+"""Installs hotset as its users do, and runs it away from the checkout. Only the tests marked `wheel` download."""
 
 import ast
 import json
@@ -7,11 +7,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tomllib
+import urllib.request
 import venv
-import zipfile
 from importlib.metadata import packages_distributions
-from os import environ
+from os import environ, get_exec_path
 from pathlib import Path
 
 import pytest
@@ -25,12 +26,29 @@ PROMPT = "Once upon a time"
 pytestmark = pytest.mark.timeout(900)
 
 
-def run(*command, cwd):
+# Prints the version of a Python that can build hotset: a final release, with the GIL, venv and the headers.
+PROBE = """
+import ensurepip, os, sys, sysconfig
+os.stat(sysconfig.get_path("include") + "/Python.h")
+assert sys.version_info.releaselevel == "final" and not sysconfig.get_config_var("Py_GIL_DISABLED")
+print(*sys.version_info[:3])
+"""
+
+
+def run(*command, cwd, **variables):
     environment = {
         name: value for name, value in environ.items() if name != "PYTHONPATH" and not name.startswith("GIT_")
     }
     environment["SKBUILD_CMAKE_DEFINE"] = "CMAKE_CXX_FLAGS_RELEASE=-O0"  # builds in half the time, to the same bits
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command,
+        cwd=cwd,
+        env=environment | variables,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -51,17 +69,22 @@ def checkout(tmp_path_factory):
     return copy
 
 
-def check_install(requirement, folder):
-    """Install into a new environment that borrows this one's dependencies, and compare its answer with this one's."""
-    venv.create(folder / "env", symlinks=True)
-    scripts = folder / "env" / "bin"
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder / "env")}))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
-    run(scripts / "python", "-m", "pip", "install", *offline, requirement, cwd=folder)
-    native = run(scripts / "python", "-c", "import hotset._native as native; print(native.__file__)", cwd=folder)
-    assert Path(native).is_relative_to(packages)
+@pytest.fixture(scope="module")
+def archive(checkout, tmp_path_factory):
+    """The source archive."""
+    folder = tmp_path_factory.mktemp("archive")
+    offline = ["--no-isolation", "--skip-dependency-check"]
+    run(sys.executable, "-m", "build", "--sdist", *offline, "-o", folder, cwd=checkout)
+    (path,) = folder.glob("*.tar.gz")
+    return path
 
+
+def files_under(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def check_run(scripts, folder):
+    """Compares the answer of an installed `hotset run` with this environment's."""
     model = write_tiny(folder / "tiny.gguf", formats="Q8_0")
     flags = ["--raw", "--device", "cpu", "--max-tokens", "8", "--temperature", "0", "--json"]
     answer = json.loads(run(scripts / "hotset", "run", "-m", model, PROMPT, *flags, cwd=folder))
@@ -69,22 +92,29 @@ def check_install(requirement, folder):
         assert answer["tokens"] == llm.generate(PROMPT, max_tokens=8, temperature=0).tokens != []
 
 
-def test_a_wheel_holds_the_whole_package_and_runs(checkout, tmp_path):
-    # This builds the source archive, and the wheel from that.
-    run(sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "-o", tmp_path, cwd=checkout)
-    (wheel,) = tmp_path.glob("*.whl")
-    sources = {str(path.relative_to(checkout / "src")) for path in (checkout / "src").rglob("*") if path.is_file()}
-    with zipfile.ZipFile(wheel) as archive:
-        assert sources <= set(archive.namelist())
-    check_install(wheel, tmp_path)
+def test_the_source_archive_holds_all_that_a_build_reads(checkout, archive):
+    needed = {f"{top}/{name}" for top in ("src", "native") for name in files_under(checkout / top)}
+    with tarfile.open(archive) as packed:
+        held = {name.partition("/")[2] for name in packed.getnames()}
+    assert needed | {"CMakeLists.txt", "pyproject.toml", "README.md", "LICENSE"} <= held
 
 
-def test_an_install_from_git_runs(checkout, tmp_path):
-    check_install(f"git+{checkout.as_uri()}", tmp_path)
+def test_an_install_from_git_holds_the_whole_package_and_runs(checkout, tmp_path):
+    """The new environment borrows this one's dependencies."""
+    venv.create(tmp_path / "env", symlinks=True)
+    scripts = tmp_path / "env" / "bin"
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(tmp_path / "env")}))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    run(scripts / "python", "-m", "pip", "install", *offline, f"git+{checkout.as_uri()}", cwd=tmp_path)
+    native = run(scripts / "python", "-c", "import hotset._native as native; print(native.__file__)", cwd=tmp_path)
+    assert Path(native).is_relative_to(packages)
+    assert files_under(checkout / "src") <= files_under(packages)
+    check_run(scripts, tmp_path)
 
 
 def test_what_is_imported_is_declared():
-    """The installs above could not tell, since they see the test tools too."""
+    """An install could tell only of the imports that it reaches, and most are lazy."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     requirements = project["dependencies"] + project["optional-dependencies"]["cuda"]
     declared = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
@@ -102,3 +132,84 @@ def test_what_is_imported_is_declared():
         if not declared & {name.lower().replace("_", "-") for name in providers.get(module, [])}
     }
     assert not undeclared
+
+
+def newest_python():
+    """Of those on PATH and in pyenv."""
+    pyenv = Path(environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    folders = [*map(Path, get_exec_path()), *pyenv.glob("versions/3.*/bin")]
+    found = {path.resolve() for folder in folders for path in folder.glob("python3.[1-9][0-9]")}
+    versions = {Path(sys.executable): sys.version_info[:3]}
+    for path in found:
+        probe = subprocess.run([path, "-c", PROBE], capture_output=True, text=True, check=False)
+        if probe.returncode == 0:
+            versions[path] = tuple(map(int, probe.stdout.split()))
+    return max(versions, key=versions.get)
+
+
+@pytest.fixture(scope="module")
+def alone(archive, tmp_path_factory):
+    """The scripts of an environment with only the wheel and the newest of its dependencies, on the newest Python.
+
+    The test tools hold some dependencies back, so the other tests never meet what a new user gets.
+    """
+    folder = tmp_path_factory.mktemp("alone")
+    run(newest_python(), "-m", "venv", "env", cwd=folder)
+    scripts = folder / "env" / "bin"
+    pip = [scripts / "python", "-m", "pip", "--disable-pip-version-check"]
+    run(*pip, "wheel", "--no-deps", archive, cwd=folder)
+    (wheel,) = folder.glob("*.whl")
+    run(*pip, "install", "--no-compile", wheel, cwd=folder)
+    print(wheel.name, run(*pip, "freeze", cwd=folder), sep="\n")  # shown with a failure
+    return scripts
+
+
+@pytest.mark.wheel
+def test_the_wheel_alone_runs(alone, tmp_path):
+    check_run(alone, tmp_path)
+
+
+@pytest.mark.wheel
+def test_the_wheel_alone_names_a_slip(alone):
+    done = subprocess.run([alone / "hotset", "run", "x", "--temprature", "0"], capture_output=True, check=False)
+    assert (done.returncode, done.stderr.count(b"\n"), b"--temperature" in done.stderr) == (2, 1, True)
+
+
+@pytest.mark.wheel
+def test_the_wheel_alone_serves(alone, tmp_path):
+    model = write_tiny(tmp_path / "tiny.gguf", formats="Q8_0")
+    messages = [{"role": "user", "content": PROMPT}]
+    schema = {"enum": ["red", "green"]}
+    with LLM(model, device="cpu") as llm:
+        expected = llm.chat(messages, schema=schema, temperature=0, max_tokens=64).text
+    form = {"type": "json_schema", "json_schema": {"name": "colour", "schema": schema}}
+    body = json.dumps({"messages": messages, "response_format": form, "temperature": 0, "max_tokens": 64})
+
+    command = [alone / "hotset", "serve", "-m", model, "--device", "cpu", "--port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            log = ""
+            while not (address := re.search(r"Listening on (\S+)", log)):
+                line = server.stderr.readline()
+                assert line, log
+                log += line
+            url = f"{address[1]}/v1/chat/completions"
+            request = urllib.request.Request(url, body.encode(), {"Content-Type": "application/json"})
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+                answer = json.load(response)["choices"][0]["message"]["content"]
+        finally:
+            server.terminate()
+    assert (answer, server.returncode) == (expected, 0)
+    assert json.loads(answer) in schema["enum"]
+
+
+@pytest.mark.wheel
+@pytest.mark.usefixtures("smollm_folder")
+def test_the_wheel_alone_converts_a_model_from_the_hub(alone, tmp_path):
+    """What `make run` does, with a smaller model, whose files are already in the hub's cache."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    command = [alone / "hotset", "run", "-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"]
+    flags = ["--device", "cpu", "--temperature", "0", "--max-tokens", "12"]
+    answer = run(*command, *flags, cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path), HF_HUB_CACHE=HF_HUB_CACHE)
+    assert "Paris" in answer
