@@ -52,24 +52,41 @@ class Reader(Protocol):
 
 
 class PlainReader:
-    """A completion, all of which is text."""
+    """A completion, all of which is text.
+
+    If `special`, control tokens are text too, and stop strings match them. The one that ends the reply is not shown.
+    """
 
     reasoning_tokens = 0
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], special: bool = False) -> None:
         self.stop_string: str | None = None
-        self._end_tokens = tokenizer.end_tokens
-        self._stream = TextStream(tokenizer, stop)
+        self._tokenizer = tokenizer
+        self._special = special
+        self._stop = [stop] if isinstance(stop, str) else stop
+        self._stream = TextStream(tokenizer, stop, special)
+        self._end: int | None = None  # an end token, which is shown if the reply goes on after all
         self._shown = self._pushed = 0
 
     def push(self, token: int) -> list[Part]:
-        if token in self._end_tokens:
-            return []
-        self._pushed += 1
-        return self._show(self._stream.push(token))
+        parts = [] if self._end is None else self._read(self._end)
+        self._end = None
+        if token not in self._tokenizer.end_tokens or self._is_stop(token):
+            return parts + self._read(token)
+        self._end = token
+        return parts
 
     def finish(self) -> list[Part]:
         return self._show(self._stream.finish())
+
+    def _is_stop(self, token: int) -> bool:
+        return self._special and self._tokenizer.piece(token).decode(errors="replace") in self._stop
+
+    def _read(self, token: int) -> list[Part]:
+        self._pushed += 1
+        if token in self._tokenizer.end_tokens and not self._special:
+            return []
+        return self._show(self._stream.push(token))
 
     def _show(self, text: str) -> list[Part]:
         self.stop_string = self._stream.stop_string

@@ -14,12 +14,10 @@ from hotset.text.style import (
     END,
     END_CALL,
     END_FUNCTION,
-    END_THINK,
     END_VALUE,
     FUNCTION,
     MESSAGE,
     START,
-    THINK,
     VALUE,
     Scanner,
     Style,
@@ -182,9 +180,9 @@ class TaggedParser(ReplyParser):
         tag = part if isinstance(part, Tag) else None
         if self._opener:
             self._take_in_call(part, tag)
-        elif tag == THINK and (self._may_think or (self._thinking and not self._thought.started)):
+        elif tag == self._style.think and (self._may_think or (self._thinking and not self._thought.started)):
             self._thinking, self._may_think, self._lead = True, False, ""
-        elif tag == END_THINK and (self._thinking or self._may_think):
+        elif tag == self._style.end_think and (self._thinking or self._may_think):
             self._thinking, self._may_think, self._lead, self._skip_space = False, False, "", True
             self._claim()
         elif tag in self._style.openers:
@@ -215,7 +213,7 @@ class TaggedParser(ReplyParser):
     def _take_in_call(self, part: str, tag: str | None) -> None:
         if tag == END_CALL and not self._in_value():
             self._settle(whole=True, closer=part)
-        elif tag == END_THINK and self._thinking:
+        elif tag == self._style.end_think and self._thinking:
             self._settle(whole=False)
             self._take(part)
         elif tag in self._style.openers and tag != FUNCTION and not self._in_value():

@@ -9,13 +9,15 @@ from hotset.text.tokenizer import Tokenizer
 class Detokenizer:
     """Whole characters. Bytes that may yet become one wait; bytes that cannot become U+FFFD."""
 
-    def __init__(self, tokenizer: Tokenizer, starts_text: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, starts_text: bool = False, special: bool = False) -> None:
+        """Control tokens give their names only if `special`."""
+        self._special = special
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drop_space = starts_text and tokenizer.space_prefix
 
     def push(self, token: int) -> str:
-        piece = b"" if self._tokenizer.is_control(token) else self._tokenizer.piece(token)
+        piece = b"" if self._tokenizer.is_control(token) and not self._special else self._tokenizer.piece(token)
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
         return self._decoder.decode(piece)
@@ -63,8 +65,8 @@ class TextStream:
     The text continues a prompt, so a leading space is kept.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
-        self._characters = Detokenizer(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), special: bool = False) -> None:
+        self._characters = Detokenizer(tokenizer, special=special)
         self._finder = Finder([stop] if isinstance(stop, str) else stop)
         self.stop_string: str | None = None
 

@@ -1,16 +1,20 @@
 """How a model writes reasoning and tool calls, told from its template and vocabulary."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import blake2b
 from typing import Literal
 
+from hotset.text import frames
+from hotset.text.frames import Frame, Piece, Slot
 from hotset.text.stream import Detokenizer, Finder
 from hotset.text.tokenizer import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 GRANITE_CALL = "<|tool_call|>"
-FUNCTION, END_FUNCTION, PARAMETER, END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
+FUNCTION, END_FUNCTION = frames.FUNCTION, frames.END_FUNCTION
+PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 KEY, END_KEY, VALUE, END_VALUE = GLM = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 START, CHANNEL, CONSTRAIN, MESSAGE, END = HARMONY = (
     "<|start|>",
@@ -29,29 +33,141 @@ class Style:
     glm      <tool_call>F<arg_key>K</arg_key><arg_value>value</arg_value></tool_call>
     granite  an opener, then a JSON list of calls
     harmony  <|channel|>commentary to=functions.F <|constrain|>json<|message|>{...}<|call|>
+    framed   as one of `frames` describes
     """
 
-    kind: Literal["json", "xml", "glm", "granite", "harmony"]
-    openers: tuple[str, ...] = (CALL,)  # of a call; the model usually writes the first
-    thinks: bool = False  # in a <think> block
+    kind: Literal["json", "xml", "glm", "granite", "harmony", "framed"]
+    openers: tuple[str, ...] = (CALL,)  # of a call; calls can be forbidden by a mask only if the first is a token
+    thinks: bool = False  # between `think` and `end_think`
     native: bool = True  # if not, the template knows no style of ours, and the prompt has to explain this one
     name_last: bool = False  # in a call's JSON
+    think: str = THINK
+    end_think: str = END_THINK
+    frames: tuple[Frame, ...] = ()  # the model usually writes the first
+    closers: tuple[str, ...] = (END_CALL,)  # of a call
+    marks: tuple[str, ...] = ()  # the other tags inside a call
+    fillers: tuple[str, ...] = ()  # tags around the answer, which are no part of it
+    answer: tuple[Piece, ...] = (Slot.JSON,)  # how an answer follows the reasoning
+    id_length: int = 0  # of the call ids that the template takes; 0 for any
+
+    def call_id(self, given: str) -> str:
+        """A call's id as the template takes it. One of ours ends with the id that the model wrote."""
+        if not self.id_length:
+            return given
+        tail = given[-self.id_length :]
+        if len(tail) == self.id_length and tail.isascii() and tail.isalnum():
+            return tail
+        return blake2b(given.encode(errors="surrogatepass")).hexdigest()[: self.id_length]
 
 
 def detect_style(source: str, tags: Mapping[str, int]) -> Style:
     if CHANNEL in source and all(tag in tags for tag in HARMONY):
-        return Style("harmony", ())
-    thinks = END_THINK in source or (THINK in source and THINK in tags)
+        return Style("harmony", (), closers=())
+    think, end_think = _reasoning_tags(source, tags)
+    thinks = end_think in source or (think in source and think in tags)
+    return replace(_call_style(source, tags), thinks=thinks, think=think, end_think=end_think)
+
+
+def _reasoning_tags(source: str, tags: Mapping[str, int]) -> tuple[str, str]:
+    if frames.SOLAR_CALL in source:
+        return "<|think|>", END
+    if "[BEGIN FINAL RESPONSE]" in source:
+        return "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"
+    if "[THINK]" in source or ("[THINK]" in tags and THINK not in tags and END_THINK not in source):
+        return "[THINK]", "[/THINK]"
+    return THINK, END_THINK
+
+
+def _call_style(source: str, tags: Mapping[str, int]) -> Style:
     if GRANITE_CALL in source and GRANITE_CALL in tags:
         if "available_tools" in source:
-            return Style("granite", (GRANITE_CALL, CALL), thinks)
+            return Style("granite", (GRANITE_CALL, CALL))
         # Granite 3.1 is told to write the token, but spells out the other tag, and sorts its keys.
-        return Style("granite", (CALL, GRANITE_CALL), thinks, name_last=True)
+        return Style("granite", (CALL, GRANITE_CALL), name_last=True)
     if CALL in source and FUNCTION in source and PARAMETER in source:
-        return Style("xml", (CALL, FUNCTION), thinks)  # Qwen3-Coder at times leaves out the outer tag
+        return Style("xml", (CALL, FUNCTION))  # Qwen3-Coder at times leaves out the outer tag
     if all(tag in source for tag in (CALL, *GLM)):
-        return Style("glm", (CALL,), thinks)
-    return Style("json", (CALL,), thinks, native=END_CALL in source and '"name' in source and "<arg_key" not in source)
+        return Style("glm", marks=GLM)
+    if END_CALL in source and '"name' in source and "<arg_key" not in source:
+        return Style("json")
+    return _framed_style(source, tags) or Style("json", native=False)
+
+
+def _framed_style(source: str, tags: Mapping[str, int]) -> Style | None:
+    if frames.TOOL_CALLS in source:
+        return _mistral(source)
+    for clues, needs, style in _FRAMED:
+        if all(clue in source for clue in clues) and all(tag in tags for tag in needs):
+            return style
+    return None
+
+
+def _mistral(source: str) -> Style:
+    if frames.CALL_ID in source:
+        frame = frames.MISTRAL_WITH_ID
+    else:
+        frame = frames.MISTRAL if frames.ARGS in source else frames.MISTRAL_LIST
+    marks = (frames.CALL_ID, frames.ARGS)
+    return Style("framed", (frames.TOOL_CALLS,), frames=(frame,), closers=(), marks=marks, id_length=9)
+
+
+_LLAMA = Style(
+    "framed", (FUNCTION, frames.PYTHON_TAG), frames=(frames.LLAMA, frames.LLAMA_FUNCTION), closers=(END_FUNCTION,)
+)
+# What the template holds, the tokens that the vocabulary must have, and the style. The first that fits is taken.
+_FRAMED: tuple[tuple[tuple[str, ...], tuple[str, ...], Style], ...] = (
+    (("<|start_header_id|>", FUNCTION), (), replace(_LLAMA, frames=_LLAMA.frames[::-1])),
+    (("<|start_header_id|>", "ipython", '"parameters":'), (), _LLAMA),
+    ((frames.FUNCTOOLS,), (), Style("framed", (frames.FUNCTOOLS,), frames=(frames.FIREFUNCTION,), closers=())),
+    (
+        (frames.LIST + "[",),
+        (),
+        Style(
+            "framed",
+            (frames.LIST,),
+            frames=(frames.APRIEL,),
+            closers=(frames.END_LIST,),
+            fillers=("[END FINAL RESPONSE]",),
+        ),
+    ),
+    (
+        (frames.PARAM + " name=",),
+        (frames.END_PARAM,),
+        Style(
+            "framed",
+            (frames.NAMED_FUNCTION,),
+            frames=(frames.MINICPM,),
+            closers=(END_FUNCTION,),
+            marks=(frames.PARAM, frames.END_PARAM),
+        ),
+    ),
+    (
+        (frames.SOLAR_CALL,),
+        (),
+        Style(
+            "framed",
+            (frames.SOLAR_CALLS,),
+            frames=(frames.SOLAR,),
+            closers=(),
+            marks=(frames.SOLAR_CALL, frames.SOLAR_NAME, frames.SOLAR_ARGS, frames.SOLAR_END_CALL),
+            fillers=(frames.SOLAR_BEGIN, frames.SOLAR_CONTENT, END),
+            answer=(frames.SOLAR_HEADER, frames.SOLAR_CONTENT, Slot.JSON, frames.maybe(END)),
+            id_length=10,
+        ),
+    ),
+    # The Llama that was distilled from R1 has its template, but neither these tokens nor any training in them.
+    (
+        (frames.DEEPSEEK_CALLS, "```json"),
+        (frames.DEEPSEEK_CALLS,),
+        Style(
+            "framed",
+            (frames.DEEPSEEK_CALLS,),
+            frames=(frames.DEEPSEEK,),
+            closers=(frames.DEEPSEEK_END_CALLS,),
+            marks=(frames.DEEPSEEK_CALL, frames.DEEPSEEK_SEP, frames.DEEPSEEK_END_CALL),
+        ),
+    ),
+)
 
 
 class Tag(str):
@@ -64,9 +180,9 @@ class Scanner:
     """Cuts a reply into text and tags. A tag that has a token is known by its id alone; the others, by spelling."""
 
     def __init__(self, tokenizer: Tokenizer, style: Style, calls: bool, starts_text: bool) -> None:
-        names = [*HARMONY] if style.kind == "harmony" else [*style.openers, END_CALL] if calls else []
-        names += GLM if calls and style.kind == "glm" else ()
-        names += [tag for tag in (THINK, END_THINK) if style.thinks or tag in tokenizer.tags]
+        names = [*HARMONY] if style.kind == "harmony" else [*style.fillers]
+        names += (*style.openers, *style.closers, *style.marks) if calls else ()
+        names += [tag for tag in (style.think, style.end_think) if style.thinks or tag in tokenizer.tags]
         self._by_id = {tokenizer.tags[name]: Tag(name) for name in names if name in tokenizer.tags}
         self._finder = Finder([name for name in names if name not in tokenizer.tags])
         self._characters = Detokenizer(tokenizer, starts_text)

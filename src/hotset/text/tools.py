@@ -29,6 +29,7 @@ class Tool:
     name: str
     parameters: Schema
     definition: Mapping[str, Any]  # as templates expect it: {"type": "function", "function": {...}}
+    strict: bool = False  # its schema is to be enforced whole, or refused
 
     @property
     def properties(self) -> Mapping[str, Any]:
@@ -82,7 +83,9 @@ def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Tool]:
         if function is tool:
             function = {key: value for key, value in tool.items() if key != "type"}
         definition = tool if "function" in tool else {"type": "function", "function": function}
-        found[name] = Tool(name, parameters if isinstance(parameters, Mapping) else {}, definition)
+        found[name] = Tool(
+            name, parameters if isinstance(parameters, Mapping) else {}, definition, function.get("strict") is True
+        )
     return found
 
 
