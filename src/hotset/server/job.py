@@ -1,14 +1,16 @@
 """What every API is translated to, and what turns the engine's events back into that API's reply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import pydantic
 
 from hotset.engine.config import Sampling
 from hotset.engine.events import Event, Progress, Result
+from hotset.engine.request import Request
 from hotset.llm import LLM
 from hotset.server.body import Fields
 from hotset.server.errors import ApiError
@@ -57,6 +59,21 @@ class Job:
     sampling: Json = field(default_factory=dict)
     logprobs: int | None = None
 
+    def submit(self, llm: LLM, post: Callable[[int, Event], object]) -> Iterator[Request]:
+        """Starts the choices in order. `post` gets each one's index and events. If this raises, cancel the rest."""
+        seed = llm.sampling.updated(self.sampling).seed
+        for choice, prompt in enumerate(self.prompts):
+            sampling = self.sampling | {"seed": None if seed is None else (seed + choice) % 2**64}
+            yield llm.submit(prompt, partial(post, choice), logprobs=self.logprobs, **sampling)
+
+
+@dataclass(frozen=True)
+class Served:
+    """The model, with what the APIs keep between requests. One for a server."""
+
+    llm: LLM
+    parse_special: bool = True  # whether a raw prompt may spell control tokens, unless its request says
+
 
 class Body(Fields):
     """What all the APIs take. The engine checks the sampling settings, so they pass through as they are."""
@@ -78,6 +95,10 @@ class Body(Fields):
 
     @abstractmethod
     def job(self, llm: LLM) -> Job: ...
+
+    def translate(self, served: Served) -> Job:
+        """Turns the request into a job, or refuses it. It may be slow, so keep it off the event loop."""
+        return self.job(served.llm)
 
     def sampling(self, **renamed: Any) -> Json:
         """`renamed` are the settings for which this API has a name of its own."""

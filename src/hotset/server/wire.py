@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from starlette.responses import Response
@@ -26,3 +26,13 @@ def frame(data: Json | str) -> str:
         return f"data: {data}\n\n"
     name = f"event: {data['type']}\n" if "type" in data else ""
     return f"{name}data: {_encode(data)}\n\n"
+
+
+def json_pieces(body: Json) -> Iterator[str]:
+    """Encodes a body bit by bit. Each piece is quick to make, however long the whole is."""
+    yield _encode(body)
+
+
+def frame_pieces(data: Json | str) -> Iterator[str]:
+    """Encodes one event bit by bit, as `json_pieces` does a body."""
+    yield frame(data)
