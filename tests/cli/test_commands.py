@@ -1,4 +1,3 @@
-import io
 import json
 import signal
 import subprocess
@@ -7,7 +6,6 @@ import sys
 import pytest
 
 from hotset import LLM
-from hotset.cli import invoke
 from hotset.engine.config import Config, Sampling
 from hotset.engine.options import flag_name
 from hotset.weights.gguf import ModelFile
@@ -15,22 +13,6 @@ from hotset.weights.tensor import Tensor
 from support.tiny import QWEN3_30B, write_hollow, write_tiny
 
 LETTER_A = ["--logit-bias", "97=100"]
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("cli") / "tiny.gguf", context=1 << 16)
-
-
-@pytest.fixture
-def hotset(capsys, monkeypatch):
-    """Runs a command in this process, and returns its status, output and errors."""
-
-    def call(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        return invoke([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return call
 
 
 def start(*arguments):

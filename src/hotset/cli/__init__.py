@@ -3,19 +3,20 @@
 import errno
 import logging
 import os
-import re
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from hotset.cli import ab, bench, calibrate, chat, convert, doctor, inspect, models, replay, run, serve
 from hotset.cli.flags import usage_message
+from hotset.cli.spelling import flags_of, respell_line
 from hotset.engine.errors import EngineStoppedError
 from hotset.host.errors import HotsetError
 from hotset.host.machine import installed_version
+from hotset.host.terminal import guard_terminal
 
 app = typer.Typer(
     add_completion=False,
@@ -47,6 +48,7 @@ def main() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by whatever started the command
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+    guard_terminal()
     handler = logging.StreamHandler()
     logging.getLogger("hotset").addHandler(handler)
     logging.getLogger("hotset").setLevel(logging.INFO)
@@ -69,9 +71,10 @@ def main() -> None:
 
 def invoke(arguments: list[str]) -> int:
     """Returns the exit status. Typer's own main would answer a mistake with a screen of usage."""
-    group = typer.main.get_command(app)
+    group: Any = typer.main.get_command(app)
+    commands = {name: flags_of(command) for name, command in group.commands.items()}
     try:
-        with group.make_context("hotset", arguments) as context:
+        with group.make_context("hotset", respell_line(arguments, commands)) as context:
             group.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
@@ -79,20 +82,9 @@ def invoke(arguments: list[str]) -> int:
         print(f"hotset: {error}", file=sys.stderr)
         return 1 if isinstance(error, EngineStoppedError) else 2
     except typer.TyperException as error:
-        print(f"hotset: {usage_message(error)} {usage_remedy(error, arguments)}", file=sys.stderr)
+        print(f"hotset: {usage_message(error)} See --help.", file=sys.stderr)
         return 2
     return 0
-
-
-def usage_remedy(error: typer.TyperException, arguments: list[str]) -> str:
-    message, command = error.format_message(), arguments[0]
-    if "extra argument" in message and command == "run":
-        return "Put the whole prompt in quotes, and name a model with -m."
-    if "extra argument" in message and command not in ("models", "convert", "replay"):
-        return "Name a model with -m, or see --help."
-    if "No such option" in message and command == "run" and any(re.match(r"-+(\s|\d)", word) for word in arguments):
-        return "Put a prompt that begins with a dash last, after --."
-    return "See --help."
 
 
 def die_of(number: signal.Signals) -> NoReturn:

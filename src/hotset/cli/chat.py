@@ -1,15 +1,19 @@
 """`hotset chat`."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from hotset.cli import stdin
 from hotset.cli.flags import ALONE, ModelFlag, StatsFlag, model_or_default, with_flags
 from hotset.cli.output import print_reply, print_stats
 from hotset.engine.config import Config, Sampling
 from hotset.engine.errors import PromptTooLongError
+from hotset.host.errors import HotsetError
 
 HELP = "Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves."
+FOREIGN_COMMANDS = ("/set", "/show", "/load", "/save", "/regen", "/read")  # of Ollama's chat and llama.cpp's
 
 
 @with_flags(Sampling, Config)
@@ -18,15 +22,11 @@ def chat(model: ModelFlag = None, stats: StatsFlag = False, **options: Any) -> N
     from hotset.llm import LLM
 
     interactive = sys.stdin.isatty()
-    if reconfigure := getattr(sys.stdin, "reconfigure", None):
-        reconfigure(errors="replace")
     with LLM(model_or_default(model), **ALONE | options) as llm:
-        if interactive:
-            with suppress(ImportError):
-                import readline  # noqa: F401  gives input() editing and history
-            print(HELP, file=sys.stderr)
         history: list[dict[str, Any]] = []
-        while (line := read_line(interactive)) not in ("/exit", "/quit"):
+        for line in typed_lines() if interactive else map(str.strip, stdin.read_lines()):
+            if line in ("/exit", "/quit"):
+                break
             if line == "/clear":
                 history = []
             elif line:
@@ -44,8 +44,26 @@ def chat(model: ModelFlag = None, stats: StatsFlag = False, **options: Any) -> N
                     print_stats(result.stats)
 
 
-def read_line(interactive: bool) -> str:
-    try:
-        return input("> " if interactive else "").strip()
-    except EOFError:
-        return "/exit"
+def typed_lines() -> Iterator[str]:
+    """Gives what is typed at a terminal, but for lines that only need a hint."""
+    with suppress(ImportError):
+        import readline  # noqa: F401  gives input() editing and history
+    if reconfigure := getattr(sys.stdin, "reconfigure", None):
+        reconfigure(errors="surrogateescape")
+    print(HELP, file=sys.stderr)
+    while True:
+        try:
+            line = stdin.checked_text(input("> "), "That line").strip()
+        except EOFError:
+            return
+        except HotsetError:
+            print("That line is not UTF-8, and is left out. Set the terminal to UTF-8.", file=sys.stderr)
+            continue
+        if line == "/bye":  # as in Ollama
+            return
+        if line in ("/?", "/help"):
+            print(HELP, file=sys.stderr)
+            continue
+        if line.partition(" ")[0] in FOREIGN_COMMANDS:
+            print("That is no command here, so the model gets it. Flags set the model and sampling.", file=sys.stderr)
+        yield line

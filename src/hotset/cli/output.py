@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hotset.host.terminal import escaped_line
+
 if TYPE_CHECKING:
     from hotset.engine.events import Result
     from hotset.engine.stream import Stream
@@ -28,12 +30,18 @@ def print_reply(stream: "Stream") -> "Result":
                 return event.result
 
 
+def shown(rows: Sequence[Sequence[str]]) -> Sequence[Sequence[str]]:
+    """Escapes cells for a terminal, so that a name can neither shift its column nor pass for another row."""
+    return [list(map(escaped_line, row)) for row in rows] if sys.stdout.isatty() else rows
+
+
 def table(rows: Rows) -> str:
     width = max(len(label) for label, _ in rows)
-    return "\n".join(f"{label:<{width}}  {value}".rstrip() for label, value in rows)
+    return "\n".join(f"{label:<{width}}  {value}".rstrip() for label, value in shown(rows))
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
+    rows = shown(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -1,6 +1,7 @@
 """`hotset run`."""
 
 import json
+import logging
 import os
 import shlex
 import sys
@@ -8,15 +9,21 @@ from typing import Annotated, Any
 
 import typer
 
+from hotset.cli import stdin
 from hotset.cli.flags import ALONE, JsonFlag, ModelFlag, StatsFlag, model_or_default, with_flags
 from hotset.cli.output import print_reply, print_stats
+from hotset.cli.spelling import looks_like_model
 from hotset.engine.config import Config, Sampling
 from hotset.host.errors import HotsetError
+
+log = logging.getLogger(__name__)
+
+_PROMPT_HELP = "The text. A - beside it, or in its place, stands for standard input, which is also the default."
 
 
 @with_flags(Sampling, Config)
 def run(
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for standard input.")],
+    parts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT] [-]", help=_PROMPT_HELP)] = None,
     model: ModelFlag = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     stats: StatsFlag = False,
@@ -24,14 +31,14 @@ def run(
     **options: Any,
 ) -> None:
     """Answer one prompt."""
+    if model is None and parts and len(parts) == 1:
+        check_not_a_model(parts[0])
+    prompt = read_prompt(parts or [])
+    # The program before this one in a pipe may be slow, so there is a second look after the reply.
+    warned = warn_of_unread_input()
+
     from hotset.llm import LLM
 
-    if model is None and prompt.lower().endswith(".gguf") and os.path.isfile(prompt):  # noqa: PTH113 (never raises)
-        raise HotsetError(f'{prompt} is a model, given as the prompt. Write: hotset run -m {shlex.quote(prompt)} "Hi"')
-    if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-    if not prompt:
-        raise HotsetError("The prompt is empty. Give some text, or - and pipe it in.")
     asked = prompt if raw else [{"role": "user", "content": prompt}]
     with LLM(model_or_default(model), first_prompt=asked, **ALONE | options) as llm:
         stream = llm.stream(asked)
@@ -41,3 +48,35 @@ def run(
         print(json.dumps({key: getattr(result, key) for key in keys}))
     if stats:
         print_stats(result.stats)
+    if not warned:
+        warn_of_unread_input()
+
+
+def read_prompt(parts: list[str]) -> str:
+    """Joins the argument and standard input, in the order given, with a blank line between them."""
+    if not parts and sys.stdin.isatty():
+        raise HotsetError('There is no PROMPT. Write `hotset run "Hi"`, or talk to the model with `hotset chat`.')
+    texts = []
+    for part in parts or ["-"]:
+        text = stdin.read_all() if part == "-" else stdin.checked_text(part, "The prompt")
+        if part == "-" and not text and len(parts) > 1:
+            raise HotsetError("Standard input is empty. Check the command that feeds it, or leave the - out.")
+        texts.append(text)
+    if not any(texts):
+        raise HotsetError("The prompt is empty. Give some text as PROMPT, or pipe it in.")
+    return "\n\n".join(filter(None, texts))
+
+
+def check_not_a_model(prompt: str) -> None:
+    """Catches a model in the prompt's place, as Ollama has it. A mere name may be meant as text, so it gets a hint."""
+    quoted = shlex.quote(prompt)
+    if prompt.lower().endswith(".gguf") and os.path.isfile(prompt):  # noqa: PTH113 (never raises)
+        raise HotsetError(f'{prompt} is a model, given as the prompt. Write: hotset run -m {quoted} "Hi"')
+    if looks_like_model(prompt):
+        log.warning("Taking %s as the prompt. If it is a model, write: hotset chat -m %s", prompt, quoted)
+
+
+def warn_of_unread_input() -> bool:
+    if unread := stdin.has_unread_input():
+        log.warning('Standard input is left unread. To add it to the prompt, write: hotset run "PROMPT" -')
+    return unread
