@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotset import HotsetError
-from hotset.server import body as limits
+from hotset.server import intake as limits
 from hotset.server.errors import ApiError
 from hotset.server.guard import Access
 from support.serving import CHAT, COMPLETIONS, MESSAGES, PATHS, RESPONSES, asking

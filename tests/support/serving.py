@@ -1,5 +1,6 @@
 """Servers on a free loopback port: `hotset serve` in a process of its own, or the same app on a scripted model."""
 
+import asyncio
 import http.client
 import json
 import re
@@ -14,13 +15,11 @@ from pathlib import Path
 import anthropic
 import httpx
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotset.server.app import make_app
-from hotset.server.exchange import Service
 from hotset.server.guard import Access
-from hotset.server.process import bind
+from hotset.server.process import BACKLOG, Server, bind
+from hotset.server.service import Service
 from support.scripted import PATIENCE, babble, open_scripted
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = PATHS = (
@@ -146,18 +145,16 @@ class Puppet(Clients):
 
 
 @contextmanager
-def puppet(model, access=None, **options):
+def puppet(model, access=None, parse_special=True, **options):
     with ExitStack() as stack:
         llm, backend = open_scripted(model, babble, **{"spec": "off"} | options)
         stack.enter_context(llm)
         listener = stack.enter_context(bind("127.0.0.1", 0))
-        listener.listen()
+        listener.listen(BACKLOG)
         clients = Puppet(listener.getsockname()[1], llm, backend)
-        clients.service = stack.enter_context(closing(Service(llm)))
-        app = make_app(clients.service, access or Access.from_flags("127.0.0.1", None, False, (), ()))
-        settings = {"interface": "asgi3", "lifespan": "off", "log_config": None, "timeout_graceful_shutdown": 1}
-        server = uvicorn.Server(uvicorn.Config(app, **settings))
-        thread = threading.Thread(target=server.run, args=([listener],))
+        clients.service = Service(llm, parse_special)
+        server = Server(clients.service, listener, access or Access.from_flags("127.0.0.1", None, False, (), ()))
+        thread = threading.Thread(target=asyncio.run, args=(server.serve(),))
         thread.start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)

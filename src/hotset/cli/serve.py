@@ -29,18 +29,22 @@ def serve(
     drain: Annotated[
         str, typer.Option(metavar="SECONDS", help="How long open requests may go on after SIGTERM.")
     ] = "30",
+    no_parse_special: Annotated[
+        bool, typer.Option("--no-parse-special", help="Read control tokens in a raw prompt as plain text.")
+    ] = False,
     **options: Any,
 ) -> None:
     """Answer OpenAI's and Anthropic's APIs over HTTP."""
     from hotset.llm import LLM
     from hotset.server import process
+    from hotset.server.allowed import listening_host
     from hotset.server.guard import Access
 
-    host = host.strip("[]")
+    host = listening_host(host)
     access = Access.from_flags(host, api_key, no_auth, allow_host or (), allow_origin or ())
     seconds = checked("--drain", drain, number(0, 86400))
     with (
         process.bind(host, checked("--port", port, whole(0, 65535))) as listener,
         LLM(model_or_default(model), **options) as llm,
     ):
-        process.serve(llm, listener, access, seconds)
+        process.serve(llm, listener, access, seconds, parse_special=not no_parse_special)

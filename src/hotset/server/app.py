@@ -1,26 +1,29 @@
 """The routes."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable
+from urllib.parse import quote
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotset.engine.errors import PromptTooLongError
 from hotset.llm import LLM
-from hotset.server.body import read_body
 from hotset.server.chat import ChatBody
 from hotset.server.completions import CompletionBody
-from hotset.server.errors import ApiError, as_api_error
-from hotset.server.exchange import Exchange, Service
+from hotset.server.errors import ApiError
+from hotset.server.exchange import Exchange
 from hotset.server.guard import Access, guarded
+from hotset.server.intake import Intake
 from hotset.server.job import Body
 from hotset.server.messages import MessagesBody
 from hotset.server.responses import ResponsesBody
+from hotset.server.service import Service
 from hotset.server.wire import Json, json_response
 
 APIS: dict[str, type[Body]] = {
@@ -29,10 +32,13 @@ APIS: dict[str, type[Body]] = {
     "/v1/messages": MessagesBody,
     "/v1/responses": ResponsesBody,
 }
+COUNT_TOKENS = "/v1/messages/count_tokens"
+
+_PREFIX = re.compile(r"(?:/v1(?=/|$))*")
 
 
 def make_app(service: Service, access: Access) -> ASGIApp:
-    llm, card = service.llm, _model_card(service.llm)
+    card = _model_card(service.llm)
 
     def generate(kind: type[Body]) -> Callable[[Request], Awaitable[ASGIApp]]:
         async def endpoint(request: Request) -> ASGIApp:
@@ -40,14 +46,8 @@ def make_app(service: Service, access: Access) -> ASGIApp:
 
         return endpoint
 
-    async def count_tokens(request: Request) -> Response:
-        try:
-            data = await read_body(request)
-            return json_response({"input_tokens": await service.prepare(lambda: _count(llm, data))})
-        except ClientDisconnect:
-            return Response(status_code=400)
-        except Exception as error:
-            return service.metrics.refusal(request, as_api_error(error))
+    async def count_tokens(request: Request) -> ASGIApp:
+        return _TokenCount(service, request)
 
     async def models(request: Request) -> Response:
         # Codex cannot read the list without `models`. An entry there would replace its own instructions.
@@ -70,20 +70,45 @@ def make_app(service: Service, access: Access) -> ASGIApp:
 
     routes = [
         *(Route(path, generate(kind), methods=["POST"]) for path, kind in APIS.items()),
-        Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
+        Route(COUNT_TOKENS, count_tokens, methods=["POST"]),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
         Route("/metrics", metrics),
     ]
-    return guarded(Starlette(routes=routes, exception_handlers={HTTPException: no_route}), access, service.metrics)
+    app = guarded(Starlette(routes=routes, exception_handlers={HTTPException: no_route}), access, service.metrics)
+
+    async def respelled(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "path": canonical_path(scope["path"])}, receive, send)
+
+    return respelled
 
 
-def _count(llm: LLM, data: bytes) -> int:
-    try:
-        return len(llm.chats.prompt(MessagesBody.parse(data).chat()))
-    except PromptTooLongError as error:
-        return error.tokens
+def canonical_path(path: str) -> str:
+    """Gives a route its one spelling, which is all that the guards, the errors and the log ever see.
+
+    Clients join a base URL to a path, and so leave out /v1, double it, or add slashes.
+    """
+    path = "/" + "/".join(quote(step, safe=":@") for step in path.split("/") if step)
+    bare = _PREFIX.sub("", path, count=1)
+    if bare in ("/health", "/metrics"):
+        return bare
+    if f"/v1{bare}" in (*APIS, COUNT_TOKENS, "/v1/models") or bare.startswith("/models/"):
+        return f"/v1{bare}"
+    return path
+
+
+class _TokenCount(Intake[int]):
+    """Anthropic's count of a prompt's tokens."""
+
+    def _prepare(self, data: bytearray) -> int:
+        try:
+            return len(self._service.llm.chats.prompt(MessagesBody.parse(data).chat()))
+        except PromptTooLongError as error:
+            return error.tokens
+
+    async def _answer(self, tokens: int) -> None:
+        await json_response({"input_tokens": tokens})(self._request.scope, self._request.receive, self._send)
 
 
 def _model_card(llm: LLM) -> Json:

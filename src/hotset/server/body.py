@@ -1,4 +1,4 @@
-"""A request's body: read within limits, parsed, and checked against the fields that its API knows."""
+"""A request's body: parsed within limits, and checked against the fields that its API knows."""
 
 import json
 import math
@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 import pydantic
-from starlette.requests import Request
 
 from hotset.server.errors import ApiError
 
-MAX_BYTES = 32 << 20  # agents send screenshots, which are dropped only after they have been read
 MAX_DEPTH = 128
 MAX_VALUES = 2_000_000  # a parsed value takes some fifty times the bytes that it can be written in
+MAX_DIGITS = 400  # of a whole number; the largest double has 309
 
+_PIECE_BYTES = 256 << 10
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
@@ -34,7 +34,14 @@ class Fields(pydantic.BaseModel):
         }
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def __get_pydantic_core_schema__(cls, source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
+
+    @classmethod
+    def parse(cls, data: bytes | bytearray) -> Self:
+        """Reads and checks a body. A bytearray is emptied on the way, so that a large body is held twice at most."""
         try:
             return cls.model_validate(_parse_json(data))
         except pydantic.ValidationError as error:
@@ -44,26 +51,37 @@ class Fields(pydantic.BaseModel):
             raise ApiError(400, f"{where[:200]}: {cause[:200]}.") from None
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = f"The body is larger than the limit of {MAX_BYTES >> 20} MiB. Send less."
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        raise ApiError(413, too_large)
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise ApiError(415, "The body is compressed. Send it with no Content-Encoding.")
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > MAX_BYTES:
-            raise ApiError(413, too_large)
-    return b"".join(chunks)
+def _stop_at_first_error(schema: Any) -> None:
+    """Marks every list in one of pydantic's schemas. It would otherwise describe each of a million bad items."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "list":
+            schema["fail_fast"] = True
+        schema = [value for key, value in schema.items() if key != "default"]
+    if isinstance(schema, list | tuple):
+        for inner in schema:
+            _stop_at_first_error(inner)
 
 
-def _parse_json(data: bytes) -> Any:
+def _parse_json(data: bytes | bytearray) -> Any:
     _check_shape(data)
     try:
-        return json.loads(data.decode("utf-8-sig"), parse_float=_finite, parse_constant=_finite)
+        text = data.decode("utf-8-sig")
+        if isinstance(data, bytearray):
+            data.clear()
+        # The parser keeps the GIL except in these calls, so the one for objects is there to let other threads run.
+        return json.loads(
+            text, parse_int=_whole, parse_float=_finite, parse_constant=_finite, object_hook=lambda fields: fields
+        )
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+def _whole(text: str) -> int:
+    if len(text) > MAX_DIGITS:
+        raise ApiError(
+            400, f"The body has a number of more than the limit of {MAX_DIGITS} digits. Send it as a string."
+        )
+    return int(text)
 
 
 def _finite(text: str) -> float:
@@ -72,14 +90,27 @@ def _finite(text: str) -> float:
     return number
 
 
-def _check_shape(data: bytes) -> None:
-    """From the brackets and commas outside strings, before anything is built."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
-    opens, closes = (marks | 32) == ord("{"), (marks | 32) == ord("}")  # the bit turns [ into {
-    if np.count_nonzero(opens) + np.count_nonzero(marks == ord(",")) > MAX_VALUES:
-        raise ApiError(400, f"The body has more than the limit of {MAX_VALUES:,} values. Send less.")
-    steps = (opens.view(np.int8) - closes.view(np.int8))[opens | closes][: 2 * MAX_VALUES]
-    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
-        raise ApiError(400, f"The body is nested more than the limit of {MAX_DEPTH} deep. Flatten it.")
+def _check_shape(data: bytes | bytearray) -> None:
+    """Checks the limits from the brackets and commas outside strings, a piece at a time, before anything is built."""
+    values = 0
+    depth = 0
+    in_string = False
+    escape = b""  # a backslash that ended the last piece
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = (escape + data[start : start + _PIECE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        marks = np.frombuffer(piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+        if not marks.size:
+            continue
+        quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+        in_string = bool(quoted[-1])
+        marks = marks[~quoted]
+        opens = (marks | 32) == ord("{")  # the bit turns [ into {
+        closes = (marks | 32) == ord("}")
+        values += int(np.count_nonzero(opens | (marks == ord(","))))
+        if values > MAX_VALUES:
+            raise ApiError(400, f"The body has more than the limit of {MAX_VALUES:,} values. Send less.")
+        steps = opens.view(np.int8) - closes.view(np.int8)
+        if depth + steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+            raise ApiError(400, f"The body is nested more than the limit of {MAX_DEPTH} deep. Flatten it.")
+        depth += int(steps.sum())

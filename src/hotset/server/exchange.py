@@ -1,144 +1,84 @@
-"""One request, from its body to its last byte, whatever the API."""
+"""A request that generates, from its submission to its last byte, whatever the API."""
 
 import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from functools import partial
-from typing import TypeVar
+from collections.abc import Iterable
+from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope, Send
 
 from hotset.engine import request as engine
 from hotset.engine.events import Event, Progress, Result
-from hotset.llm import LLM
-from hotset.server.body import read_body
-from hotset.server.errors import ApiError, as_api_error
-from hotset.server.job import Body, Frames, Job, Reply
-from hotset.server.metrics import Metrics
-from hotset.server.wire import Json, frame, json_response
+from hotset.server.errors import ApiError
+from hotset.server.intake import Intake
+from hotset.server.job import Body, Frames, Reply
+from hotset.server.service import Service
+from hotset.server.wire import frame_pieces, json_pieces
 
 PING_SECONDS = 5.0  # of silence in a stream
 # Between two writes of a stream. Waking this thread and the client costs the pool 0.7 ms where it has every core.
 GAP_SECONDS = 0.05
 HOLD_SECONDS = 2 * GAP_SECONDS  # at most; rounds shorter than the gap always write sooner
 START_SECONDS = 0.2  # that a stream's first event waits for the count of cached tokens
+WRITE_BYTES = 64 << 10  # after which a reply lets the others have the event loop
+# An event with 100 logprobs takes 11 KiB until the reply has packed it.
+PACK_EVENTS = 32
+MAX_UNSENT_EVENTS = 16_384
 
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 
-T = TypeVar("T")
 
-
-class Service:
-    """What requests share. It belongs to the event loop's thread."""
-
-    def __init__(self, llm: LLM) -> None:
-        self.llm, self.metrics = llm, Metrics(llm)
-        self.open: set[Exchange] = set()
-        self.draining = False
-        self._most = llm.config.parallel + llm.config.max_queue
-        self._preparing = 0
-        self._threads = ThreadPoolExecutor(4, "hotset-prepare")
-
-    @property
-    def state(self) -> str:
-        return "draining" if self.draining and self.llm.engine.state == "ok" else self.llm.engine.state
-
-    async def prepare(self, work: Callable[[], T]) -> T:
-        """Parsing, rendering and tokenising, away from the streams. Their queue is bounded as the engine's is."""
-        if self.draining:
-            raise ApiError(503, "The server is shutting down. Retry when it is back.")
-        if self._preparing >= self._most:
-            raise ApiError(429, f"{self._preparing} requests are open already. Retry soon, or raise --max-queue.")
-        self._preparing += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        finally:
-            self._preparing -= 1
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-
-class Exchange:
-    """An ASGI response. It ends with the reply, an error in the API's form, or the client's leaving."""
+class Exchange(Intake[Reply]):
+    """Submits a request's choices to the engine, and sends their events on as its API's reply."""
 
     def __init__(self, service: Service, kind: type[Body], request: Request) -> None:
-        self._service, self._kind, self._request = service, kind, request
-        self._loop = asyncio.get_running_loop()
+        super().__init__(service, request)
+        self._kind = kind
         self._running: list[engine.Request] = []
         self._events: deque[tuple[int, Event]] = deque()  # the engine's thread appends
         self._quiet_until = 0.0  # that thread's own
         self._wake = asyncio.Event()
-        self._interruption: Exception | None = None
         self._reply: Reply | None = None
         self._stream = False
-        self._began = False  # the stream's headers have gone
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
-        try:
-            data = await read_body(self._request)
-            with self._watched(receive):
-                job = await self._service.prepare(partial(self._submit, data))
-                await self._answer(job.reply)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            await self._fail(as_api_error(error))
-        finally:  # these point back here, and the collector may not come for hundreds of long prompts
-            self._running, self._interruption = [], None
+        self._began = False  # the headers have gone
 
     def interrupt(self, cause: Exception) -> None:
-        self._interruption = self._interruption or cause
+        super().interrupt(cause)
         self._cancel()
         self._wake.set()
 
-    @contextmanager
-    def _watched(self, receive: Receive) -> Iterator[None]:
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self.interrupt(ClientDisconnect())
-
-        watcher = self._loop.create_task(watch())
-        self._service.open.add(self)
-        try:
-            yield
-        finally:
-            watcher.cancel()
-            self._cancel()
-            self._service.open.remove(self)
+    def _leave(self) -> None:
+        super()._leave()
+        self._cancel()
+        self._running = []  # they point back here
 
     def _cancel(self) -> None:
         for request in list(self._running):
             request.cancel()
 
-    def _submit(self, data: bytes) -> Job:
-        """On a worker thread."""
-        llm, body = self._service.llm, self._kind.parse(data)
-        job = body.job(llm)
-        self._reply, self._stream = job.reply, body.stream
-        seed = llm.sampling.updated(job.sampling).seed
-        for choice, prompt in enumerate(job.prompts):
-            if self._interruption:
-                break
-            sampling: Json = job.sampling | {"seed": None if seed is None else (seed + choice) % 2**64}
-            self._running.append(llm.submit(prompt, partial(self._post, choice), logprobs=job.logprobs, **sampling))
-        return job
+    def _prepare(self, data: bytearray) -> Reply:
+        body = self._kind.parse(data)
+        job = body.translate(self._service.served)
+        self._stream = body.stream
+        self._reply = job.reply
+        for request in job.submit(self._service.llm, self._post):
+            self._running.append(request)
+            if self._over:  # read after the append, so that either this or `_leave` cancels it
+                request.cancel()
+        return job.reply
 
     def _post(self, choice: int, event: Event) -> None:
         """On the engine's thread, just as a window starts: the best time for this loop to take the GIL."""
         self._events.append((choice, event))
-        if not event.last:
+        piled_up = event.logprobs and len(self._events) % PACK_EVENTS == 0
+        if not (event.last or piled_up):
             if not (self._stream and (event.parts or event.progress)) or (now := time.monotonic()) < self._quiet_until:
                 return
             self._quiet_until = now + GAP_SECONDS if event.parts else 0.0
@@ -148,10 +88,15 @@ class Exchange:
     def _notice(self, event: Event) -> None:
         if event.result is not None:  # even if the client has left
             self._service.metrics.record(self._request.scope["path"], event.result)
+        if event.logprobs and len(self._events) > MAX_UNSENT_EVENTS and not self._over:
+            message = f"The client is over {MAX_UNSENT_EVENTS:,} tokens behind. Read faster, or ask for fewer logprobs."
+            self.interrupt(ApiError(400, message))
         self._wake.set()
 
     async def _wait(self, deadline: float) -> None:
-        if not (self._events or self._interruption):
+        if self._events:
+            await asyncio.sleep(0)  # a reply that is always behind must still let the others run
+        elif not self._interruption:
             self._wake.clear()
             timer = self._loop.call_at(deadline, self._wake.set)
             await self._wake.wait()
@@ -160,7 +105,8 @@ class Exchange:
             raise self._interruption
 
     async def _answer(self, reply: Reply) -> None:
-        await self._begin()
+        if self._stream:
+            await self._begin(_STREAM_HEADERS)
         await self._wait(self._loop.time() + START_SECONDS)
         known = (event.progress for choice, event in self._events.copy() if event.progress and not choice)
         await self._write(reply.start(next(known, Progress(0, self._running[0].prompt_length, 0))))
@@ -169,7 +115,7 @@ class Exchange:
         written = -math.inf
         while len(results) < len(self._running):
             await self._wait(look)
-            events = [self._events.popleft() for _ in range(len(self._events))]
+            events = [self._events.popleft() for _ in range(min(len(self._events), 4 * PACK_EVENTS))]
             wrote, now = await self._write(_frames(reply, events, results)), self._loop.time()
             written = now if wrote else written
             if wrote or now >= due:
@@ -184,30 +130,47 @@ class Exchange:
         ordered = [results[choice] for choice in sorted(results)]
         await self._write(reply.finish(ordered), last=True)
         if not self._stream:
-            await json_response(reply.whole(ordered))(self._request.scope, self._request.receive, self._send)
+            await self._send_pieces(json_pieces(reply.whole(ordered)), last=True)
 
     async def _fail(self, error: ApiError) -> None:
-        response = self._service.metrics.refusal(self._request, error)
         reply = self._reply
-        if reply and self._stream and not self._began and reply.streams_refusal(error):
-            await self._begin()
+        if not (self._began or (reply and self._stream and reply.streams_refusal(error))):
+            await super()._fail(error)
+            return
+        self._service.metrics.refusal(self._request, error)
+        if reply and not self._began:
+            await self._begin(_STREAM_HEADERS)
             await self._write(reply.start(Progress(0, 0, 0)))
-        if reply and self._began:
+        if reply:
             await self._write(reply.fail(error), last=True)
-        else:
-            await response(self._request.scope, self._request.receive, self._send)
 
-    async def _begin(self) -> None:
-        if self._stream:
-            self._began = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self._began = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, frames: Frames, last: bool = False) -> bool:
-        """Whether there was anything to send. A reply that is not streamed is built by the same frames."""
-        text = "".join(frame(data) for data in frames if self._stream)
-        if text:
-            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
-        return bool(text)
+        """Sends events, and says whether there were any. A reply that is not streamed is built by the same frames."""
+        return await self._send_pieces((piece for data in frames if self._stream for piece in frame_pieces(data)), last)
+
+    async def _send_pieces(self, pieces: Iterable[str], last: bool) -> bool:
+        """Sends text as it is made, and says whether there was any."""
+        gathered = bytearray()
+        for piece in pieces:
+            if len(gathered) >= WRITE_BYTES:
+                await self._send_bytes(bytes(gathered), last=False)
+                gathered.clear()
+                await asyncio.sleep(0)
+                if isinstance(self._interruption, ClientDisconnect):
+                    raise self._interruption
+            gathered += piece.encode()
+        if gathered:
+            await self._send_bytes(bytes(gathered), last)
+        return bool(gathered)
+
+    async def _send_bytes(self, data: bytes, last: bool) -> None:
+        if not self._began:
+            await self._begin([*_JSON_HEADERS, (b"content-length", b"%d" % len(data))] if last else _JSON_HEADERS)
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
 def _frames(reply: Reply, events: list[tuple[int, Event]], results: dict[int, Result]) -> Frames:

@@ -1,7 +1,7 @@
 """Who may ask: checks of Host, Origin and the API key, ahead of every route."""
 
 import hmac
-import ipaddress
+import logging
 import re
 import socket
 from collections.abc import Callable, Sequence
@@ -12,19 +12,14 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotset.host.errors import HotsetError
+from hotset.server.allowed import address, host_patterns, origin_patterns
 from hotset.server.errors import ApiError
 from hotset.server.metrics import Metrics
 
+log = logging.getLogger(__name__)
+
 _LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 _HOST = re.compile(r"(?:\[(.+)\]|([^:]+?)\.?)(?::[0-9]*)?")
-_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
-
-
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(name)
-    except ValueError:
-        return None
 
 
 def _name(host: str) -> str:
@@ -35,38 +30,35 @@ def _name(host: str) -> str:
 @dataclass(frozen=True)
 class Access:
     key: str | None
-    names: frozenset[str] | None  # that Host may hold, besides addresses; None allows any
-    origins: frozenset[str]
+    names: re.Pattern[str] | None  # that Host may hold, besides addresses; None allows any
+    origins: str | None  # a regular expression
 
     @classmethod
     def from_flags(
         cls, host: str, key: str | None, no_auth: bool, hosts: Sequence[str], origins: Sequence[str]
     ) -> "Access":
-        address = _address(host)
-        loopback = address.is_loopback if address else host.lower() == "localhost"
+        listening = address(host)
+        loopback = listening.is_loopback if listening else host.lower() == "localhost"
         if key is not None and no_auth:
-            raise HotsetError("--api-key and --no-auth rule each other out. Give one of them.")
-        if key is not None and not re.fullmatch("[!-~]+", key):
-            raise HotsetError("--api-key is empty, or has a space or a character that is not ASCII. Choose another.")
+            raise HotsetError("--api-key (or HOTSET_API_KEY) and --no-auth rule each other out. Give one of them.")
+        key = None if key is None else _checked_key(key)
         if not (loopback or key or no_auth):
             raise HotsetError(
-                f"--host {host} lets other machines connect. Add --api-key KEY, or --no-auth to let anyone in."
+                f"--host {host!r} lets other machines connect. Add --api-key KEY, or --no-auth to let anyone in."
             )
-        origins = [origin.lower().rstrip("/") for origin in origins]
-        for origin in origins:
-            if not _ORIGIN.fullmatch(origin):
-                raise HotsetError(f"--allow-origin cannot be {origin!r}: give one such as http://localhost:3000.")
-        own = socket.gethostname()
-        names = frozenset(map(_name, (*_LOCAL_NAMES, host, own, f"{own}.local", *hosts))) - {""}
-        return cls(key, None if key and not loopback else names, frozenset(origins))
+        machine = socket.gethostname()
+        own = {_name(name) for name in (*_LOCAL_NAMES, host, machine, f"{machine}.local")} - {""}
+        names = re.compile("|".join([r".*\.localhost", *map(re.escape, own), *host_patterns(hosts, bool(key))]))
+        pages = "|".join(origin_patterns(origins, bool(key)))
+        return cls(key, None if key and not loopback else names, f"(?i:{pages})" if pages else None)
 
     def check_source(self, request: HTTPConnection) -> None:
         """A page that points its own name at this machine shows in Host. Any other page shows in Origin."""
         host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
         name = _name(host)
-        if not (self.names is None or name in self.names or name.endswith(".localhost") or _address(name)):
+        if not (self.names is None or self.names.fullmatch(name) or address(name)):
             raise ApiError(403, f"The Host {host!r:.100} is not allowed. Start the server with --allow-host NAME.")
-        if origin is not None and origin not in self.origins and origin != f"http://{host}":
+        if not (origin in (None, f"http://{host}") or (self.origins and re.fullmatch(self.origins, origin or ""))):
             raise ApiError(403, f"The Origin {origin!r:.100} is not allowed. Start the server with --allow-origin URL.")
 
     def check_key(self, request: HTTPConnection) -> None:
@@ -77,6 +69,21 @@ class Access:
         if not any(hmac.compare_digest(one.encode(), self.key.encode()) for one in offered):
             message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
             raise ApiError(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+def _checked_key(text: str) -> str:
+    """Drops the end of line that a key from a file brings along. No message shows the key."""
+    key = text.strip()
+    if not key:
+        raise HotsetError("--api-key (or HOTSET_API_KEY) is empty. Give a key, or leave it out.")
+    if not re.fullmatch("[!-~]+", key):
+        raise HotsetError(
+            "--api-key (or HOTSET_API_KEY) has a space, a second line or a character that is not ASCII. "
+            'Give one key, without "Bearer".'
+        )
+    if "," in key:
+        log.warning("--api-key is one key and not a list, so clients must send all of it, with its commas.")
+    return key
 
 
 def guarded(app: ASGIApp, access: Access, metrics: Metrics) -> ASGIApp:
@@ -96,5 +103,12 @@ def guarded(app: ASGIApp, access: Access, metrics: Metrics) -> ASGIApp:
 
     app = behind(access.check_key, app)
     if access.origins:
-        app = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+        app = CORSMiddleware(
+            app,
+            allow_origin_regex=access.origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,  # Chrome asks before a public page may call a local address
+            expose_headers=["Retry-After"],
+        )
     return behind(access.check_source, app)

@@ -8,7 +8,8 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 
@@ -16,13 +17,17 @@ from hotset.engine.errors import EngineStoppedError
 from hotset.host.errors import HotsetError
 from hotset.llm import LLM
 from hotset.server.app import make_app
+from hotset.server.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connection
 from hotset.server.errors import ApiError
-from hotset.server.exchange import Service
 from hotset.server.guard import Access
+from hotset.server.service import Service
+from hotset.server.stderr import unblock_stderr
 
 log = logging.getLogger(__name__)
 
 FAILED_SECONDS = 3.0  # for which /health reports a failure before the process ends
+CLOSING_SECONDS = 1.0  # for clients to take their last bytes
+BACKLOG = 2048
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -43,10 +48,41 @@ def _cannot_listen(host: str, port: int, error: Exception) -> HotsetError:
     return HotsetError(f"Cannot listen on {host} port {port} ({cause}). Choose another --port or --host.")
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
+class Server(uvicorn.Server):
+    """uvicorn's server, with our own connections on a socket that is listening already."""
+
+    def __init__(self, service: Service, listener: socket.socket, access: Access) -> None:
+        config = uvicorn.Config(
+            make_app(service, access),
+            interface="asgi3",
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=2,
+        )
+        config.load()
         super().__init__(config)
+        self._connections = service.connections
+        self._listener = listener
         self._ticked = asyncio.Event()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        make = partial(Connection, self._connections, config=self.config, server_state=self.server_state, app_state={})
+        self._accepting = asyncio.create_task(self._connections.accept(self._listener, make))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
+        await self._connections.close(CLOSING_SECONDS)
+        await super().shutdown()
 
     async def on_tick(self, counter: int) -> bool:
         self._ticked.set()
@@ -64,55 +100,47 @@ class _Server(uvicorn.Server):
         yield
 
 
-def serve(llm: LLM, listener: socket.socket, access: Access, drain_seconds: float) -> None:
+def serve(llm: LLM, listener: socket.socket, access: Access, drain_seconds: float, parse_special: bool = True) -> None:
     """Returns after SIGTERM. Ctrl-C and a failure of the engine are raised once the open requests have been told."""
     llm.chats.warm()
-    with closing(Service(llm)) as service:
-        config = uvicorn.Config(
-            make_app(service, access),
-            interface="asgi3",
-            ws="none",
-            lifespan="off",
-            log_level="error",
-            proxy_headers=False,
-            timeout_keep_alive=120,  # longer than clients keep theirs, so that none reuses a connection as it closes
-            timeout_graceful_shutdown=2,
-        )
-        config.load()
-        # When a round ends the engine needs the GIL back soon, and a full collection would hold it for many rounds.
-        sys.setswitchinterval(2e-4)
-        gc.freeze()
-        signals = asyncio.run(_run(_Server(config), service, listener, drain_seconds))
+    service = Service(llm, parse_special)
+    server = Server(service, listener, access)
+    stderr = unblock_stderr()
+    # When a round ends the engine needs the GIL back soon, and a full collection would hold it for many rounds.
+    sys.setswitchinterval(2e-4)
+    gc.freeze()
+    signals = asyncio.run(_run(server, service, listener, drain_seconds))
     if llm.engine.failure is not None:
         raise EngineStoppedError(f"The engine failed, so the server has stopped: {llm.engine.failure}")
     if signal.SIGINT in signals:
+        stderr.drain()  # an end by a signal runs no exit handlers
         raise KeyboardInterrupt
 
 
-async def _run(server: _Server, service: Service, listener: socket.socket, drain_seconds: float) -> list[int]:
+async def _run(server: Server, service: Service, listener: socket.socket, drain_seconds: float) -> list[int]:
     loop = asyncio.get_running_loop()
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.append, number)
     host, port = listener.getsockname()[:2]
     try:
-        listener.listen()
+        listener.listen(BACKLOG)
     except OSError as error:  # another server bound it too, and loaded sooner
         raise _cannot_listen(host, port, error) from error
     log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    await asyncio.gather(server.serve([listener]), _stop(server, service, signals, drain_seconds))
+    await asyncio.gather(server.serve(), _stop(server, service, signals, drain_seconds))
     return signals
 
 
-async def _stop(server: _Server, service: Service, signals: list[int], drain_seconds: float) -> None:
-    await server.until(lambda: signals or service.state != "ok")
-    service.draining = True
+async def _stop(server: Server, service: Service, signals: list[int], drain_seconds: float) -> None:
+    await server.until(lambda: signals or service.llm.engine.state != "ok")
+    service.drain()
     if signals == [signal.SIGTERM]:
         log.info("Draining: %d requests are open.", len(service.open))
         deadline = time.monotonic() + drain_seconds
         await server.until(lambda: not service.open or len(signals) > 1 or time.monotonic() > deadline)
     elif not signals:
         await asyncio.sleep(FAILED_SECONDS)
-    for exchange in service.open:
-        exchange.interrupt(ApiError(503, "The server was shut down before the reply was complete."))
+    for request in service.open:
+        request.interrupt(ApiError(503, "The server was shut down before the reply was complete."))
     server.should_exit = True
