@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -17,7 +18,20 @@ import openai
 import psutil
 import pytest
 
-from support.serving import CHAT, COMPLETIONS, MESSAGES, PATHS, RESPONSES, asking, process, until
+from support.serving import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    PATHS,
+    RESPONSES,
+    Clients,
+    answer,
+    asking,
+    connect,
+    head,
+    process,
+    until,
+)
 from support.text import TOOLS
 
 PROMPT_THAT_FAILS = [7, 7, 7]
@@ -37,6 +51,20 @@ def script(history):
     return ord("a")
 
 devices.open_backend = lambda plan, device, config: ScriptedBackend(plan, device.memory.limits.capacity, script)
+cli.main()
+"""
+# The real command, in which the preparation of a chat never ends.
+STUCK = """
+import sys
+from hotset import cli
+from hotset.server.chat import ChatBody
+
+def translate(self, served):
+    print("stuck", file=sys.stderr)
+    while True:
+        served.llm.tokenize("a")
+
+ChatBody.translate = translate
 cli.main()
 """
 ENDLESS = {"logit_bias": {"97": 100}}
@@ -91,18 +119,68 @@ def test_the_end_of_the_drain_and_ctrl_c_tell_open_streams(styled, number, drain
         assert "Traceback" not in server.log()
 
 
+def test_sigterm_answers_uploads_and_stuck_preparations_and_ends_the_process(styled):
+    with process(styled("json"), "--drain", "0.2", "--pool-workers", "0", program=("-c", STUCK)) as server:
+        with connect(server) as upload, connect(server) as silent, closing(server.send(CHAT, asking(CHAT))) as stuck:
+            upload.sendall(head(MESSAGES, 1000) + b"{")
+            until(lambda: "stuck" in server.log() and server.http.get("/health"))
+            server.process.terminate()
+            status, body = answer(upload)
+            assert (status, body["type"], body["error"]["type"]) == (503, "error", "api_error")
+            reply = stuck.getresponse()
+            assert (reply.status, json.load(reply)["error"]["type"]) == (503, "server_error")
+            assert (server.process.wait(60), silent.recv(1)) == (0, b"")
+        assert "2 requests are open" in server.log()
+        assert "Traceback" not in server.log()
+
+
+def test_at_the_limit_of_open_files_health_answers_and_the_log_stays_small(styled):
+    with process(styled("json"), "--pool-workers", "0") as server, ExitStack() as stack:
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (64, 64))
+        for number in range(200):
+            client = stack.enter_context(connect(server))
+            if number % 2:
+                client.sendall(head(CHAT, 1000))
+        assert server.http.get("/health").json() == {"status": "ok"}
+        assert server.post(CHAT, asking(CHAT, max_tokens=2, **ENDLESS))["choices"][0]["message"]["content"] == "aa"
+        assert server.metrics()["process_open_fds"] < 64
+        assert until(lambda: server.log().count("which is the limit")) == 1
+        assert len(server.log()) < 3000
+
+
+def test_an_unread_standard_error_stops_neither_requests_nor_sigterm(styled):
+    flags = ["--device", "cpu", "--port", "0", "--pool-workers", "0"]
+    command = [sys.executable, "-m", "hotset", "serve", "-m", styled("json"), *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, pipesize=4096, text=True) as server:
+        try:
+            port = next(int(line.rpartition(":")[2]) for line in server.stderr if line.startswith("Listening"))
+            with closing(Clients(port)) as clients:
+                assert {clients.http.get("/" + "a" * 100).status_code for _ in range(300)} == {404}  # 100 KB of log
+                assert clients.post(COMPLETIONS, {"prompt": [1], "max_tokens": 1})["usage"]["completion_tokens"] == 1
+            server.terminate()
+            assert server.wait(60) == 0
+        finally:
+            server.kill()
+
+
 def test_a_minute_under_sigstop_trips_nothing(styled):
     with process(styled("json"), "--parallel", "1", "--spec", "off") as server, ExitStack() as first:
         first.enter_context(server.stream(COMPLETIONS, asking(COMPLETIONS, **ENDLESS)))
         with server.stream(COMPLETIONS, asking(COMPLETIONS, max_tokens=20, **ENDLESS)) as queued:
+            upload, body = first.enter_context(connect(server)), json.dumps(asking(MESSAGES)).encode()
+            upload.sendall(head(f"{MESSAGES}/count_tokens", len(body)))
+            server.http.get("/health")
             server.process.send_signal(signal.SIGSTOP)
             time.sleep(60)
             server.process.send_signal(signal.SIGCONT)
             rounds = server.metrics()["hotset_rounds_total decode"]
             until(lambda: server.metrics()["hotset_rounds_total decode"] > rounds + 20)
+            upload.sendall(body)
+            assert answer(upload)[0] == 200
             first.close()
             assert "".join(chunk["choices"][0]["text"] for chunk in list(queued)[:-1]) == "a" * 20
         assert server.http.get("/health").status_code == 200
+        until(lambda: "/v1/completions length" in server.log())
         assert re.findall(r"/v1/completions (\w+):", server.log()) == ["cancelled", "length"]
 
 

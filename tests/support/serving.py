@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -56,6 +57,22 @@ def until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return value
+
+
+def connect(server):
+    """A bare socket, for clients that misbehave."""
+    return socket.create_connection(("127.0.0.1", server.port), timeout=PATIENCE)
+
+
+def head(path, length, headers=""):
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n{headers}\r\n".encode()
+
+
+def answer(client):
+    """The status and the JSON of the next reply on a bare socket."""
+    with closing(http.client.HTTPResponse(client)) as reply:
+        reply.begin()
+        return reply.status, json.load(reply)
 
 
 class Clients:

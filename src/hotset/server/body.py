@@ -17,6 +17,17 @@ _PIECE_BYTES = 256 << 10
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
+def _stop_at_first_error(schema: Any) -> None:
+    """Marks every list and dict in one of pydantic's schemas. It would otherwise describe each of a million bad items."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [value for key, value in schema.items() if key != "default"]
+    if isinstance(schema, list | tuple):
+        for inner in schema:
+            _stop_at_first_error(inner)
+
+
 class Fields(pydantic.BaseModel):
     """Unknown fields are ignored, null is the same as leaving one out, and 4.0 is the same as 4."""
 
@@ -49,17 +60,6 @@ class Fields(pydantic.BaseModel):
             where = ".".join(str(step) for step in first["loc"] if "[" not in str(step)) or "The body"
             cause = "Input should be an object" if first["type"] in ("model_type", "dict_type") else first["msg"]
             raise ApiError(400, f"{where[:200]}: {cause[:200]}.") from None
-
-
-def _stop_at_first_error(schema: Any) -> None:
-    """Marks every list in one of pydantic's schemas. It would otherwise describe each of a million bad items."""
-    if isinstance(schema, dict):
-        if schema.get("type") == "list":
-            schema["fail_fast"] = True
-        schema = [value for key, value in schema.items() if key != "default"]
-    if isinstance(schema, list | tuple):
-        for inner in schema:
-            _stop_at_first_error(inner)
 
 
 def _parse_json(data: bytes | bytearray) -> Any:
