@@ -29,8 +29,8 @@ def test_what_does_not_fit_is_dropped_and_counted(monkeypatch, blocking):
                 assert int(line) == seen
                 seen += 1
         assert (seen, notices > 0) == (3000, True)
-        stream.write("é\ud800\n")
-        assert reader.readline() == "é\\ud800\n"
+        stream.write("é\ud800\x1b[2J\n")
+        assert reader.readline() == "é\\ud800\\x1b[2J\n"
         stream.drain(PATIENCE)
 
 

@@ -10,12 +10,17 @@ import threading
 from collections import deque
 from typing import TextIO, cast
 
+from hotset.host.terminal import escaped
+
 MAX_BYTES = 1 << 20  # waiting to be written
 DRAIN_SECONDS = 1.0
 
 
 class DroppingStream(io.TextIOBase):
-    """Hands text to a thread that writes it to a file. What does not fit is dropped, and later counted in the file."""
+    """Hands text to a thread that writes it to a file. What does not fit is dropped, and later counted in the file.
+
+    Control characters are spelled out, even in a file, since a log is read in a terminal sooner or later.
+    """
 
     def __init__(self, descriptor: int, encoding: str) -> None:
         self._descriptor = descriptor
@@ -33,7 +38,7 @@ class DroppingStream(io.TextIOBase):
         return os.isatty(self._descriptor)
 
     def write(self, text: str) -> int:
-        data = text.encode(self._encoding, "backslashreplace")
+        data = escaped(text).encode(self._encoding, "backslashreplace")
         with self._changed:
             if self._dropped or self._size + len(data) > MAX_BYTES:
                 self._dropped += text.count("\n")
