@@ -18,7 +18,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def _stop_at_first_error(schema: Any) -> None:
-    """Marks every list and dict in one of pydantic's schemas. It would otherwise describe each of a million bad items."""
+    """Marks every list and dict in a schema of pydantic's, which would otherwise describe a million bad items."""
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True
