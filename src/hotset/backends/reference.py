@@ -103,6 +103,10 @@ class ReferenceBackend(Backend):
         sample = self._plan.sample
         return Outcome(self._view(sample.tokens, window)[:, 0].copy() if sample else np.empty(0, np.int32))
 
+    def _best(self, scores: Floats, count: int) -> NDArray[np.intp]:
+        """The places of the `count` highest scores on the last axis, the earlier on a tie."""
+        return np.argsort(-scores, axis=-1, kind="stable")[..., :count]
+
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
         return self._buffers[buffer][:rows].copy()
 
@@ -233,7 +237,7 @@ class ReferenceBackend(Backend):
                 key = rotate(self._norm(mean, op.key_norm), starts[-1:], op.rope)
                 pooled[pages[-1], places[-1] // block] = encode(key[0, 0])
             scores = np.maximum(queries[row] @ decode(pooled[pages, places // block]).T, 0).sum(0)
-            best = np.sort(np.argsort(-scores, kind="stable")[: op.blocks.width])
+            best = np.sort(self._best(scores, op.blocks.width))
             self._view(op.blocks, window)[row, : len(best)] = best
 
     @_apply.register
@@ -241,7 +245,7 @@ class ReferenceBackend(Backend):
         normed = self._norm(self._wide(op.source, window), op.norm)
         logits, bias = self._product(normed, op.router), self._floats(op.bias) if op.bias else 0
         scores = (sigmoid(logits) if op.gating is Gating.SIGMOID else logits) + bias
-        ids = np.argsort(-scores, axis=1, kind="stable")[:, : op.ids.width]
+        ids = self._best(scores, op.ids.width)
         weights = np.take_along_axis(softmax(scores) if op.gating is Gating.SOFTMAX else sigmoid(logits), ids, axis=1)
         if op.renormalise:
             weights /= weights.sum(1, keepdims=True) + 1e-20

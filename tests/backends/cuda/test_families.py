@@ -9,35 +9,23 @@ import pytest
 
 from hotset.backends.cuda import offload
 from hotset.backends.reference import ReferenceBackend
-from hotset.models import load_model
 from hotset.plan.ops import Pool
 from hotset.plan.window import RUN
-from hotset.weights.gguf import ModelFile
 from support.cards import open_cuda
 from support.logits import capacity_for, row_errors, sequence_window
 from support.shapes import LATER_FAMILIES, RECURRENT, WITH_MTP
-from support.tiny import write_tiny
+from support.ties import tokens_without_ties
 
 FLOAT_ERROR = 3e-3
 TOKENS = np.random.default_rng(0).integers(0, 320, 100).tolist()  # past the window and the indexer's budget
 WIDTHS = [1, 3, 60, 1, 4, 24, 1]
 
 
-@pytest.fixture(scope="module")
-def plan_of(tmp_path_factory):
-    def make(family, **shape):
-        mtp, path = family in WITH_MTP, tmp_path_factory.mktemp("families") / "tiny.gguf"
-        write_tiny(path, family, mtp=mtp, hidden=128, width=128, heads=2, kv_heads=1, **shape)
-        return load_model(ModelFile.open(path), mtp=mtp).plan
-
-    return make
-
-
-def windows(plan, widths, **options):
+def windows(plan, widths, tokens=TOKENS, **options):
     starts = np.cumsum([0, *widths]).tolist()
     for step, (start, width) in enumerate(zip(starts, widths, strict=False)):
         source = 1 - step % 2 if step else -1
-        yield sequence_window(plan, TOKENS, start, start + width, source=source, target=step % 2, **options)
+        yield sequence_window(plan, tokens, start, start + width, source=source, target=step % 2, **options)
 
 
 def on_both(kind, plan, work):
@@ -53,17 +41,19 @@ def logits_of(backend, plan, window):
 
 
 def assert_close(got, wanted):
-    """f16 tips a near tie in a router or an indexer now and then, which moves that row by far more."""
     errors = row_errors(got, wanted)
-    assert np.quantile(errors, 0.9) < FLOAT_ERROR, errors
+    assert errors.max() < FLOAT_ERROR, errors
 
 
 @pytest.mark.parametrize("family", LATER_FAMILIES)
 def test_logits_match_the_reference(kind, plan_of, family):
     plan = plan_of(family)
-    got, wanted = on_both(kind, plan, lambda on: [logits_of(on, plan, window) for window in windows(plan, WIDTHS)])
-    for wide in (False, True):
-        assert_close(*(np.concatenate([part for part in parts if (len(part) > 8) == wide]) for parts in (got, wanted)))
+    tokens = tokens_without_ties(plan, sum(WIDTHS)).tolist()
+
+    def work(backend):
+        return np.concatenate([logits_of(backend, plan, window) for window in windows(plan, WIDTHS, tokens)])
+
+    assert_close(*on_both(kind, plan, work))
 
 
 @pytest.mark.parametrize("family", WITH_MTP)

@@ -44,14 +44,16 @@ def test_other_families(kind, make_case, family):
 def quantised(make_case):
     """Two size classes of experts, as in a Q4_K_M file."""
     wider = ("blk.1.ffn_down_exps.weight", "blk.1.attn_v.weight", "output.weight")
-    return make_case(formats=lambda name: "Q6_K" if name in wider else "Q4_K", width=256, experts=8, top_k=2)
+    return make_case(
+        formats=lambda name: "Q6_K" if name in wider else "Q4_K", margin=0.1, width=256, experts=8, top_k=2
+    )
 
 
 def test_quantised_model_with_two_size_classes(kind, quantised):
     with closing(open_cuda(kind, quantised.plan, quantised.capacity, cached=0.4)) as backend:
         logits, _ = feed(backend, quantised.plan, quantised.tokens, WIDTHS)
-    # Int8 activations cost about 0.6% a matrix, and now and then tip a near tie in a router.
-    assert np.median(row_errors(logits, quantised.logits)) < 0.03
+    # Int8 activations cost about 0.6% a matrix.
+    assert row_errors(logits, quantised.logits).max() < 0.03
 
 
 def test_deterministic_bits_do_not_depend_on_cache_or_width(kind, quantised):
