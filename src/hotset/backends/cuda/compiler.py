@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -19,6 +20,8 @@ from hotset.host.errors import HotsetError
 log = logging.getLogger(__name__)
 
 _DIGEST_BYTES = 32
+KEPT_SECONDS = 30 * 24 * 3600  # for which an unused kernel stays in the cache
+KEPT_BYTES = 256 << 20
 
 
 def compile_kernel(kernel: Kernel, capability: int, *more_options: str) -> tuple[bytes, str]:
@@ -56,6 +59,7 @@ def cubins(kernels: Iterable[Kernel], capability: int) -> dict[Kernel, bytes]:
             for kernel, image in zip(missing, compiled, strict=True):
                 images[kernel] = image
                 _store(paths[kernel], image)
+        _prune(_cache_folder())
     return images
 
 
@@ -77,9 +81,13 @@ def _toolchain_digest() -> str:
     return hashlib.sha256(repr((version, _sources())).encode()).hexdigest()
 
 
+def _cache_folder() -> Path:
+    return user_cache_path("hotset") / "kernels"
+
+
 def _cache_path(kernel: Kernel, capability: int) -> Path:
     key = hashlib.sha256(repr((_toolchain_digest(), _options(kernel, capability))).encode()).hexdigest()
-    return user_cache_path("hotset") / "kernels" / f"{kernel.name}-{key[:24]}.v1"
+    return _cache_folder() / f"{kernel.name}-{key[:24]}.v1"
 
 
 def _load(path: Path) -> bytes | None:
@@ -88,6 +96,8 @@ def _load(path: Path) -> bytes | None:
         data = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # marks it as used, for `_prune`
     image = data[_DIGEST_BYTES:]
     return image if hashlib.sha256(image).digest() == data[:_DIGEST_BYTES] else None
 
@@ -98,3 +108,18 @@ def _store(path: Path, image: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(image).digest() + image)
         Path(file.name).replace(path)
+
+
+def _prune(folder: Path) -> None:
+    """Delete the kernels that have long been unused, and the least recently used past the cache's size."""
+    files = []
+    for path in (*folder.glob("*.v1"), *folder.glob("tmp*")):  # the latter are of writes that were cut short
+        with contextlib.suppress(OSError):  # another process may be pruning too
+            files.append((path, path.stat()))
+    oldest = time.time() - KEPT_SECONDS
+    size = 0
+    for path, status in sorted(files, key=lambda file: -file[1].st_mtime):
+        size += status.st_size
+        if size > KEPT_BYTES or status.st_mtime < oldest:
+            with contextlib.suppress(OSError):
+                path.unlink()
