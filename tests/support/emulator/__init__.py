@@ -60,6 +60,12 @@ def _library(kernel):
     return library
 
 
+def system_fences():
+    """How many times kernels have called __threadfence_system."""
+    _folder()
+    return ctypes.c_int.in_dll(ctypes.CDLL(None), "system_fences").value
+
+
 class EmulatedDevice:
     def __init__(self):
         self.allocations, self._pinned, self._loaded = {}, [], {}

@@ -17,6 +17,10 @@ using Kernel = void (*)(const unsigned long long*);
 
 __thread Index threadIdx, blockIdx, blockDim, gridDim;
 
+extern "C" {
+int system_fences;
+}
+
 // Saves the callee-saved registers and the stack pointer in *from, and resumes `to`.
 extern "C" void switch_fibre(void** from, void* to);
 asm(R"(

@@ -44,6 +44,7 @@ u64 now_ns();
 void nap();
 
 extern "C" {
+extern int system_fences;  // x86 needs none, so tests count them
 float expf(float), exp2f(float), logf(float), log1pf(float), sqrtf(float), fabsf(float), floorf(float), rintf(float);
 float fminf(float, float), fmaxf(float, float), fmaf(float, float, float);
 void sincosf(float, float*, float*);
@@ -56,7 +57,7 @@ DEVICE u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value);
 DEVICE int __float2int_rn(float value) { return value == value ? int(rintf(value)) : 0; }
 DEVICE u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return (u64(high) << 32 | low) >> shift % 32; }
 DEVICE int __popc(u32 bits) { return __builtin_popcount(bits); }
-DEVICE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+DEVICE void __threadfence_system() { __atomic_fetch_add(&system_fences, 1, __ATOMIC_SEQ_CST); }
 DEVICE int atomicAdd(int* cell, int amount) { return (*cell += amount) - amount; }
 
 DEVICE u32 __byte_perm(u32 low, u32 high, u32 selector) {

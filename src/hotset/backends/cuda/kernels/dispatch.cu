@@ -71,9 +71,9 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
       if (i < count) mail->pool_ids[i] = on_card ? -1 : expert, mail->weights[i] = weights[i];
       for (int k = 4 * i; k < rows * width; k += 4 * 256) store4(host_inputs + k, load4(source + k));
     }
-    if (wants) __syncthreads();
+    __syncthreads();
     if (i == 255) {  // a thread that stands for no pair, so that the fence delays no job
-      if (wants) __threadfence_system();
+      __threadfence_system();  // even if nothing is wanted, since the host tallies every record
       store_relaxed(&mail->asked, round << WANT_BITS | wants);
     }
   }
