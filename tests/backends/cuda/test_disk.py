@@ -10,6 +10,7 @@ import pytest
 from hotset.backends.cuda.layout import plan_card
 from hotset.engine.config import Config
 from hotset.engine.memory import plan_for_card
+from hotset.experts.hot_set import EMPTY
 from hotset.experts.saved import SavedHotSet
 from hotset.experts.trace import TraceWriter, read_trace, with_routing_kept
 from hotset.host.errors import ReadError
@@ -51,12 +52,13 @@ def test_a_failed_read_loses_one_window_and_leaves_no_false_hit(kind, case, tmp_
     path = Path(shutil.copy(case.path, tmp_path / "model.gguf"))
     plan = load_model(ModelFile.open(path)).plan
     with closing(
-        open_cuda(kind, plan, case.capacity, cached=0.25, pcie_frac=1, transport=transport, expert_ram=0)
+        open_cuda(kind, plan, case.capacity, cached=0.75, pcie_frac=1, transport=transport, expert_ram=0)
     ) as backend:
         path.rename(tmp_path / "away")
         with pytest.raises(ReadError, match="moved or deleted"):
             feed(backend, plan, case.tokens, [rows])
         (tmp_path / "away").rename(path)
+        assert (backend._on.slots.hot_set.owner != EMPTY).sum() >= 36 - 12  # all but those that the window was filling
         logits, _ = feed(backend, plan, case.tokens, [rows, 1])
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
 

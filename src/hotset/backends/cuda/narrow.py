@@ -97,9 +97,11 @@ class NarrowRunner:
             self._voids = 0
             return
         # A void round wrote only what running it again rewrites, but a slot may lack the bytes that were to be staged.
-        on = self._on
-        if on.slots and on.offload and on.offload.staged(on.slots.hot_set.layers - 1):
-            on.slots.clear()
+        self._on.drop_staged_pulls()
+        log.warning(
+            "The GPU and the host lost each other for over a second, and %s. Is the machine or its disk busy?",
+            "a draft was spoilt" if steps else "the step is run again",
+        )
         self._voids += 1
         if self._may_give_up and self._voids >= _VOIDS_BEFORE_GIVING_UP:
             log.warning("The card's doorbell keeps timing out, as it does under a profiler. Using the plain transport.")

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from hotset import _native
 from hotset.backends.cpu.experts import HostExperts, blob_layout
 from hotset.backends.cpu.isa import choose_isa
-from hotset.backends.cuda.device import Device, Mapped, OutOfMemoryError, Stream
-from hotset.backends.cuda.mailbox import MAIL, MAX_NARROW, MAX_STEPS
+from hotset.backends.cuda.device import CudaError, Device, Mapped, Stream
+from hotset.backends.cuda.mailbox import MAIL, MAX_NARROW, MAX_STEPS, WANT_BITS
 from hotset.backends.cuda.ring import Ring
 from hotset.backends.cuda.sizes import POOL_ROWS
 from hotset.host.placement import Placement
@@ -54,7 +54,8 @@ class Offload:
         try:
             for blobs in self.experts.layers:
                 self.pinned.append(self._device.pin(blobs))
-        except OutOfMemoryError:
+        except CudaError as error:  # the driver also refuses with INVALID_VALUE and NOT_SUPPORTED
+            log.debug("Pinning failed. %s", error)
             log.warning(
                 "Only %d of %d layers' experts could be pinned in RAM. The others reach the card through a staging "
                 "ring, which is slower.",
@@ -64,6 +65,16 @@ class Offload:
 
     def staged(self, layer: int) -> bool:
         return layer >= len(self.pinned)
+
+    def staged_pulls(self, step: int) -> list[int]:
+        """The keys of the experts that this step pulled through the ring. The GPU must be idle."""
+        layers, experts, _ = self.uses.shape
+        keys = []
+        for record, mail in enumerate(self.mail):
+            layer = min(record, layers - 1)
+            if mail["asked"] >> WANT_BITS == step and self.staged(layer):
+                keys += (layer * experts + mail["pulled"][: mail["pulls"]]).tolist()
+        return keys
 
     def source(self, layer: int) -> int:
         """Where the card reads this layer's pulls."""

@@ -35,6 +35,7 @@ class Residence:
         self.tokens, self.chances = tokens.view(np.int32), chances.view(np.float32)  # [step, output], of the last pass
         self.slots = Slots(device, plan, layout) if plan.expert_layers else None
         self.offload: Offload | None = None
+        self._step = 0  # the number of the last window sent; 0 if it was wide
 
     def load_experts(
         self, placement: Placement, isa: str | None, expert_ram: int | None, saved: SavedHotSet | None
@@ -56,20 +57,26 @@ class Residence:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Around a pass. If a read from disk fails, slots have been promised bytes that never came."""
+        """Around a pass. If a read from disk fails, some slots have been promised bytes that never came."""
         try:
             yield
         except ReadError:
-            self.device.finish()
-            if self.slots:
-                self.slots.clear()
+            self.drop_staged_pulls()
             raise
+
+    def drop_staged_pulls(self) -> None:
+        """Empty the slots that the last step filled through the ring. Call it if that step was void or lost."""
+        self.device.finish()
+        if self.slots and self.offload:
+            self.slots.drop(self.offload.staged_pulls(self._step))
+            self.offload.doorbell.take_link_ns(len(self.offload.mail))  # or the next step would count them
 
     def pin(self) -> None:
         if self.offload:
             self.offload.pin()
 
     def send(self, window: Window, round_number: int) -> None:
+        self._step = round_number
         self._inputs.send(window, round_number)
         if len(window.ngrams):
             for target in self._ngrams:

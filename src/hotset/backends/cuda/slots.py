@@ -83,9 +83,12 @@ class Slots:
         self._device.upload(self.slot_of, self.hot_set.slot_table())
         self._device.upload(self.owner, self.hot_set.owner.copy())
 
-    def clear(self) -> None:
-        self.hot_set.owner[:] = EMPTY
+    def drop(self, keys: list[int]) -> None:
+        """Empty the slots of these experts, whose bytes may never have arrived."""
+        owner = self.hot_set.owner
+        owner[np.isin(owner, keys)] = EMPTY
         self.send_owners()
+        self.publish()
 
     def fill(self, ring: Ring, host: _native.Experts | None) -> None:
         """Bring in the best experts, from the host's tiers or else from the file."""

@@ -21,6 +21,7 @@ from hotset.backends.cuda.timeline import Chunk, Timeline
 from hotset.experts.hot_set import EMPTY
 from hotset.experts.split import Rate, pool_cost, pooled_count, streams_ahead
 from hotset.experts.streaming import admit, batch_size
+from hotset.host.errors import ReadError
 from hotset.plan.ops import Experts, Op, Sample
 from hotset.plan.window import Window
 
@@ -162,7 +163,12 @@ class Feeder:
             batch.table[:], batch.nbytes, batch.opens = table, len(taken) * size_class.slot_bytes, None
             batch.table[arriving] = taken
             device.record(batch.sending, Stream.COPY)
-            self._offload.send(op.layer, arriving.tolist(), [slots.address(op.layer, slot) for slot in taken.tolist()])
+            targets = [slots.address(op.layer, slot) for slot in taken.tolist()]
+            try:
+                self._offload.send(op.layer, arriving.tolist(), targets)
+            except ReadError:
+                slots.hot_set.owner[taken] = EMPTY
+                raise
             device.record(batch.arrived, Stream.COPY)
             device.upload(self._table, batch.table)
             device.order_after(batch.arrived)
