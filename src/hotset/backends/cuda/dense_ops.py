@@ -30,6 +30,10 @@ def dense_launches(op: Op, at: Storage, shape: Shape) -> Iterator[Launch]:
         case ops.Select() | ops.Normalise() | ops.Add() | ops.Mix() | ops.Recall() | ops.Join():
             if min((launch := _by_rows(op, at, shape)).grid):
                 yield launch
+        case ops.Lookup() | ops.Sample():
+            pass
+        case _:
+            raise NotImplementedError(f"The GPU has no kernel for {type(op).__name__}.")
 
 
 def _recurrent(op: ops.Convolve | ops.DeltaRule, at: Storage, shape: Shape) -> Iterator[Launch]:

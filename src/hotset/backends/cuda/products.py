@@ -27,7 +27,7 @@ def span_for(height: int, matrices: Sequence[Tensor]) -> int:
 
 def preparation(before: object) -> dict[str, str]:
     """The macros for what is done to a product's input."""
-    defines = {"BEFORE": _BEFORE.get(type(before), "AS_IS")}
+    defines = {"BEFORE": "AS_IS" if before is None else _BEFORE[type(before)]}
     if isinstance(before, ops.ClampedSwiGlu):
         defines |= {"GLU_LIMIT": f"{before.limit:e}f", "GLU_SLOPE": f"{before.slope:e}f"}
     return defines

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
+from typing import assert_never
 
 from hotset.backends.base import MAX_EDITS, Capacity
 from hotset.backends.cuda.inputs import word_offsets
@@ -68,7 +69,12 @@ def temporaries(op: Op, capacity: Capacity) -> list[int]:
             return [*results, *halves, *grouping, 4 * min(rows, POOL_ROWS) * hidden]  # and the pool's answer
         case ops.Sample():
             return [4 * capacity.outputs * op.logits.width, 8 * capacity.outputs * op.logits.width]
-    return []
+        case ops.Embed() | ops.RopeStore() | ops.Select() | ops.Normalise() | ops.Add() | ops.Mix():
+            return []
+        case ops.Lookup() | ops.Recall() | ops.Join() | ops.Convolve() | ops.DeltaRule():
+            return []
+        case _:
+            assert_never(op)
 
 
 def temporary_bytes(plan: Plan, capacity: Capacity) -> int:
