@@ -66,6 +66,8 @@ class Window:
     ngrams: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 0), np.float32))  # from NgramTable.gather
     sources: NDArray[np.int32] = field(default_factory=lambda: _NONE)  # [rows] in a draft: rows of the window before
 
+    prompt: bool = False  # every row is a token of a prompt, and none was generated
+
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -1,8 +1,11 @@
 """Every kernel compiles for every supported generation of card, with no toolkit, and fits its shared memory."""
 
+import os
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import chain, product
 
 import pytest
 
@@ -61,3 +64,46 @@ def test_a_damaged_cached_kernel_is_compiled_again(tmp_path, monkeypatch):
         assert compiler.cubins(wanted, 86) == first
     path.write_bytes(path.read_bytes()[:-9])
     assert compiler.cubins(wanted, 86) == first
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("qwen4exp", {"mtp": True, "hidden": 2560, "rank": 320, "experts": 64, "width": 32}),
+        ("qwen3moe", {"vocabulary": 2048}),
+    ],
+)
+def test_no_request_waits_for_the_compiler(tmp_path, family, shape):
+    plan = load_model(ModelFile.open(write_hollow(tmp_path / "m.gguf", family, **shape)), mtp=True).plan
+    with closing(open_cuda("emulated", plan, Capacity(600, 32, 1, 1, 2), cached=0.5)) as backend:
+        on, launches = backend._on, []
+        for rows in range(1, 9):
+            for outputs, steps in product(range(rows + 1), (0, 1, 3) if plan.draft else (0,)):
+                if outputs or steps < 3:
+                    launches += chain(*backend._narrow.segments(on.shape(rows, outputs), steps))
+        for rows in (*range(1, 34), *range(40, 601, 20)):
+            shape = on.shape(rows, min(rows, 32), (range(rows),))
+            launches += [launch for op in plan.all_ops for launch in backend._wide.launches(op, shape)]
+        assert {launch.kernel for launch in launches} <= backend.kernels()
+
+
+def test_the_cache_drops_kernels_that_are_long_unused_or_past_its_size(tmp_path, monkeypatch):
+    def names():
+        return {path.name.partition("-")[0] for path in folder.iterdir()}
+
+    def age(path, days):
+        os.utime(path, (time.time() - days * 86400,) * 2)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_kernel", lambda kernel, capability: (bytes(968), ""))
+    folder = tmp_path / "hotset" / "kernels"
+    compiler.cubins(map(kernel, ["used", "stale", "recent"]), 86)
+    (folder / "tmp-half-written").touch()
+    (folder / "notes-of-the-user").touch()
+    for path in folder.iterdir():
+        age(path, 5 if path.name.startswith("recent") else 40)
+    compiler.cubins(map(kernel, ["used", "new"]), 86)
+    assert names() == {"used", "recent", "new", "notes"}
+    monkeypatch.setattr(compiler, "KEPT_BYTES", 3000)
+    compiler.cubins([kernel("newest")], 86)
+    assert names() == {"used", "new", "newest", "notes"}

@@ -10,6 +10,7 @@ from hotset.plan import ops
 
 _SHARED_BYTES = 48 << 10  # that a thread block may have on any card
 _SCORERS = 64  # thread blocks that share one row's scores
+_FIXED_SPLITS = 8  # of a prompt's attention under --deterministic: the order of its sums depends on their number
 
 
 def rope_store(op: ops.RopeStore, at: Storage, shape: Shape) -> Launch:
@@ -22,11 +23,16 @@ def rope_store(op: ops.RopeStore, at: Storage, shape: Shape) -> Launch:
 
 def attend(op: ops.Attend, at: Storage, shape: Shape) -> Iterator[Launch]:
     """In a narrow window each row is a run, so that none depends on its neighbours."""
-    if shape.sequences and not op.blocks:
-        for rows in shape.sequences:
-            yield from _attend_runs(op, at, shape, rows.start, len(rows), 1)
-    else:
-        yield from _attend_runs(op, at, shape, 0, 1, shape.rows)
+    one_run = bool(shape.sequences) and not op.blocks
+    for rows in shape.sequences if shape.sequences and one_run else [range(shape.rows)]:
+        if shape.sequences and at.deterministic:
+            splits, most_rows = _FIXED_SPLITS, SPLIT_ROWS // _FIXED_SPLITS
+        else:
+            splits, most_rows = max(1, min(MAX_SPLITS, SPLIT_ROWS // len(rows))), len(rows)
+        for first in rows[::most_rows]:
+            count = min(most_rows, rows.stop - first)
+            run_rows, runs = (count, 1) if one_run else (1, count)
+            yield from _attend_runs(op, at, shape, first, run_rows, runs, splits)
 
 
 def index(op: ops.Index, at: Storage, shape: Shape) -> Iterator[Launch]:
@@ -52,20 +58,22 @@ def _paging(heads: ops.Heads, at: Storage, shape: Shape, row: int = 0, skip: int
     return fields.positions + 4 * row, first_page + 4 * row, fields.pages, at[heads] + skip, at.page_bytes[heads.pool]
 
 
-def _attend_runs(op: ops.Attend, at: Storage, shape: Shape, first: int, run_rows: int, runs: int) -> Iterator[Launch]:
+def _attend_runs(
+    op: ops.Attend, at: Storage, shape: Shape, first: int, run_rows: int, runs: int, splits: int
+) -> Iterator[Launch]:
     heads, [partials] = op.heads, at.temporaries(op)
-    splits = max(1, min(MAX_SPLITS, SPLIT_ROWS // (run_rows * runs)))
     tiles = blocks(run_rows * heads.queries // heads.kv, 16)
     warps = min(tiles, 4)
     qkv, target, paging = at.row(op.qkv, first), at.row(op.target, first), _paging(heads, at, shape, first)
     reach, block = (op.blocks.width, heads.block) if op.blocks else (heads.window, 0)
     staged = run_rows > 1 and 2 * heads.kv_bytes // heads.kv <= _SHARED_BYTES
+    chosen = at.row(op.blocks, first) if op.blocks else 0
     layout = (qkv, target, partials, heads.queries, heads.query_stride, heads.kv)
     yield Launch(
         kernel("attend", HEAD=heads.width, QUANTISED=int(heads.quantised), BLOCK=block, STAGED=int(staged)),
         (blocks(tiles, warps), splits * heads.kv, runs),
         32 * warps,
-        (*layout, *paging, float(op.scale), run_rows, splits, reach, at[op.blocks], at[op.sinks]),
+        (*layout, *paging, float(op.scale), run_rows, splits, reach, chosen, at[op.sinks]),
     )
     if splits > 1:
         merging = (partials, target, paging[0], splits, reach, at[op.sinks], qkv, op.qkv.width, heads.query_stride)

@@ -15,12 +15,11 @@ from hotset.backends.cuda.mailbox import MAX_NARROW
 from hotset.backends.cuda.meter import Meter
 from hotset.backends.cuda.narrow import NarrowRunner
 from hotset.backends.cuda.probes import Probe
-from hotset.backends.cuda.products import BATCHES
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.wide import WideRunner
 from hotset.experts.saved import SavedHotSet
 from hotset.host.placement import Placement
-from hotset.plan.ops import Buffer, Embed, Plan, Pool
+from hotset.plan.ops import Buffer, Embed, Plan, Pool, Project, Route
 from hotset.plan.window import Window
 
 
@@ -28,6 +27,9 @@ class CudaBackend(Backend):
     """`device` stands in for the card's driver, and is closed with the backend.
 
     To be `deterministic`, the card computes every expert itself, so its layout must have been planned for that.
+
+    A layout with every expert on the GPU plans no RAM for them. If the GPU then has too little room, `replan_ram` is
+    asked for `expert_ram`.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class CudaBackend(Backend):
         pcie_frac: float | None = None,
         transport: str = "auto",
         expert_ram: int | None = None,
+        replan_ram: Callable[[], int | None] | None = None,
         saved: SavedHotSet | None = None,
         device: Device | None = None,
     ) -> None:
@@ -50,10 +53,13 @@ class CudaBackend(Backend):
             device = Driver(card)
         self.capacity, self._plan, self._device = layout.capacity, plan, device
         link_share = 1.0 if layout.deterministic else pcie_frac
+        self._deterministic = layout.deterministic
         self._on: Residence
         self._saved: SavedHotSet | None = None
         try:
             self._on = Residence(device, plan, layout)
+            if replan_ram and not layout.host_expert_bytes and self._on.slots and not self._on.slots.complete:
+                expert_ram = replan_ram()
             self._on.load_experts(placement, isa, expert_ram, saved)
             self._narrow = NarrowRunner(self._on, link_share=link_share, transport=transport)
             self._wide = WideRunner(self._on, link_share=link_share)
@@ -67,25 +73,35 @@ class CudaBackend(Backend):
             raise
 
     def kernels(self) -> set[Kernel]:
-        """All that any window can need."""
+        """All the kernels that any window can need."""
         on, launches = self._on, list[Launch]()
-        for rows in BATCHES:
+        for rows in range(1, MAX_NARROW + 1):
             for steps in (0, 2) if self._plan.draft else (0,):
                 launches += [each for part in self._narrow.segments(on.shape(rows, rows), steps) for each in part]
         shape = on.shape(self.capacity.rows, 1, (range(self.capacity.rows),))
         launches += [launch for op in self._plan.all_ops for launch in self._wide.launches(op, shape)]
+        # A product's variant depends on its rows, and changes at most once each time that they double.
+        products = [op for op in self._plan.all_ops if isinstance(op, Project | Route)]
+        for power in range(MAX_NARROW.bit_length(), self.capacity.rows.bit_length() + 1):
+            rows = min(2**power, self.capacity.rows)
+            shape = on.shape(rows, min(rows, self.capacity.outputs), (range(rows),))
+            launches += [launch for op in products for launch in self._wide.launches(op, shape)]
         return {launch.kernel for launch in launches + on.sampling(self._plan.sample, shape)}
 
     def run(self, window: Window) -> Outcome:
         return self._run(window, None)
 
     def run_with(self, window: Window, chore: Callable[[], None]) -> Outcome:
-        return self._run(window, chore) if len(window) <= MAX_NARROW else super().run_with(window, chore)
+        return self._run(window, chore) if self._is_narrow(window) else super().run_with(window, chore)
+
+    def _is_narrow(self, window: Window) -> bool:
+        """Whether it runs as a graph, in int8. For the same bits, a prompt is read in f16 however little is left."""
+        return len(window) <= MAX_NARROW and not (self._deterministic and window.prompt)
 
     def _run(self, window: Window, chore: Callable[[], None] | None) -> Outcome:
         meter = Meter()
         with self._on.reading():
-            if narrow := len(window) <= MAX_NARROW:
+            if narrow := self._is_narrow(window):
                 self._narrow.run(window, meter, chore)
             else:
                 self._wide.run(window, meter)

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 
 from hotset.backends.cuda import sizes
-from hotset.backends.cuda.device import Device, OutOfMemoryError
+from hotset.backends.cuda.device import CudaError, Device
 from hotset.backends.cuda.layout import CardLayout
 from hotset.backends.cuda.ring import Ring
 from hotset.plan.ops import Buffer, Index, Keeper, Norm, Op, Plan, Pool, Rope, RopeStore
@@ -19,6 +19,7 @@ class Storage:
 
     def __init__(self, device: Device, plan: Plan, layout: CardLayout, ring: Ring) -> None:
         self.capacity = layout.capacity
+        self.deterministic = layout.deterministic
         self._addresses: dict[Placed, int] = {None: 0}
 
         def place(pieces: list[int]) -> list[int]:
@@ -46,7 +47,7 @@ class Storage:
             device.upload(address, np.ascontiguousarray(rope.frequencies))
 
         for table in layout.host_tables:
-            with contextlib.suppress(OutOfMemoryError):  # then it goes on the card after all
+            with contextlib.suppress(CudaError):  # then it goes on the card after all
                 mapped = device.allocate_mapped(sizes.padded(table.nbytes))
                 table.read_into(mapped.array[: table.nbytes])
                 self._addresses[table] = mapped.address
