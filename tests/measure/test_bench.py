@@ -47,7 +47,8 @@ def test_the_report_and_the_trace_agree_with_the_runs(say, tiny, tmp_path, capsy
     assert {part["name"] for part in pool["parts"]} == {"gate/up", "down", "sort and sum"}
     assert sum(part["ms"] for part in pool["parts"]) == pytest.approx(pool["ms"])
     chosen = sum(op.ids.width * op.experts[0].nbytes for op in plan.expert_layers)
-    assert pool["ceiling_ms"] == pytest.approx(chosen / report["ceilings"]["ram"] / 1e6)
+    least = chosen / report["ceilings"]["ram"] / 1e6  # so small a model may beat that from the processor's cache
+    assert pool["ceiling_ms"] == (pytest.approx(least) if least <= pool["ms"] else None)
     assert {part["name"] for part in terms["dense"]["parts"]} >= {"projections", "attention", "routing", "head"}
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

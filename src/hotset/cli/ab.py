@@ -109,8 +109,17 @@ def summary_rows(report: Mapping[str, Any]) -> Rows:
         arm("b"),
         ("decode, b over a", estimate(report)),
         ("control over a", estimate(report["control"])),
-        ("prefill, b over a", f"{estimate(report['prefill'])}: {report['prefill']['verdict']}"),
+        ("prefill, b over a", f"{estimate(report['prefill'])}: {verdict_text(report['prefill'])}"),
         ("output", output),
         ("runs needed", f"at this noise, about {needed}"),
-        ("verdict", report["verdict"] if report["verdict"] == "no difference" else f"b is {report['verdict']}"),
+        ("verdict", verdict_text(report, "b is ")),
     ]
+
+
+def verdict_text(result: Mapping[str, Any], subject: str = "") -> str:
+    """A result's verdict, in words that claim no more than its interval shows."""
+    if result.get("inconclusive"):
+        low, high = result["interval"]
+        return f"inconclusive: anything from {low - 1:+.0%} to {high - 1:+.0%}"
+    verdict: str = result["verdict"]
+    return verdict if verdict == "no difference" else subject + verdict

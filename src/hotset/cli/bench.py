@@ -99,7 +99,8 @@ def round_rows(report: Report, indent: str) -> list[list[str]]:
     def row(term: Report, name: str) -> list[str]:
         share, ceiling = term["ms"] / report["round_ms"], term["ceiling_ms"]
         bar, rate = blocks * round(_BAR * share), f"{term['gb_s']:5.1f}" if term["gb_s"] else ""
-        least = "" if ceiling is None else f"{ceiling:7.3f} ({term['limit']})"
+        beaten = f"unknown (beat {term['limit']})" if term["limit"] else ""
+        least = beaten if ceiling is None else f"{ceiling:7.3f} ({term['limit']})"
         return [name, f"{term['ms']:7.3f}", f"{share:6.1%}", bar, rate, least]
 
     rows = [["term", "     ms", " share", "", " GB/s", "ms at the ceiling"]]
@@ -112,8 +113,9 @@ def round_rows(report: Report, indent: str) -> list[list[str]]:
 def floor_rows(report: Report) -> list[list[str]]:
     floors = report["gpu_floor"]
     stages = dict.fromkeys(name for floor in floors for name in floor["stages_ms"])
+    title = "slower than the runs, so no GPU floor, ms" if floors[0]["beaten"] else "GPU floor, ms"
     return [
-        ["GPU floor, ms", *(f"{floor['rows']} row{'s' * (floor['rows'] > 1)}" for floor in floors)],
+        [title, *(f"{floor['rows']} row{'s' * (floor['rows'] > 1)}" for floor in floors)],
         *([f"  {name}", *(f"{floor['stages_ms'].get(name, 0):.3f}" for floor in floors)] for name in stages),
         ["graph", *(f"{floor['graph_ms']:.3f}" for floor in floors)],
         ["with launch and sampling", *(f"{floor['window_ms']:.3f}" for floor in floors)],

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from hotset.cli.ab import verdict_text
 from hotset.cli.flags import (
     JsonFlag,
     ModelFlag,
@@ -41,10 +42,9 @@ def calibrate(
     file, _, device = plan_only(model_or_default(model), options)
     arm = Arm(str(file.path), options | {"device": device.name})
     found = Search(arm, Workload(*size, (192, 96)), seconds).run()
-    # A search that was cut short or disturbed, and found nothing, says nothing against the last result.
-    path = (
-        save_calibration(file, device, found.settings) if found.settings or not found.untried + found.withheld else None
-    )
+    # A search that was cut short, disturbed or too noisy, and found nothing, says nothing against the last result.
+    unsure = found.untried or found.withheld or any(test.get("inconclusive") for test in found.tests)
+    path = save_calibration(file, device, found.settings) if found.settings or not unsure else None
     if as_json:
         print(json.dumps(asdict(found) | {"saved": path and str(path)}))
         return
@@ -52,7 +52,7 @@ def calibrate(
     tests = [["tried", "speed", "95% interval", "verdict"]]
     for test in found.tests:
         interval = "{:.3f} to {:.3f}".format(*test["interval"]) if "interval" in test else ""
-        tests.append([test["flags"], f"{test['ratio']:.3f}x", interval, test["verdict"]])
+        tests.append([test["flags"], f"{test['ratio']:.3f}x", interval, verdict_text(test)])
     rows = [("skipped", f"{flag_name(setting)}: {reason}") for setting, reason in found.skipped.items()]
     if found.untried:
         rows.append(("out of time", f"{', '.join(found.untried)}; try --budget {found.seconds_needed:.0f}"))

@@ -8,7 +8,7 @@ from hotset.engine.config import as_flags
 from hotset.measure.arm import Arm, Trial, run_alone
 from hotset.measure.effects import unused_settings
 from hotset.measure.session import run_warnings
-from hotset.measure.verdict import ARMS, LEAST_CHANGE, Comparison, compare, interleave
+from hotset.measure.verdict import ARMS, RULED_OUT, Comparison, compare, interleave
 from hotset.measure.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -50,14 +50,20 @@ def compare_arms(a: Arm, b: Arm, workload: Workload, rounds: int, runner: Runner
         "ratio": decode.change.ratio,
         "interval": [decode.change.low, decode.change.high],
         "verdict": decode.change.verdict,
+        "inconclusive": decode.change.inconclusive,
         "same_output": _same_output(trials, "b"),
         "control": {
             "ratio": decode.control.ratio,
             "interval": [decode.control.low, decode.control.high],
             "same_output": _same_output(trials, "control"),
         },
-        "prefill": {"ratio": prefill.ratio, "interval": [prefill.low, prefill.high], "verdict": prefill.verdict},
-        "runs_to_see": {f"{change:.0%}": decode.runs_to_see(change) for change in (0.1, 2 * LEAST_CHANGE)},
+        "prefill": {
+            "ratio": prefill.ratio,
+            "interval": [prefill.low, prefill.high],
+            "verdict": prefill.verdict,
+            "inconclusive": prefill.inconclusive,
+        },
+        "runs_to_see": {f"{change:.0%}": decode.runs_to_see(change) for change in (0.1, RULED_OUT)},
         "a": {"model": a.model, "flags": as_flags(a.options)},
         "b": {"model": b.model, "flags": as_flags(b.options)},
         "prompt_tokens": sizes[0][0],

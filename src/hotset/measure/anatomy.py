@@ -18,7 +18,7 @@ class Term:
     name: str
     ms: float  # a round
     ceiling_ms: float | None = None
-    limit: str | None = None  # what sets the ceiling
+    limit: str | None = None  # what sets the ceiling; with no `ceiling_ms`, a probe that the run beat
     gb_s: float | None = None
     parts: "list[Term]" = field(default_factory=list)
 
@@ -97,9 +97,8 @@ def round_terms(
             terms.append(replace(term, ms=spent, ceiling_ms=least))
         elif name == "gpu_wait" and floor:
             hidden = min(floor.get("experts", 0), ms.get("expert_pool", 0))  # the hits are computed beside the pool
-            terms.append(
-                Term(label, spent, sum(floor.values()) - hidden, "GPU floor" + " beside the pool" * bool(hidden))
-            )
+            least = sum(floor.values()) - hidden
+            terms.append(Term(label, spent, _unbeaten(least, spent), "GPU floor" + " beside the pool" * bool(hidden)))
         else:
             terms.append(Term(label, spent))
     if (rest := 1e3 * tally.wall / tally.rounds - sum(ms.values())) > 0.002 * sum(ms.values()):
@@ -121,15 +120,34 @@ def largest_term(terms: Sequence[Term]) -> Bound:
     """Of those that are not split further."""
     whole = sum(term.ms for term in terms)
     term = max((leaf for term in terms for leaf in term.parts or [term]), key=lambda leaf: leaf.ms)
-    spare = None if term.ceiling_ms is None else max(term.ms - term.ceiling_ms, 0)
+    least = _unbeaten(term.ceiling_ms, term.ms)
+    spare = None if least is None else term.ms - least
     at_ceiling = None if spare is None else spare / (whole - spare)
     return Bound(term.name, term.ms / whole, term.ms / (2 * whole - term.ms), at_ceiling)
+
+
+def beaten_probes(terms: Sequence[Term]) -> list[str]:
+    """A sentence for each probe that was slower than the run itself."""
+    names: dict[str, list[str]] = {}
+    for term in (each for whole in terms for each in (whole, *whole.parts)):
+        if term.limit and term.ceiling_ms is None:
+            names.setdefault(term.limit, []).append(term.name)
+    return [
+        f"No ceiling is given for {', '.join(beat)}: the run beat the probe of {limit}. Either it is at that limit, "
+        "or the probe met other load, or the run was served from a cache."
+        for limit, beat in names.items()
+    ]
+
+
+def _unbeaten(least_ms: float | None, measured_ms: float) -> float | None:
+    """A time that the run itself beat is no ceiling."""
+    return least_ms if least_ms is not None and least_ms <= measured_ms else None
 
 
 def _reading(name: str, ms: float, size: float | None, gb_s: float | None, limit: str) -> Term:
     if not (size and gb_s):
         return Term(name, ms)
-    return Term(name, ms, size / gb_s / 1e6, limit, size / ms / 1e6)
+    return Term(name, ms, _unbeaten(size / gb_s / 1e6, ms), limit, size / ms / 1e6)
 
 
 def _with_parts(

@@ -5,19 +5,23 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hotset.engine.calibration import SEARCHED, describe_machine
 from hotset.engine.config import Config, as_flags
-from hotset.engine.stats import add_into
-from hotset.measure.anatomy import largest_term, link_term, round_terms
+from hotset.engine.stats import Tally, add_into
+from hotset.measure.anatomy import beaten_probes, largest_term, link_term, round_terms
 from hotset.measure.ceilings import measure_ceilings
 from hotset.measure.effects import unused_settings
-from hotset.measure.profile import Profile, check_writable, take_profile, write_trace
+from hotset.measure.profile import check_writable, take_profile, write_trace
 from hotset.measure.session import Session, run_warnings, total
 from hotset.measure.workload import Workload
+
+if TYPE_CHECKING:
+    from hotset.backends.cuda.probes import Floor
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +47,13 @@ def benchmark(
     ceilings = measure_ceilings(tensors[0].path, llm.device.card)
 
     position = setup.prompt_tokens + setup.tokens / 2
-    terms = round_terms(tally, plan, position, profile.host_seconds(), ceilings, _mean_floor_ms(profile))
+    shares = _width_shares(tally, profile.floors)
+    floor_ms = _mean_floor_ms(profile.floors, shares)
+    floor_beaten = sum(floor_ms.values()) > 1e3 * tally.wall / tally.rounds
+    terms = round_terms(tally, plan, position, profile.host_seconds(), ceilings, floor_ms)
     link, largest, formats = link_term(tally, ceilings), largest_term(terms), Counter[str]()
+    warnings = run_warnings(timed) + unused_settings(options, [setup], timed)
+    warnings += beaten_probes([*terms, link] if link else terms)
     for tensor in tensors:
         formats[tensor.format.name] += tensor.nbytes
     saved = {name: setup.settings[name] for name in SEARCHED if name not in options}
@@ -65,10 +74,10 @@ def benchmark(
         **tally.summary(),
         "terms": [asdict(term) for term in terms],
         "link": link and asdict(link),
-        "gpu_floor": _floors(profile),
+        "gpu_floor": [row | {"beaten": floor_beaten} for row in _floors(profile.floors, shares)],
         "ceilings": asdict(ceilings),
         "largest": asdict(largest),
-        "warnings": run_warnings(timed) + unused_settings(options, [setup], timed),
+        "warnings": warnings,
     }
 
 
@@ -76,26 +85,36 @@ def _speeds(name: str, values: Sequence[float]) -> dict[str, Any]:
     return {f"{name}_tok_s": median(values), f"{name}_range": [min(values), max(values)]}
 
 
-def _mean_floor_ms(profile: Profile) -> dict[str, float]:
+def _width_shares(tally: Tally, floors: "Sequence[Floor]") -> dict[int, float]:
+    """By a floor's rows, the share of the timed steps that it stands for: those from its width up to the next floor's.
+
+    The traced run has another prompt, and may have drafted far more or less.
+    """
+    at_least = [tally.rounds, *tally.drafted, 0]  # [n]: the steps with n drafts or more
+    edges = [0, *(floor.rows - 1 for floor in floors[1:]), len(at_least) - 1]
+    return {
+        floor.rows: (at_least[first] - at_least[stop]) / tally.rounds
+        for floor, (first, stop) in zip(floors, pairwise(edges), strict=False)
+    }
+
+
+def _mean_floor_ms(floors: "Sequence[Floor]", shares: Mapping[int, float]) -> dict[str, float]:
     """By stage, over the widths as often as they came."""
-    rounds = sum(profile.widths[floor.rows] for floor in profile.floors)
     stages: dict[str, float] = {}
-    for floor in profile.floors:
-        add_into(
-            stages, {name: 1e3 * each * profile.widths[floor.rows] / rounds for name, each in floor.stages.items()}
-        )
+    for floor in floors:
+        add_into(stages, {name: 1e3 * seconds * shares[floor.rows] for name, seconds in floor.stages.items()})
     return stages
 
 
-def _floors(profile: Profile) -> list[dict[str, Any]]:
+def _floors(floors: "Sequence[Floor]", shares: Mapping[int, float]) -> list[dict[str, Any]]:
     return [
         {
             "rows": floor.rows,
-            "share": profile.widths[floor.rows] / profile.widths.total(),
+            "share": shares[floor.rows],
             "graph_ms": 1e3 * floor.graph,
             "window_ms": 1e3 * floor.whole,
             "misses": floor.misses,
             "stages_ms": {name: 1e3 * seconds for name, seconds in floor.stages.items()},
         }
-        for floor in profile.floors
+        for floor in floors
     ]

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from statistics import geometric_mean, median
 from time import monotonic
@@ -11,6 +11,7 @@ from typing import Any
 
 from hotset.engine.calibration import SEARCHED
 from hotset.engine.config import as_flags
+from hotset.engine.stats import Tally
 from hotset.host.placement import Placement, place_threads
 from hotset.host.topology import find_cores
 from hotset.measure.ab import Runner, compare_speeds
@@ -84,8 +85,9 @@ class Search:
         found = self._found
         baseline = self._trial({}, _SCREEN_PROMPTS[0])
         values = candidates(self._arm.options)
+        decoding = replace(baseline.run, prefill=Tally())  # only its speed is searched
         for name in list(values):
-            if reason := why_unused(name, [baseline.setup], [baseline.run]):
+            if reason := why_unused(name, [baseline.setup], [decoding]):
                 found.skipped[name] = reason
                 del values[name]
         # By turns, so that a short budget still gives each setting its likeliest value.
@@ -137,7 +139,8 @@ class Search:
         trials = interleave(rounds, lambda arm, number: self._trial(changed if arm == "b" else found.settings, number))
         change = compare_speeds(trials).change
         interval = [change.low, change.high]
-        found.tests.append({"flags": flags, "ratio": change.ratio, "interval": interval, "verdict": change.verdict})
+        test = {"flags": flags, "ratio": change.ratio, "interval": interval, "verdict": change.verdict}
+        found.tests.append(test | {"inconclusive": change.inconclusive})
         if change.verdict != "faster":
             return
         # Leaving cores to a passing job wins now, and would lose on every day after.

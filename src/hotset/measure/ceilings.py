@@ -99,7 +99,9 @@ def measure_ceilings(path: Path, card: "Card | None") -> Ceilings:
                 link = Link(device, pieces=2)
             alone = link.alone()
             shared, beside = max((link.beside(ram.sustained, alone) for _ in range(2)), key=sum)
-            found = replace(found, link=alone / 1e9, link_mode=link_mode(card.bus))
+            # Each can do alone at least what it did beside the other.
+            found = replace(found, ram=max(found.ram, beside / 1e9), link=max(alone, shared) / 1e9)
+            found = replace(found, link_mode=link_mode(card.bus))
             return replace(found, ram_with_link=beside / 1e9, link_with_ram=shared / 1e9)
     finally:
         if device is not None:

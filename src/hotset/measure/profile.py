@@ -2,7 +2,6 @@
 
 import json
 from bisect import bisect_right
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,7 +26,6 @@ _OPENING = b'{"traceEvents"'
 class Profile:
     spans: list[Span] = field(default_factory=list)
     floors: "list[Floor]" = field(default_factory=list)  # one for each width that decoding used
-    widths: Counter[int] = field(default_factory=Counter)  # rounds of decoding, by their rows
 
     def host_seconds(self) -> dict[str, float]:
         """By name, within rounds of decoding. The drafter's ops are left out, since it is a term of its own."""
@@ -56,7 +54,6 @@ def take_profile(session: Session, number: int) -> Profile:
         profile.spans += [Span("host", *lap) for lap in watch.laps]
         if decoding:
             windows[len(window)] = window
-            profile.widths[len(window)] += 1
 
     probe = engine.visit(_probe) if session.llm.device.card else None
     if probe:

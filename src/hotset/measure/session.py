@@ -4,10 +4,11 @@ import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from hotset.backends.base import Capacity
 from hotset.engine.errors import PromptTooLongError
 from hotset.engine.events import Result
 from hotset.engine.stats import Tally
@@ -29,6 +30,8 @@ class Run:
     tokens: list[int]
     decode: Tally
     rivals: list[Rival]
+    prefill: Tally = field(default_factory=Tally)
+    filled_kv: bool = False  # whether the KV pool has been full, so that cached pages had to make room
 
     @property
     def repetitive(self) -> bool:
@@ -56,6 +59,10 @@ class Setup:
     threads: list[list[int]]  # the CPUs that the host and each worker were allowed, as the system reported them
     prompt_tokens: int
     tokens: int
+    capacity: Capacity | None = None
+    offloads: bool = False  # some experts are not on the GPU in use
+    on_disk: bool = False  # some are not in RAM either
+    has_mtp: bool = False  # an MTP layer is loaded
 
 
 class Session:
@@ -86,6 +93,10 @@ class Session:
                 card.cached_experts if card else None,
                 [sorted(os.sched_getaffinity(thread)) for thread in self.pool_threads],
                 *workload.fitted(llm.context),
+                capacity=llm.device.memory.limits.capacity,
+                offloads=bool(card and card.host_expert_bytes),
+                on_disk=llm.device.memory.expert_ram is not None,
+                has_mtp=bool(llm.model.plan.draft),
             )
         except BaseException:
             llm.close()
@@ -103,13 +114,21 @@ class Session:
 
     def run(self, number: int) -> Run:
         engine = self.llm.engine
-        earlier, before = engine.counters().decode, Snapshot.take()
+        earlier, before = engine.counters(), Snapshot.take()
         result = self.reply(number)
-        after, decode = Snapshot.take(), _since(earlier, engine.counters().decode)
+        after, now = Snapshot.take(), engine.counters()
         if result.stats["decode_tok_s"] is None:
             raise HotsetError("A reply ended at its first token, so it has no speed. Leave out --stop or --logit-bias.")
         speeds = result.stats["prefill_tok_s"], result.stats["decode_tok_s"]
-        return Run(number, *speeds, result.tokens, decode, rivals(before, after, self.own_threads()))
+        return Run(
+            number,
+            *speeds,
+            result.tokens,
+            _since(earlier.decode, now.decode),
+            rivals(before, after, self.own_threads()),
+            prefill=_since(earlier.prefill, now.prefill),
+            filled_kv=now.page_saves > 0 or now.pages_in_use + now.pages_idle >= now.pages - 1,
+        )
 
     def close(self) -> None:
         self.llm.close()

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 CONFIDENCE = 0.95
 LEAST_CHANGE = 0.03
+RULED_OUT = 2 * LEAST_CHANGE  # arms are called alike only if the interval excludes a change of this size
 ARMS = ("a", "b", "control")
 
 T = TypeVar("T")
@@ -32,6 +33,11 @@ class Estimate:
         if self.high < 1 and self.ratio < 1 - LEAST_CHANGE:
             return "slower"
         return "no difference"
+
+    @property
+    def inconclusive(self) -> bool:
+        """Whether it shows neither a change nor the lack of one."""
+        return self.verdict == "no difference" and (self.low < 1 - RULED_OUT or self.high > 1 + RULED_OUT)
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,23 @@
 """The instruments' parts that need a card."""
 
 import json
-import sys
 import time
 from collections import Counter
 from contextlib import closing
 from itertools import pairwise
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from hotset.backends.cuda import cards
-from hotset.backends.cuda.probes import Link
+from hotset.backends.base import Capacity
+from hotset.backends.cuda.probes import Floor, Link, Probe
 from hotset.cli import invoke
+from hotset.cli.bench import print_markdown, print_plain
+from hotset.measure.ceilings import Ceilings
+from hotset.models import load_model
 from hotset.plan.window import Window, greedy_draws
-from support import emulator
-from support.cards import feed, open_cuda, open_device, real_card
+from hotset.weights.gguf import ModelFile
+from support.cards import feed, open_cuda, open_device
 from support.tiny import write_tiny
 
 STAGES = {"other ops", "projections", "attention", "routing", "experts", "sum", "head"}
@@ -53,6 +54,21 @@ def test_the_floor_covers_quantised_layers_of_different_sizes(kind, make_case):
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.4)) as backend:
         assert backend.probe().floor(window(case, 1)).misses == 0
         assert np.isfinite(backend.read(case.plan.sample.logits, 1)).all()
+
+
+@pytest.mark.parametrize("cached", [0.5, 0])
+def test_the_floor_never_reads_an_expert_in_another_format_of_its_size(kind, tmp_path, cached):
+    """That gives NaN, on which all experts tie and routing is slow. With two slots, one format has no resident."""
+    formats = {"blk.0.ffn_down_exps.weight": "Q4_0", "blk.1.ffn_down_exps.weight": "Q4_0"}
+    path = write_tiny(tmp_path / "m.gguf", formats=lambda name: formats.get(name, "Q4_K"), layers=3)
+    plan, one = load_model(ModelFile.open(path)).plan, np.zeros(1, np.int32)
+    assert len({op.experts[0].nbytes for op in plan.expert_layers}) == 1
+    with closing(open_cuda(kind, plan, Capacity(8, 8, 1), cached=cached, pcie_frac=0.0)) as backend:
+        scores = backend._on.slots.hot_set.scores.copy()
+        floor = backend.probe().floor(Window(one, one, one, one, one, greedy_draws(1)))
+        assert np.isfinite(backend.read(plan.sample.logits, 1)).all()
+        np.testing.assert_array_equal(backend._on.slots.hot_set.scores, scores)
+    assert floor.misses == 0 if cached else floor is None
 
 
 @pytest.mark.parametrize("transport", ["doorbell", "plain"])
@@ -101,21 +117,7 @@ def test_the_link_is_timed_alone_and_beside_a_rival(kind):
     assert min(alone, shared) > 0
 
 
-@pytest.fixture
-def card_in_use(kind, monkeypatch):
-    """Makes the commands find the card of this kind."""
-    if kind == "real":
-        return real_card()
-    monkeypatch.setattr(cards, "choose_card", lambda index: emulator.CARD)
-    monkeypatch.setattr("hotset.measure.doctor.choose_card", cards.choose_card)
-    driver = SimpleNamespace(Driver=lambda card: emulator.EmulatedDevice())
-    monkeypatch.setitem(sys.modules, "hotset.backends.cuda.driver", driver)
-    return emulator.CARD
-
-
 def test_bench_puts_the_card_and_the_link_in_its_report_and_its_trace(card_in_use, case, tmp_path, capsys):
-    from hotset.cli.bench import print_markdown, print_plain
-
     flags = ["--device", "cuda", "--expert-cache", case.plan.expert_bytes // 4, "--pcie-frac", 0.5, "--pool-workers", 1]
     sizes = ["--prompt-tokens", 4, "--tokens", 4, "--runs", 1, "--spec", "off"]
     assert invoke([*map(str, ["bench", "-m", case.path, *flags, *sizes, "--json", "--trace", tmp_path / "t"])]) == 0
@@ -145,6 +147,26 @@ def test_with_drafting_on_each_width_has_a_floor_and_the_chain_is_traced(card_in
     assert {floor["rows"]: floor["misses"] for floor in report["gpu_floor"]}[2] == 0
     assert "recurrence" in report["gpu_floor"][0]["stages_ms"]
     assert "drafts" in {event["name"] for event in json.loads((tmp_path / "t").read_text())["traceEvents"]}
+
+
+def test_a_floor_slower_than_a_step_is_no_ceiling_and_parallel_counts_where_it_sizes_state(
+    card_in_use, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(Probe, "floor", lambda self, window: Floor(1, 18.0, {"routing": 11.7, "head": 6.3}, 18.1, 0))
+    monkeypatch.setattr("hotset.measure.bench.measure_ceilings", lambda path, card: Ceilings(20.0, 2))
+    path = write_tiny(tmp_path / "m.gguf", "qwen35moe", hidden=128, width=128, heads=2, kv_heads=1)
+    flags = ["--device", "cuda", "--parallel", 1, "--max-queue", 1, "--spec", "off"]
+    sizes = ["--prompt-tokens", 1, "--tokens", 3, "--runs", 1]
+    assert invoke([*map(str, ["bench", "-m", path, *flags, *sizes, "--json"])]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [floor["beaten"] for floor in report["gpu_floor"]] == [True]
+    assert [term["ceiling_ms"] for term in report["terms"] if term["name"] == "GPU wait"] == [None]
+    assert any(text.startswith("No ceiling is given for GPU wait") for text in report["warnings"])
+    assert [text.split()[0] for text in report["warnings"] if "never took effect" in text] == ["--max-queue"]
+    print_plain(report)
+    printed = capsys.readouterr().out
+    assert "so no GPU floor" in printed
+    assert "at its ceiling" not in printed
 
 
 def test_doctor_describes_the_card_and_its_link(card_in_use, capsys):

@@ -1,10 +1,9 @@
 """Measures what a card could do: the rate of its link, and the time of a round in which no expert is missing."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -16,6 +15,7 @@ from hotset.backends.cuda.narrow import NarrowRunner
 from hotset.backends.cuda.residence import Residence
 from hotset.backends.cuda.timeline import Reading, Timeline
 from hotset.backends.cuda.wide import WideRunner
+from hotset.experts.hot_set import EMPTY
 from hotset.host.spans import Span
 from hotset.plan.window import Window
 
@@ -87,13 +87,19 @@ class Probe:
         return timeline.spans() if timeline else []
 
     def floor(self, window: Window) -> Floor | None:
-        """Runs a window again. It writes nonsense to its pages, so no cached prefix may be used afterwards."""
+        """Time a window with every expert made to hit; None if that cannot be done.
+
+        It writes nonsense to the window's pages, so no cached prefix may be used afterwards.
+        """
         if len(window) > MAX_NARROW:
             return None
-        with self._everything_hits():
+        with self._everything_hits() as possible:
+            if not possible:
+                return None
             outcomes = [self._run(window) for _ in range(1 + _REPEATS)][1:]
             ends, staged = (self._read(window, by_stage) for by_stage in (False, True))
-        graph = 1e-9 * median(reading.times[-1] - reading.times[0] for reading in ends)
+        # The best of each, since anything else on the machine can only slow one.
+        graph = 1e-9 * min(reading.times[-1] - reading.times[0] for reading in ends)
         lengths = 1e-9 * np.median(np.diff([reading.times for reading in staged]), axis=0)
         # Stamps take time themselves, and about the same each.
         lengths = np.maximum(lengths - (lengths.sum() - graph) / len(lengths), 0)
@@ -103,7 +109,7 @@ class Probe:
         counters = Counter[str]()
         for outcome in outcomes:
             counters.update(outcome.counters)
-        whole = median(sum(outcome.seconds.values()) for outcome in outcomes)
+        whole = min(sum(outcome.seconds.values()) for outcome in outcomes)
         return Floor(len(window), graph, stages, whole, int(counters["expert_uses"] - counters["expert_hits"]))
 
     def _read(self, window: Window, by_stage: bool) -> list[Reading]:
@@ -116,18 +122,31 @@ class Probe:
         return timeline.readings[1:]
 
     @contextmanager
-    def _everything_hits(self) -> Iterator[None]:
-        """Tells the card that every expert lies in some slot of the right size. A product takes as long on any."""
+    def _everything_hits(self) -> Iterator[bool]:
+        """Tell the GPU that every expert lies in the slot of some resident with the same formats, if each has one.
+
+        A product takes as long on any. The same size is not enough: other formats unpack to NaN, on which every
+        expert ties in the next router, and routing takes many times as long.
+        """
         slots = self._on.slots
         if slots is None or slots.complete:
-            yield
+            yield True
             return
         table = slots.hot_set.slot_table()
-        for layer, row in enumerate(table):
-            places = slots.size_class(layer).slots
-            row[:] = places.start + (layer * len(row) + np.arange(len(row))) % len(places)
+        layers_by_kind = defaultdict(list)
+        for op in self._on.plan.expert_layers:
+            layers_by_kind[tuple((part.format.name, part.shape) for part in op.experts[0])].append(op.layer)
+        for layers in layers_by_kind.values():
+            residents = table[layers][table[layers] != EMPTY]
+            if not len(residents):
+                yield False
+                return
+            table[layers] = np.resize(residents, table[layers].shape)
         self._on.device.upload(slots.slot_of, table)
+        chances = slots.hot_set.chances()
         try:
-            yield
+            yield True
         finally:
+            slots.hot_set.restore(chances)  # or the nonsense routing would be saved
+            slots.publish()
             slots.send_owners()
