@@ -1,7 +1,9 @@
 import io
 import json
+import random
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from hotset.host.errors import HotsetError
+from hotset.text import pieces
 from hotset.text.stream import Detokenizer, TextStream
 from hotset.text.tokenizer import MAX_CHARACTERS, Tokenizer
 from hotset.weights.gguf import ModelFile
@@ -260,3 +263,38 @@ print(psutil.Process().num_threads() - before)
 """
     command = [sys.executable, "-c", script, write_tiny(tmp_path / "tiny.gguf", layers=1)]
     assert subprocess.check_output(command, env={"PYTHONPATH": ":".join(sys.path)}, text=True) == "0\n"
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_long_text_gets_the_same_ids_in_pieces(name, tmp_path, monkeypatch):
+    theirs = MAKERS[name]()
+    ours = Tokenizer(convert(tmp_path, theirs))
+    monkeypatch.setattr(pieces, "PIECE", 200)
+    text = "".join(random.Random(0).choices([*TEXTS, "  ", "123456", "\n", "'s"], k=600))
+    with mock.patch.object(pieces, "_cuts", return_value=[]):
+        whole = ours.encode(text, special=True)
+    assert ours.encode(text, special=True) == whole
+    assert name not in PRE_TYPES or whole == theirs.encode(text, add_special_tokens=False).ids
+
+
+def test_a_sentencepiece_model_gets_the_same_ids_in_pieces(spm, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE", 200)
+    text = "".join(random.Random(0).choices(TEXTS[:3], k=200))
+    assert spm[0].encode(text) == spm[1].encode(text)
+    assert spm[1].decode(spm[0].encode("l" * 2001)) == "l" * 2001
+
+
+@pytest.mark.parametrize("unit", ["a b, 12 ", "a", "7", " ", "你"])
+def test_a_megabyte_is_encoded_in_little_memory(unit, tmp_path):
+    code = """
+import resource, sys, psutil
+from hotset.text.tokenizer import Tokenizer
+from hotset.weights.gguf import ModelFile
+tokenizer, text = Tokenizer(ModelFile.open(sys.argv[1])), sys.argv[2] * (2**20 // len(sys.argv[2].encode()))
+tokenizer.encode("")
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (64 << 20),) * 2)
+ids = tokenizer.encode(text)
+print(sum(len(tokenizer.piece(token)) for token in ids) == len(text.encode()))
+"""
+    command = [sys.executable, "-c", code, write_tiny(tmp_path / "tiny.gguf"), unit]
+    assert subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout == b"True\n"

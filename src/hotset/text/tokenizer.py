@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hotset.host.errors import HotsetError
+from hotset.text.pieces import encode_in_pieces
 from hotset.weights.pretypes import PRE_TYPES
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class Tokenizer:
             texts[index] = texts[index].rstrip() if strip_left else texts[index]
             texts[index + 1] = texts[index + 1].lstrip() if strip_right else texts[index + 1]
         try:
-            encoded = pipeline.encode_batch_fast([gap.join(texts)], add_special_tokens=False)[0].ids
+            encoded = encode_in_pieces(pipeline, gap.join(texts))
         except Exception as error:  # the library raises nothing narrower
             raise self._damaged(f"cannot encode this text ({error})") from error
         fill = iter(ids)
@@ -195,6 +196,9 @@ class Tokenizer:
         named = {self.tags[name] for name in _END_NAMES if name in self.tags}
         if "<|return|>" in self.tags:  # in Harmony this one ends a message, and the turn goes on
             named.discard(self.tags.get("<|end|>", -1))
+        if {"<|calls|>", "<|flush|>"} <= self.tags.keys():  # in Solar Open it closes the reasoning
+            named.discard(self.tags.get("<|end|>", -1))
+            named |= {self.tags["<|calls|>"], self.tags["<|flush|>"]}
         if "<|observation|>" in self.tags:  # GLM ends its turn by opening the next
             named |= {self.tags[name] for name in ("<|observation|>", "<|user|>") if name in self.tags}
         listed = self._get("eos_token_ids", np.ndarray, np.empty(0)).tolist()
