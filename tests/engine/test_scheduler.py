@@ -176,9 +176,9 @@ def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, family
             known.append(prompt + reply)
         pool = llm.engine._pool
         assert sorted(pool.free + [node.page for node in pool.idle]) == list(range(10))
-        nodes = list(pool._roots.values())
+        nodes = list(pool._roots.nodes.values())
         for node in nodes:
-            nodes += node.children.values()
+            nodes += node.children.nodes.values()
         assert set(nodes) == {*pool.idle, *pool.saved}
         assert not any(node.users for node in nodes)
         assert len(pool.saved) <= llm.device.memory.limits.saved_pages

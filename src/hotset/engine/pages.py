@@ -8,6 +8,7 @@ forgotten before its parent, and only leaves ever leave the tree.
 """
 
 from array import array
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,17 +39,42 @@ def common_length(first: Key, second: Key) -> int:
     return min(len(first), len(second))
 
 
+class Children:
+    """The pages that follow one page, by their tokens. Keys are also kept sorted, so that similar ones are adjacent."""
+
+    __slots__ = ("_keys", "nodes")
+
+    def __init__(self) -> None:
+        self.nodes: dict[Key, Node] = {}
+        self._keys: list[Key] = []
+
+    def add(self, key: Key) -> "Node":
+        insort(self._keys, key)
+        self.nodes[key] = node = Node(key, self)
+        return node
+
+    def remove(self, key: Key) -> None:
+        del self._keys[bisect_left(self._keys, key)]
+        del self.nodes[key]
+
+    def nearest(self, key: Key) -> "Node | None":
+        """The one whose key has the longest beginning in common with `key`."""
+        at = bisect_left(self._keys, key)
+        neighbours = self._keys[max(at - 1, 0) : at + 1]
+        return self.nodes[max(neighbours, key=lambda other: common_length(other, key))] if neighbours else None
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     key: Key  # short for the page that a sequence ended in, which is copied and never shared
-    siblings: dict[Key, "Node"]  # its parent's children
+    siblings: Children  # its parent's
     page: int = NOWHERE
     users: int = 0
-    children: dict[Key, "Node"] = field(default_factory=dict)
+    children: Children = field(default_factory=Children)
 
     @property
     def forgotten(self) -> bool:
-        return self.siblings.get(self.key) is not self
+        return self.siblings.nodes.get(self.key) is not self
 
 
 class Found(NamedTuple):
@@ -74,7 +100,7 @@ class PagePool:
     def __init__(self, backend: Backend, saved_limit: int) -> None:
         self._backend = backend
         self._saved_limit = saved_limit  # pages
-        self._roots: dict[Key, Node] = {}
+        self._roots = Children()
         # Taken from the end, low pages first, so that RAM is committed only as far as it is needed.
         self.free = list(reversed(range(backend.capacity.pages)))
         self.idle: OrderedDict[Node, None] = OrderedDict()  # oldest first
@@ -89,19 +115,18 @@ class PagePool:
         """The first pages of a new sequence that others are using, and that so would cost nothing."""
         nodes: list[Node] = []
         children = self._roots
-        while (node := children.get(page_key(tokens, len(nodes), len(tokens) - 1))) and node.users:
+        while (node := children.nodes.get(page_key(tokens, len(nodes), len(tokens) - 1))) and node.users:
             nodes.append(node)
             children = node.children
         return nodes
 
     def find(self, lease: Lease, tokens: list[int]) -> Found:
         nodes, children = lease.nodes.copy(), self._children(lease)
-        while len(key := page_key(tokens, len(nodes), len(tokens) - 1)) == PAGE_TOKENS and key in children:
-            nodes.append(children[key])
+        while len(key := page_key(tokens, len(nodes), len(tokens) - 1)) == PAGE_TOKENS and key in children.nodes:
+            nodes.append(children.nodes[key])
             children = nodes[-1].children
-        if not children:
+        if (nearest := children.nearest(page_key(tokens, len(nodes), len(tokens)))) is None:
             return Found(nodes, len(nodes) * PAGE_TOKENS, None)
-        nearest = max(children.values(), key=lambda node: common_length(node.key, key))
         common = common_length(nearest.key, key)
         reach = len(nodes) * PAGE_TOKENS + common
         parts = common < len(nearest.key) and nearest.key[common] != tokens[reach]
@@ -140,7 +165,9 @@ class PagePool:
         if tokens is not None:
             self.publish(lease, tokens)
             key = page_key(tokens, len(lease.nodes), lease.length)
-            if key and not any(other[: len(key)] == key and other != key for other in self._children(lease)):
+            nearest = self._children(lease).nearest(key)
+            covered = nearest is not None and len(nearest.key) > len(key) == common_length(nearest.key, key)
+            if key and not covered:
                 self._insert(lease, key)
         self._drop_own_pages(lease)
         for node in reversed(lease.nodes):
@@ -154,7 +181,7 @@ class PagePool:
         """Give back the store's RAM."""
         self.saved.clear()
 
-    def _children(self, lease: Lease) -> dict[Key, Node]:
+    def _children(self, lease: Lease) -> Children:
         return lease.nodes[-1].children if lease.nodes else self._roots
 
     def _drop_own_pages(self, lease: Lease) -> None:
@@ -175,12 +202,12 @@ class PagePool:
     def _insert(self, lease: Lease, key: Key) -> None:
         """Hand the lease's first own page to the tree, or swap it for an equal one that is there."""
         index, siblings = len(lease.nodes), self._children(lease)
-        node = siblings.get(key)
+        node = siblings.nodes.get(key)
         if node is None:
-            for length in range(1, len(key) if siblings else 0):
-                if outgrown := siblings.get(key[:length]):
+            for length in range(1, len(key) if siblings.nodes else 0):
+                if outgrown := siblings.nodes.get(key[:length]):
                     self._forget(outgrown)
-            node = siblings[key] = Node(key, siblings)
+            node = siblings.add(key)
         if node.page == NOWHERE:
             self.saved.pop(node, None)
             node.page = lease.pages[index]
@@ -205,7 +232,7 @@ class PagePool:
         return pages
 
     def _forget(self, node: Node) -> None:
-        del node.siblings[node.key]
+        node.siblings.remove(node.key)
         self.saved.pop(node, None)
         if node.page != NOWHERE:
             del self.idle[node]
