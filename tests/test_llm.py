@@ -180,3 +180,16 @@ def test_a_forked_process_is_refused_and_does_not_hang(tmp_path, monkeypatch):
         patch.setattr("os.getpid", lambda: 0)
         with pytest.raises(HotsetError, match="forked"):
             llm.generate("Hi")
+
+
+def test_control_tokens_are_read_shown_and_matched_only_if_special(tmp_path):
+    path = write_tiny(tmp_path / "bos.gguf", metadata={"tokenizer.ggml.add_bos_token": True})
+    llm, _ = open_scripted(path, play([97, IM_START, 98]), spec="off")
+    with llm:
+        assert llm.tokenize("a<|im_start|>", special=True) == [97, IM_START]
+        assert llm.tokenize("a<|im_start|>") == list(b"a<|im_start|>")
+        assert llm.generate("x<|im_start|>").text == "ab"
+        assert llm.generate("x<|im_start|>", special=True).text == "a<|im_start|>b"
+        assert llm.generate("x", special=True, stop="<|im_start|>").text == "a"
+        for prompt in ("<|im_start|>y", "<|endoftext|><|im_start|>y"):
+            assert llm.generate(prompt, special=True, max_tokens=1).stats["prompt_tokens"] == 3

@@ -91,3 +91,10 @@ def test_any_value_is_refused_or_parsed_for_good(value):
             except HotsetError:
                 continue
             assert settings_class().updated(vars(parsed)) == parsed
+
+
+@pytest.mark.parametrize(("text", "warned"), [("8192", True), ("8192K", False), ("0", False), ("8000000000", False)])
+def test_a_small_size_with_no_unit_gets_a_warning(text, warned, caplog):
+    Config().updated({"prefix_cache": text})
+    assert ("prefix_cache 8192 means 8192 bytes" in caplog.text) is warned
+    assert bool(caplog.text) is warned

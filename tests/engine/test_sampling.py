@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from hotset import HotsetError
-from hotset.engine.config import REPEAT_WINDOW
 from support.scripted import Call, open_reference, random_ids
 
 NO_END = {256: -1e9, 258: -1e9}
@@ -18,14 +17,15 @@ def logits_of_reply(llm, prompt, reply):
     return llm.logits(prompt + reply[:-1])[len(prompt) - 1 :].astype(np.float64)
 
 
-def test_penalties_and_biases_follow_their_definitions(llm):
+@pytest.mark.parametrize(("last_n", "span"), [(None, 64), (5, 5), (0, 0), (-1, 999)])
+def test_penalties_and_biases_follow_their_definitions(llm, last_n, span):
     prompt, bias = random_ids(70), NO_END | dict.fromkeys(range(40), 3.0)
     options = {"repeat_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3, "logit_bias": bias}
     neighbour = Call(llm, random_ids(9, 1), max_tokens=100, logit_bias=NO_END | {5: 100.0})
-    reply = llm.generate(prompt, max_tokens=100, temperature=0, **options).tokens
+    reply = llm.generate(prompt, max_tokens=100, temperature=0, repeat_last_n=last_n, **options).tokens
     assert neighbour.result().tokens == [5] * 100
     for step, logits in enumerate(logits_of_reply(llm, prompt, reply)):
-        recent = list(set((prompt + reply[:step])[-REPEAT_WINDOW:]))
+        recent = list(set((prompt + reply[:step])[::-1][:span]))
         logits[recent] *= np.where(logits[recent] > 0, 1 / 1.3, 1.3)
         counts = np.bincount(reply[:step], minlength=len(logits))
         logits[list(bias)] += list(bias.values())
@@ -85,3 +85,19 @@ def test_a_broken_grammar_fails_only_its_request(llm):
     assert isinstance(broken.end().error, HotsetError)
     assert broken.tokens == [*b"ab"]
     assert (len(other.result().tokens), llm.engine.state) == (9, "ok")
+
+
+@pytest.mark.parametrize("spec", ["off", "lookup"])
+def test_a_reply_ends_only_when_and_where_it_may(long_tiny, spec):
+    def reply(**options):
+        result = llm.generate([97] * 9, max_tokens=12, temperature=0, logit_bias={258: 90, 98: 60, 97: 30}, **options)
+        return result.tokens, result.text, result.finish_reason
+
+    with open_reference(long_tiny, ctx=512, spec=spec) as llm:
+        assert reply() == ([258], "", "stop")
+        assert reply(min_tokens=7) == ([98] * 7 + [258], "b" * 7, "stop")
+        assert reply(ignore_eos=True) == ([98] * 12, "b" * 12, "length")
+        assert reply(ignore_eos=True, stop_token_ids=[98]) == ([98], "", "stop")
+        assert reply(ignore_eos=True, stop_token_ids=[98], min_tokens=7) == ([97] * 7 + [98], "a" * 7, "stop")
+        with pytest.raises(HotsetError, match="stop_token_ids has the token id 99999"):
+            reply(stop_token_ids=[99999])

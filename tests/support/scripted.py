@@ -1,5 +1,6 @@
 """A backend that computes nothing and plays the tokens it is told to, and ways to open an LLM on a chosen backend."""
 
+import math
 import random
 import threading
 import time
@@ -11,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from hotset import LLM
-from hotset.backends.base import MAX_EDITS, Backend, Drafts, Outcome
+from hotset.backends.base import MAX_EDITS, Backend, Drafts, Outcome, StepAbandonedError
 from hotset.backends.reference import ReferenceBackend
 from hotset.engine import devices
 from hotset.plan.ops import MAX_TENTATIVE, PAGE_TOKENS, Pool
@@ -58,12 +59,14 @@ class ScriptedBackend(Backend):
     Its MTP layer is right wherever `foresees(position)`.
 
     After `hold()`, each window waits for a `step()`. Setting `failure` makes the next window raise it.
+    With `row_seconds` it claims to take that long for a row, and takes no longer than before.
     """
 
     def __init__(self, plan, capacity, script=babble):
         self.capacity, self.script = capacity, script
         self.windows, self.calls = [], []
         self.failure = None
+        self.row_seconds, self.patience = 0.0, math.inf
         self._vocabulary = plan.sample.logits.width
         self.draft_windows, self.foresees = [], lambda position: True
         self._pools = {pool: np.full((capacity.pages_of(pool), PAGE_TOKENS), -1, np.int64) for pool in Pool}
@@ -100,7 +103,7 @@ class ScriptedBackend(Backend):
         assert 0 < len(window) <= self.capacity.rows
         assert len(window.outputs) == len(window.draws) <= self.capacity.outputs
         assert len(window.edits) <= MAX_EDITS
-        began = time.perf_counter()
+        began = time.thread_time()  # so that a busy machine does not change the size of chunks
         self.windows.append(window)
         pages = window.pages[window.first_page + window.positions // PAGE_TOKENS]
         self._pages[pages, window.positions % PAGE_TOKENS] = window.tokens
@@ -109,7 +112,13 @@ class ScriptedBackend(Backend):
         if self.capacity.states:
             self._recur(window)
         self._drawn = [self.script(self._history(window, row)) for row in window.outputs]
-        return Outcome(np.array(self._drawn, np.int32), {"cpu_dense": time.perf_counter() - began})
+        if self.row_seconds * len(window) > self.patience:
+            raise StepAbandonedError
+        seconds = self.row_seconds * len(window) or time.thread_time() - began
+        return Outcome(np.array(self._drawn, np.int32), {"cpu_dense": seconds})
+
+    def set_patience(self, seconds):
+        self.patience = seconds
 
     def draft(self, window, steps, least=0.0):
         last = self.windows[-1]

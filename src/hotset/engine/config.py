@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 MAX_TOKENS = 2**31 - 1  # positions and ids are int32
 MAX_BIASES = 1 << 16
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
-REPEAT_WINDOW = 64
 MAX_WINDOW = 8  # a request's last token and its drafts
 
 
@@ -130,6 +129,12 @@ def biases(value: Any) -> dict[int, float]:
     raise ValueError(f"up to {MAX_BIASES} token ids, each with a number to add to its logit")
 
 
+def token_ids(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or len(value) > MAX_BIASES:
+        raise ValueError(f"a list of up to {MAX_BIASES} token ids")
+    return tuple(map(whole(0, MAX_TOKENS), value))
+
+
 @dataclass(frozen=True)
 class Sampling(Settings):
     """What each request may set for itself."""
@@ -142,8 +147,9 @@ class Sampling(Settings):
     top_p: float = option(0.95, number(0, 1), "P", "Draw from the likeliest tokens that add up to P. 1 is off.")
     min_p: float = option(0.0, number(0, 1), "P", "Drop tokens less than P times as likely as the best. 0 is off.")
     repeat_penalty: float = option(
-        1.0, number(0.01, 100), "X", f"Weakens the logits of the last {REPEAT_WINDOW} tokens by this factor. 1 is off."
+        1.0, number(0.01, 100), "X", "Weakens the logits of recent tokens by this factor. 1 is off."
     )
+    repeat_last_n: int = option(64, whole(-1, MAX_TOKENS), "N", "How many tokens are recent. -1 is all of them.")
     presence_penalty: float = option(0.0, number(-100, 100), "X", "Taken once from each token already in the reply.")
     frequency_penalty: float = option(0.0, number(-100, 100), "X", "Taken for each time a token is in the reply.")
     logit_bias: Mapping[int, float] | None = option(None, biases, "ID=BIAS", "Added to a token's logit.", repeats=True)
@@ -151,6 +157,9 @@ class Sampling(Settings):
         None, whole(-(2**63), 2**64 - 1), "S", "Makes a reply repeatable. By default each is fresh."
     )
     stop: tuple[str, ...] = option((), stop_strings, "TEXT", "End the reply just before this text.", repeats=True)
+    stop_token_ids: tuple[int, ...] = option((), token_ids, "ID", "End the reply at this token.", repeats=True)
+    min_tokens: int = option(0, whole(0, MAX_TOKENS), "N", "Draw no end token until the reply has N tokens.")
+    ignore_eos: bool = option(False, switch, "", "Never draw an end token.")
 
 
 # Keys under general.sampling, and the settings that they give.
@@ -160,6 +169,7 @@ RECOMMENDED = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.backends.base import MAX_EDITS
-from hotset.engine.config import REPEAT_WINDOW, Sampling
+from hotset.engine.config import MAX_TOKENS, Sampling
 from hotset.plan.window import EDIT
 
 
@@ -19,11 +19,13 @@ class Edits:
         self._sampling = sampling
         self._biases = sampling.logit_bias or {}
         self._penalises = sampling.repeat_penalty != 1 or bool(sampling.presence_penalty or sampling.frequency_penalty)
-        self._recent = deque(prompt[-REPEAT_WINDOW:] if self._penalises else ())
+        self._span = MAX_TOKENS if sampling.repeat_last_n < 0 else sampling.repeat_last_n
+        self._recent = deque(prompt[-self._span :] if self._penalises and self._span else ())
+        self._recent_counts = Counter(self._recent)
         self._replied: Counter[int] = Counter()
         self._slots: dict[int, int] = {}  # token to record
-        self._records = np.empty(REPEAT_WINDOW, EDIT)
-        for token in (*self._biases, *self._recent):
+        self._records = np.empty(64, EDIT)  # doubled as needed
+        for token in (*self._biases, *self._recent_counts):
             self._write(token)
 
     def __len__(self) -> int:
@@ -43,6 +45,7 @@ class Edits:
             return []
         ahead, steps = copy.copy(self), []
         ahead._recent, ahead._replied, ahead._slots = self._recent.copy(), self._replied.copy(), self._slots.copy()
+        ahead._recent_counts = self._recent_counts.copy()
         for token in drafts:
             ahead._records = ahead._records.copy()
             ahead.add(token)
@@ -54,8 +57,11 @@ class Edits:
         if self._penalises:
             self._replied[token] += 1
             self._recent.append(token)
-            if len(self._recent) > REPEAT_WINDOW:
-                self._write(self._recent.popleft())
+            self._recent_counts[token] += 1
+            if len(self._recent) > self._span:
+                oldest = self._recent.popleft()
+                self._recent_counts[oldest] -= 1
+                self._write(oldest)
             self._write(token)
 
     def _write(self, token: int) -> None:
@@ -65,7 +71,7 @@ class Edits:
         if slot == len(self._records):
             self._records = np.concatenate([self._records, self._records])
         sampling, count = self._sampling, self._replied[token]
-        penalty = sampling.repeat_penalty if token in self._recent else 1.0
+        penalty = sampling.repeat_penalty if self._recent_counts[token] else 1.0
         bias = (
             self._biases.get(token, 0.0) - count * sampling.frequency_penalty - bool(count) * sampling.presence_penalty
         )

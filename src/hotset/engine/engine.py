@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import math
 import os
 import threading
 from collections import Counter
@@ -13,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from hotset.backends.base import Backend, Outcome
+from hotset.backends.base import Backend, Outcome, StepAbandonedError
 from hotset.engine.config import Config
 from hotset.engine.drafting.base import Drafter
 from hotset.engine.drafting.lookup import LookupDrafter
@@ -23,6 +24,7 @@ from hotset.engine.drafting.speculator import Speculator
 from hotset.engine.errors import EngineStoppedError, QueueFullError
 from hotset.engine.events import Event
 from hotset.engine.memory import Limits
+from hotset.engine.pace import SHARED_SECONDS
 from hotset.engine.pages import PagePool
 from hotset.engine.request import Batch, Request
 from hotset.engine.scheduler import Scheduler
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 
 State = Literal["ok", "failed", "closed"]
 T = TypeVar("T")
+Visit = tuple[Callable[[Backend], Any], Future[Any]]
 
 
 class Engine:
@@ -60,11 +63,11 @@ class Engine:
         self._limits = limits
         self._config = config
         self._labels = labels
-        self._inbox: SimpleQueue[Request | None] = SimpleQueue()  # None only wakes the thread
-        self._visits: SimpleQueue[tuple[Callable[[Backend], Any], Future[Any]]] = SimpleQueue()
+        self._inbox: SimpleQueue[Request | Visit | None] = SimpleQueue()  # None only wakes the thread
         self.observer: Callable[[Window, Stopwatch, bool], None] | None = None  # of each round, and if it only decoded
         self._outbox: list[tuple[Request, Event]] = []
-        self._lock = threading.Lock()  # for `state` and `_open`
+        self._lock = threading.Lock()  # for `state`, `_open` and `_abandonable`
+        self._abandonable: Backend | None = None  # while it runs a step that a new request need not wait for
         self._open: set[Request] = set()
         self._closing = False
         self._decode, self._prefill = Tally(), Tally()
@@ -83,23 +86,25 @@ class Engine:
             self._ask_to_close()
             raise
 
-    def submit(self, request: Request) -> None:
-        """Unless this raises, the request's sink will get exactly one last event."""
+    def submit(self, *requests: Request) -> None:
+        """Takes all the requests or none. Unless this raises, each one's sink will get exactly one last event."""
         if os.getpid() != self._process:  # a fork has none of the threads, so the request would wait for ever
             raise HotsetError("This LLM was opened before the process forked. Open another in this process.")
         with self._lock:
             if self.state != "ok" or self._closing:
                 raise self._stopped_error()
-            if len(self._open) >= self._limits.parallel + self._limits.queue:
+            if len(self._open) + len(requests) > self._limits.parallel + self._limits.queue:
                 raise QueueFullError(f"{len(self._open)} requests are open already. Retry soon, or raise --max-queue.")
-            self._open.add(request)
-            self._inbox.put(request)
+            self._open.update(requests)
+            for request in requests:
+                self._inbox.put(request)
+            if self._abandonable:
+                self._abandonable.set_patience(SHARED_SECONDS)
 
     def visit(self, job: Callable[[Backend], T]) -> T:
         """Runs an instrument's job on the host thread, between rounds, and waits for its result."""
         result: Future[T] = Future()
-        self._visits.put((job, result))
-        self._inbox.put(None)
+        self._inbox.put((job, result))
         while not wait([result], timeout=0.5).done:
             if not self._thread.is_alive() and not result.done():
                 raise self._stopped_error()
@@ -172,14 +177,10 @@ class Engine:
     def _serve(self, backend: Backend) -> None:
         try:
             while not self._closing:
-                while not self._visits.empty():
-                    job, result = self._visits.get()
-                    try:
-                        result.set_result(job(backend))
-                    except Exception as error:
-                        result.set_exception(error)
+                while not self._inbox.empty():
+                    self._receive(backend, self._inbox.get())
                 watch = Stopwatch()
-                self._take_requests()
+                self._drop_cancelled()
                 if self._scheduler.running or self._scheduler.waiting:
                     try:
                         self._round(backend, watch)
@@ -208,15 +209,21 @@ class Engine:
     def _sleep(self, backend: Backend) -> None:
         self._deliver()
         backend.rest()
-        if not self._closing and (request := self._inbox.get()):
-            self._scheduler.waiting.append(request)
+        if not self._closing:
+            self._receive(backend, self._inbox.get())
 
-    def _take_requests(self) -> None:
-        scheduler = self._scheduler
-        while not self._inbox.empty():
-            if request := self._inbox.get():
-                scheduler.waiting.append(request)
-        for request in (*scheduler.running, *scheduler.waiting):
+    def _receive(self, backend: Backend, message: Request | Visit | None) -> None:
+        if isinstance(message, Request):
+            self._scheduler.add(message)
+        elif message is not None:
+            job, result = message
+            try:
+                result.set_result(job(backend))
+            except Exception as error:
+                result.set_exception(error)
+
+    def _drop_cancelled(self) -> None:
+        for request in (*self._scheduler.running, *self._scheduler.waiting):
             if request.cancelled:
                 self._finish(request, Event())
 
@@ -233,9 +240,16 @@ class Engine:
         watch.lap("sampling")
         window = build_window(batch, masks, self._states, self._plan.ngrams)
         watch.lap("python")
-        # A consumer that woke any sooner could take the GIL between two of the calls that start the window.
-        outcome = backend.run_with(window, self._deliver)
+        try:
+            outcome = self._run(backend, window)
+        except StepAbandonedError:
+            self._scheduler.abandon(batch)
+            self._scheduler.pace.observe_abandoned(perf_counter() - watch.began)
+            return
         watch.take(outcome.seconds)
+        if not pure:
+            depth = max(request.lease.length + rows for request, rows in batch if not request.decoding)
+            self._scheduler.pace.observe(len(window), depth, outcome.seconds)
 
         drafted = [len(request.drafts) for request in decoding]
         events = self._advance(backend, batch, outcome, watch)
@@ -267,6 +281,22 @@ class Engine:
                 self._finish(request, events.get(request) or Event())
             elif request in events:
                 self._outbox.append((request, events[request]))
+
+    def _run(self, backend: Backend, window: Window) -> Outcome:
+        """Runs a step. If it was sized with nobody waiting, a request that arrives may have it abandoned."""
+        # A consumer that woke any sooner could take the GIL between two of the calls that start the window.
+        if self._scheduler.hurried or self._limits.parallel == 1:
+            return backend.run_with(window, self._deliver)
+        with self._lock:
+            self._abandonable = backend
+            if not self._inbox.empty():
+                backend.set_patience(SHARED_SECONDS)
+        try:
+            return backend.run_with(window, self._deliver)
+        finally:
+            with self._lock:
+                self._abandonable = None
+                backend.set_patience(math.inf)
 
     def _advance(self, backend: Backend, batch: Batch, outcome: Outcome, watch: Stopwatch) -> dict[Request, Event]:
         """Hand each request its part of the window's results."""

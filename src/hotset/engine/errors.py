@@ -21,3 +21,7 @@ class QueueFullError(HotsetError):
 
 class EngineStoppedError(HotsetError):
     """The engine has failed or been closed, through no fault of the request."""
+
+
+class ReplyError(HotsetError):
+    """A reply could not be turned into text or calls, through no fault of the request."""

@@ -26,6 +26,8 @@ USUAL_CHECKPOINTS, MOST_CHECKPOINTS = 64, 256
 CPU_ROWS = 512
 CPU_OUTPUTS = 32
 CPU_SHARED_ROWS = 64  # a CPU's time grows with the rows, and decoding requests wait for all of them
+CPU_FEWEST_ROWS = 8
+GPU_FEWEST_ROWS = 256
 NARROW_ROWS = 8  # a card runs a wider window as a prefill, at about the same cost whatever its size
 
 
@@ -36,6 +38,7 @@ class Limits:
     context: int
     capacity: Capacity  # its pages hold a whole context
     shared_rows: int  # the widest window while any request is decoding
+    fewest_rows: int  # a prompt's chunk is not cut below this to save time, as a step's fixed cost would dominate
     verify_rows: int  # the widest that drafts may make a window
     parallel: int
     queue: int
@@ -93,7 +96,8 @@ def plan_for_cpu(
             f"KV, and {format_size(available)} is free. Lower --ctx, or leave it out."
         )
     shared_rows = min(capacity.rows, CPU_SHARED_ROWS)
-    limits = Limits(context, capacity, shared_rows, capacity.outputs, config.parallel, config.max_queue)
+    fewest_rows = min(capacity.rows, CPU_FEWEST_ROWS) if expert_ram is None else shared_rows
+    limits = Limits(context, capacity, shared_rows, fewest_rows, capacity.outputs, config.parallel, config.max_queue)
     return with_store(name, plan, config, MemoryPlan(limits, available, ram, expert_ram=expert_ram))
 
 
@@ -111,7 +115,9 @@ def plan_for_card(name: str, plan: Plan, layout: "CardLayout", config: Config, a
     narrow = min(NARROW_ROWS, capacity.outputs, capacity.rows)
     parallel = min(config.parallel, narrow)
     queue = config.max_queue + config.parallel - parallel
-    limits = Limits(layout.context, capacity, capacity.rows, narrow, parallel, queue)
+    # Absent experts cross the link for each chunk, whatever its size.
+    fewest_rows = capacity.rows if layout.host_expert_bytes else min(capacity.rows, GPU_FEWEST_ROWS)
+    limits = Limits(layout.context, capacity, capacity.rows, fewest_rows, narrow, parallel, queue)
     return with_store(name, plan, config, MemoryPlan(limits, available, ram, layout, expert_ram))
 
 

@@ -1,6 +1,7 @@
 """How a setting is declared and checked. One declaration gives a keyword and a flag, so parsers take text or values."""
 
 import difflib
+import logging
 import numbers
 import re
 import reprlib
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from hotset.host.errors import HotsetError
+
+log = logging.getLogger(__name__)
 
 # Returns the checked value, or raises ValueError with what it expected. It accepts its own result.
 Parser = Callable[[Any], Any]
@@ -36,9 +39,12 @@ def flag_name(keyword: str) -> str:
 
 def checked(name: str, value: Any, parse: Parser) -> Any:
     try:
-        return parse(value)
+        parsed = parse(value)
     except ValueError as error:
         raise HotsetError(f"{name} cannot be {reprlib.repr(value)}: give {error}.") from None
+    if parse is size and isinstance(value, str) and not value[-1].isalpha() and 0 < parsed < 1 << 20:
+        log.warning("%s %s means %d bytes. Add a unit for more, as in %dM or 8G.", name, value.strip(), parsed, parsed)
+    return parsed
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """One request: its tokens, how they are drawn, and the reply as it grows."""
 
+import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -10,12 +11,15 @@ from numpy.typing import NDArray
 
 from hotset.engine.config import Sampling
 from hotset.engine.edits import Edits
+from hotset.engine.errors import ReplyError
 from hotset.engine.events import Event, Grammar, Logprobs, Progress, Result, Sink
 from hotset.engine.pages import Lease
 from hotset.engine.stats import Tally, ratio
 from hotset.host.errors import HotsetError
-from hotset.text.parts import Call, Part, PlainReader, Reader, Reasoning, Text, joined
+from hotset.text.parts import Call, Part, Reader, Reasoning, Text, joined
 from hotset.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 Mask = NDArray[np.uint32]
 
@@ -46,7 +50,7 @@ class Request:
         tokenizer: Tokenizer,
         sink: Sink,
         *,
-        reader: Reader | None = None,
+        reader: Reader,
         grammar: Grammar | None = None,
         logprobs: int | None = None,
         scores: NDArray[np.float32] | None = None,
@@ -65,6 +69,7 @@ class Request:
         self.cancelled = False
         self.finish_reason: str | None = None
         self.error: HotsetError | None = None
+        self.arrival = 0  # its place among all requests
         self.due = 0  # its turn among the prompts being read
         self.cached = self.pauses = 0
         self.diverged_at: int | None = None
@@ -72,8 +77,9 @@ class Request:
 
         self._end = context if sampling.max_tokens is None else min(context, len(prompt) + sampling.max_tokens)
         self._grammar = grammar
+        self._stop_tokens = frozenset(sampling.stop_token_ids)
         self._logprobs = logprobs
-        self._reader = reader or PlainReader(tokenizer, sampling.stop)
+        self._reader = reader
         self._parts: list[Part] = []
         self._computed = 0  # rows of the prompt
         self._submitted = perf_counter()
@@ -158,9 +164,10 @@ class Request:
 
     def conclude(self, event: Event, labels: Mapping[str, str]) -> Event:
         """Make `event` the last."""
+        if self.error is None:
+            self._add_parts(event, self._read(self._reader.finish))
         if self.error is not None:
             return Event(error=self.error)
-        self._add_parts(event, self._reader.finish())
         parts, stop = self._parts, self._reader.stop_string
         calls = [part for part in parts if isinstance(part, Call)]
         reason = "stop" if stop is not None else self.finish_reason or "cancelled"
@@ -194,12 +201,24 @@ class Request:
                 self._grammar.accept(token)
             except Exception as error:
                 self._blame_grammar(error)
-        parts = self._reader.push(token)
+        if token in self._stop_tokens and token not in self.tokenizer.end_tokens:
+            self.finish_reason = "stop"
+            return []
+        parts = self._read(self._reader.push, token)
         if token in self.tokenizer.end_tokens or self._reader.stop_string is not None:
             self.finish_reason = "stop"
         elif not self.left:
             self.finish_reason = "length"
         return parts
+
+    def _read(self, step: Callable[..., list[Part]], *token: int) -> list[Part]:
+        """Calls the reader. A fault in it fails this request alone."""
+        try:
+            return step(*token)
+        except Exception as error:
+            log.exception("A reply could not be read")
+            self.error = ReplyError(f"The reply could not be read ({error!r:.200}). Send the request again.")
+            return []
 
     def _add_parts(self, event: Event, parts: list[Part]) -> None:
         event.parts += parts

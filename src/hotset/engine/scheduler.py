@@ -1,45 +1,61 @@
 """Chooses the rows of each window, and who waits when pages are short."""
 
-from collections import deque
+from bisect import insort
 from collections.abc import Callable
+from itertools import count
+from operator import attrgetter
 from time import perf_counter
 
 from hotset.backends.base import MAX_EDITS
+from hotset.engine.config import MAX_TOKENS
 from hotset.engine.memory import Limits
-from hotset.engine.pages import PagePool, pages_for
+from hotset.engine.pace import Pace
+from hotset.engine.pages import Node, PagePool, pages_for
 from hotset.engine.request import Batch, Request
 from hotset.engine.states import States
 from hotset.plan.ops import PAGE_TOKENS
 
 DECODE_TURNS = 8  # rounds that decoding requests get to themselves between two chunks of a long prompt
 
+_ARRIVAL = attrgetter("arrival")
+
 
 class Scheduler:
-    """Every running request is sure of pages for the tokens that it has. When their replies outgrow the pool the newest
-    one pauses, and its pages wait in the prefix cache. The oldest never pauses, as the pool holds a whole context.
+    """A request starts when there are pages for all the tokens that it has. A short one may also borrow those that a
+    long prompt has yet to reach. When pages run out the newest request pauses, and its pages wait in the prefix cache.
+    The oldest never pauses, as the pool holds a whole context.
     """
 
     def __init__(
         self, pool: PagePool, states: States | None, limits: Limits, on_start: Callable[[Request], None]
     ) -> None:
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # oldest first
+        self.waiting: list[Request] = []  # both oldest first
+        self.running: list[Request] = []
         self.pauses = 0
+        self.pace = Pace(limits)
+        self.hurried = False  # whether the last batch was kept short for the sake of others
         self._pool = pool
         self._states = states
         self._limits = limits
         self._on_start = on_start
+        self._arrivals = count()
+        self._changed = False  # anything that could let a waiting request start, since they were last priced
+        self._overtaken = False  # the prompt that was due first, in the last chunk
         self._rows_read = 0
         self._turns = 0
 
+    def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
+        self.waiting.append(request)
+        self._changed = True
+
     def next_batch(self) -> Batch:
         """Not empty while any request is open. Its rows have their pages."""
-        while self._spare_pages() < 0:
-            self._pause(self.running.pop())
-        while self.waiting and len(self.running) < self._limits.parallel:
-            if self._cost(self.waiting[0]) > self._spare_pages():
-                break
-            self._start(self.waiting.popleft())
+        while self._spare_pages(self._limits.capacity.rows) < 0:
+            self._pause(self.running[-1])
+        if self._changed:
+            self._admit()
+            self._changed = False
 
         batch: Batch = []
         readers, edits = [], 0
@@ -49,6 +65,7 @@ class Scheduler:
             elif edits + len(request.edits) <= MAX_EDITS:
                 edits += len(request.edits)
                 batch.append((request, 1))
+        self.hurried = bool(batch)
         if not readers:
             self._turns = 0
         elif batch and self._turns:
@@ -59,6 +76,14 @@ class Scheduler:
         for request, rows in batch:
             self._pool.grow(request.lease, request.lease.length + rows)
         return batch
+
+    def abandon(self, batch: Batch) -> None:
+        """Takes back what was set aside for a step that settled nothing."""
+        for request, rows in batch:
+            self._rows_read -= rows
+            self._pool.trim(request.lease)
+            if self._states:
+                self._states.abandon(request)
 
     def reserve(self, request: Request, drafts: int) -> int:
         """Get pages for as many of a request's drafts as spare ones can hold. Drafts never pause a request."""
@@ -82,37 +107,103 @@ class Scheduler:
         (self.running if request in self.running else self.waiting).remove(request)
         self._release(request)
 
+    def _admit(self) -> None:
+        """Starts the waiting requests that fit. They overtake one that does not only while older ones hold it up."""
+        blocked = None
+        for request in self.waiting.copy():
+            if len(self.running) == self._limits.parallel and self._spare_reader() is None:
+                return
+            if not self._can_start(request):
+                blocked = blocked or request
+            elif blocked and self._only_overtakers_block(blocked):
+                return
+            else:
+                self._start(request)
+
+    def _can_start(self, request: Request) -> bool:
+        """A short request may borrow pages from a long prompt, or take its place."""
+        cost, full = self._cost(request), len(self.running) == self._limits.parallel
+        if cost <= self._spare_pages() and not full:
+            return True
+        chunk = self._limits.capacity.rows
+        return cost <= self._spare_pages(chunk) and self._uncached(request) <= chunk
+
+    def _spare_reader(self) -> Request | None:
+        """The newest long prompt, if there are several. They are read in turn, so it loses nothing by pausing."""
+        readers = [request for request in self.running if request.pending > self._limits.capacity.rows]
+        return readers[-1] if len(readers) > 1 else None
+
+    def _only_overtakers_block(self, request: Request) -> bool:
+        newer = [other for other in self.running if other.arrival > request.arrival]
+        pages = sum(pages_for(len(other.tokens)) for other in newer)
+        has_place = len(self.running) - len(newer) < self._limits.parallel
+        return has_place and self._cost(request) <= self._spare_pages() + pages
+
     def _add_prompts(self, batch: Batch, readers: list[Request], edits: int) -> None:
         capacity = self._limits.capacity
         room = (self._limits.shared_rows if batch else capacity.rows) - len(batch)
         outputs = capacity.outputs - len(batch)
+        readers = self._in_turn(readers)
+        self.hurried |= self.pace.hurried or any(request.pending <= capacity.rows for request in readers[1:])
         self._turns = DECODE_TURNS
-        for request in sorted(readers, key=lambda request: request.due):
+        self._changed = True  # the pages that are read may be a waiting request's too
+        taken = 0
+        for request in readers:
             if room <= 0 or outputs <= 0:
                 break
             if edits + len(request.edits) > MAX_EDITS:
                 continue
-            self._skip_ahead(request)  # a neighbour may have read the same text meanwhile
-            rows = min(request.pending, room if request.scores is None else min(room, outputs))
+            if self._spare_pages() >= 0:
+                self._skip_ahead(request)  # a neighbour may have read the same text meanwhile
+            in_time = self.pace.rows(request.lease.length, self.hurried or bool(batch)) - taken
+            rows = min(request.pending, in_time, room if request.scores is None else min(room, outputs))
+            if rows <= 0:
+                break
             batch.append((request, rows))
             room -= rows
             outputs -= request.outputs(rows)
             edits += len(request.edits)
-            self._rows_read += rows
+            taken += rows
+        self._rows_read += taken
 
-    def _spare_pages(self) -> int:
+    def _in_turn(self, readers: list[Request]) -> list[Request]:
+        """Orders prompts as they are due. In every other chunk, one that a single chunk would finish may go first."""
+        readers = sorted(readers, key=attrgetter("due"))
+        shortest = min(readers, key=attrgetter("pending"))
+        is_short = shortest.pending <= self._limits.capacity.rows
+        self._overtaken = is_short and shortest is not readers[0] and not self._overtaken
+        if self._overtaken:
+            readers.remove(shortest)
+            readers.insert(0, shortest)
+        return readers
+
+    def _spare_pages(self, ahead: int = MAX_TOKENS) -> int:
+        """The pages left once each running request has those for its tokens, or for the next `ahead` of them."""
         spare = self._pool.available
         for request in self.running:
-            spare -= max(0, pages_for(len(request.tokens)) - len(request.lease.pages))
+            length = min(len(request.tokens), request.lease.length + ahead)
+            spare -= max(0, pages_for(length) - len(request.lease.pages))
         return spare
 
     def _cost(self, request: Request) -> int:
+        """The pages that a waiting request would take."""
         shared = self._pool.in_use(request.tokens) if request.scores is None else []
-        reach = len(shared) * PAGE_TOKENS
-        if self._states:
-            checkpoint = self._states.checkpoints.latest(shared, request.tokens, reach)
-            reach = checkpoint.position if checkpoint else 0
+        reach = self._resumable(request, shared, len(shared) * PAGE_TOKENS)
         return pages_for(len(request.tokens)) - reach // PAGE_TOKENS
+
+    def _uncached(self, request: Request) -> int:
+        """The rows that a waiting request would have to read."""
+        if request.scores is not None:
+            return request.pending
+        nodes, reach, _ = self._pool.find(request.lease, request.tokens)
+        return request.pending - self._resumable(request, nodes, reach)
+
+    def _resumable(self, request: Request, nodes: list[Node], reach: int) -> int:
+        """The last position up to `reach` at which a request with these cached pages can resume."""
+        if not self._states:
+            return reach
+        checkpoint = self._states.checkpoints.latest(nodes, request.tokens, reach)
+        return checkpoint.position if checkpoint else 0
 
     def _skip_ahead(self, request: Request) -> int | None:
         """Take all that is cached for it. Returns where it parts from the nearest cached sequence, if it does."""
@@ -131,7 +222,10 @@ class Scheduler:
 
     def _start(self, request: Request) -> None:
         now = perf_counter()
-        self.running.append(request)
+        if len(self.running) == self._limits.parallel and (reader := self._spare_reader()):
+            self._pause(reader)
+        self.waiting.remove(request)
+        insort(self.running, request, key=_ARRIVAL)
         diverged_at = self._skip_ahead(request)
         if self._states:
             self._states.start(request, diverged_at)
@@ -143,12 +237,14 @@ class Scheduler:
             self._on_start(request)
 
     def _pause(self, request: Request) -> None:
+        self.running.remove(request)
         self._release(request)
-        self.waiting.appendleft(request)
+        insort(self.waiting, request, key=_ARRIVAL)
         request.pauses += 1
         self.pauses += 1
 
     def _release(self, request: Request) -> None:
+        self._changed = True
         if self._states:
             self._states.release(request)
         self._pool.release(request.lease, request.tokens if request.scores is None else None)

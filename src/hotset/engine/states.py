@@ -112,12 +112,18 @@ class States:
             self._save(request, length)
         self._pass_marks(held, length)
         if self._window:
-            while len(held.sliding) > pages_for(length):
-                self.free_sliding.append(held.sliding.pop())
+            self._trim_sliding(held, length)
             while held.passed < self._first_page(length):
                 self.free_sliding.append(held.sliding[held.passed])
                 held.sliding[held.passed] = NOWHERE
                 held.passed += 1
+
+    def abandon(self, request: Request) -> None:
+        """Takes back the slots and pages that `open_window` gave for a step that settled nothing."""
+        held = self._held[request]
+        self.free_slots += (slot for _, slot in held.targets if slot != NOWHERE)
+        held.targets = []
+        self._trim_sliding(held, request.lease.length)
 
     def release(self, request: Request) -> None:
         """Before its lease is emptied. It leaves a checkpoint for the next turn, or for the end of its pause."""
@@ -126,6 +132,10 @@ class States:
             if held.marks and request.lease.length and not held.targets:  # a window that was lost leaves none
                 self._save(request, request.lease.length)
             self._empty(self._held.pop(request))
+
+    def _trim_sliding(self, held: Held, length: int) -> None:
+        while len(held.sliding) > pages_for(length):
+            self.free_sliding.append(held.sliding.pop())
 
     def _marks_inside(self, request: Request, rows: int) -> list[int]:
         return [mark for mark in self._held[request].marks if mark < request.lease.length + rows]
