@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from hotset.backends.base import Backend
 from hotset.backends.cpu import CpuBackend, choose_isa, scratch_bytes
 from hotset.engine.config import Config
-from hotset.engine.memory import NARROW_ROWS, MemoryPlan, plan_for_card, plan_for_cpu
+from hotset.engine.memory import NARROW_ROWS, MemoryPlan, plan_for_card, plan_for_cpu, replan_expert_ram
 from hotset.engine.tiers import describe_tier
 from hotset.experts.saved import SavedHotSet
 from hotset.experts.trace import TraceWriter
@@ -114,6 +114,12 @@ def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
 
     from hotset.backends.cuda.backend import CudaBackend
 
+    def replan_ram() -> int | None:
+        size = replan_expert_ram(plan.dense_tensors[0].path.name, plan, config, device.memory)
+        if size is not None:
+            log.info("%s", describe_tier(plan, config, size))
+        return size
+
     return CudaBackend(
         plan,
         device.card,
@@ -123,5 +129,6 @@ def _build_backend(plan: Plan, device: Device, config: Config) -> Backend:
         pcie_frac=config.pcie_frac,
         transport=config.transport,
         expert_ram=expert_ram,
+        replan_ram=replan_ram,
         saved=saved,
     )

@@ -44,6 +44,7 @@ class Limits:
     queue: int
     saved_pages: int = 0
     checkpoints: int = 0
+    separate_phases: bool = False  # no step may hold both a prompt's tokens and generated ones
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,20 @@ def plan_for_card(name: str, plan: Plan, layout: "CardLayout", config: Config, a
     # Absent experts cross the link for each chunk, whatever its size.
     fewest_rows = capacity.rows if layout.host_expert_bytes else min(capacity.rows, GPU_FEWEST_ROWS)
     limits = Limits(layout.context, capacity, capacity.rows, fewest_rows, narrow, parallel, queue)
+    limits = replace(limits, separate_phases=layout.deterministic)
     return with_store(name, plan, config, MemoryPlan(limits, available, ram, layout, expert_ram))
+
+
+def replan_expert_ram(name: str, plan: Plan, config: Config, memory: MemoryPlan) -> int | None:
+    """Choose `expert_ram` from what the plan left over, once a GPU that was to hold all experts proves too small."""
+    from hotset.backends.cuda.sizes import POOL_ROWS
+
+    planned = RESERVE + sum(memory.ram.values())  # with the prefix cache
+    waves = wave_bytes(plan, POOL_ROWS)
+    expert_ram = choose_expert_ram(name, plan, replace(config, prefix_cache=None), memory.available - planned, waves)
+    if expert_ram is not None and (needed := planned + expert_ram + waves) > memory.available:
+        raise too_big(name, needed, memory.available)
+    return expert_ram
 
 
 def with_store(name: str, plan: Plan, config: Config, memory: MemoryPlan) -> MemoryPlan:

@@ -11,6 +11,7 @@ from hotset.engine.config import MAX_TOKENS
 from hotset.engine.memory import Limits
 from hotset.engine.pace import Pace
 from hotset.engine.pages import Node, PagePool, pages_for
+from hotset.engine.phases import Phases
 from hotset.engine.request import Batch, Request
 from hotset.engine.states import States
 from hotset.plan.ops import PAGE_TOKENS
@@ -41,6 +42,7 @@ class Scheduler:
         self._arrivals = count()
         self._changed = False  # anything that could let a waiting request start, since they were last priced
         self._overtaken = False  # the prompt that was due first, in the last chunk
+        self._phases = Phases(limits.verify_rows) if limits.separate_phases else None
         self._rows_read = 0
         self._turns = 0
 
@@ -73,6 +75,8 @@ class Scheduler:
         else:
             self._add_prompts(batch, readers, edits)
             batch = self._states.fit(batch) if self._states else batch
+        if self._phases:
+            batch = self._phases.separate(batch)
         for request, rows in batch:
             self._pool.grow(request.lease, request.lease.length + rows)
         return batch

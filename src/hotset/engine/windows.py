@@ -97,4 +97,5 @@ def build_window(
     more = states.open_window(batch) if states else {}
     if ngrams:
         more["ngrams"] = gather_ngrams(batch, ngrams)
-    return builder.finish(**more)
+    prompt = all(request.lease.length + rows <= request.prompt_length for request, rows in batch)
+    return builder.finish(prompt=prompt, **more)

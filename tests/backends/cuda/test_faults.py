@@ -1,5 +1,6 @@
 """Memory that is refused, and a host that stops answering."""
 
+import importlib
 import time
 from contextlib import closing
 from functools import partial
@@ -8,10 +9,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hotset import _native
+from hotset import LLM, _native
+from hotset.backends.base import Capacity
 from hotset.backends.cuda import mailbox, offload
-from hotset.backends.cuda.device import OutOfMemoryError
+from hotset.backends.cuda.dense_ops import dense_launches
+from hotset.backends.cuda.device import CudaError, OutOfMemoryError
+from hotset.backends.cuda.layout import plan_card
+from hotset.backends.cuda.sizes import temporaries
+from hotset.engine.memory import RESERVE
+from hotset.experts.hot_set import EMPTY
+from hotset.host.errors import HotsetError
 from hotset.plan.window import Window, greedy_draws
+from support import emulator
 from support.cards import feed, open_cuda, row_errors
 
 FLOAT_ERROR = 3e-3
@@ -48,6 +57,80 @@ def test_a_failed_allocation_shrinks_the_hot_set(kind, case, caplog):
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
 
 
+def open_shrunk(card, case, monkeypatch, **options):
+    """An LLM that planned to have every expert on the GPU, which then has room for half."""
+    driver = importlib.import_module("hotset.backends.cuda.driver")
+    device = driver.Driver(card)
+    allocate = device.allocate
+
+    def refusing(size):
+        if 0.5 * case.plan.expert_bytes < size < 1.01 * case.plan.expert_bytes:
+            raise OutOfMemoryError("The test refused this memory.")
+        return allocate(size)
+
+    device.allocate = refusing
+    monkeypatch.setattr(driver, "Driver", lambda card: device)
+    return LLM(case.path, device="cuda", ctx=64, prefix_cache=0, pool_workers=0, warm_start="off", **options)
+
+
+@pytest.mark.parametrize(("asked", "free", "most"), [(None, 3, 1), (0.25, 3, 0.25), (None, 0.5, 0.5)])
+def test_a_hot_set_that_shrinks_keeps_to_the_ram_that_is_free_or_asked_for(
+    card_in_use, case, monkeypatch, asked, free, most
+):
+    """Sizes are in shares of all the experts."""
+    size = case.plan.expert_bytes
+    others = RESERVE + plan_card(case.plan, card_in_use, model_context=64).host_bytes
+    monkeypatch.setattr("hotset.engine.devices.available_memory", lambda: others + int(free * size))
+    monkeypatch.setattr("hotset.engine.memory.wave_bytes", lambda plan, rows: 0)
+    with open_shrunk(card_in_use, case, monkeypatch, expert_ram=asked and int(asked * size)) as llm:
+        assert llm.device.memory.card.host_expert_bytes == 0
+        disk = llm.engine.visit(lambda backend: backend._on.disk)
+        held = len(disk.hot_set.owner) / len(disk.hot_set.scores) if disk else 1
+        assert 0.75 * most < held <= most
+        assert row_errors(llm.logits(case.tokens[:4].tolist()), case.logits).max() < FLOAT_ERROR
+
+
+def test_a_hot_set_that_shrinks_with_no_ram_left_is_refused(card_in_use, case, monkeypatch):
+    others = RESERVE + plan_card(case.plan, card_in_use, model_context=64).host_bytes
+    monkeypatch.setattr("hotset.engine.devices.available_memory", lambda: others + 1000)
+    with pytest.raises(HotsetError, match="too big for this machine's memory"):
+        open_shrunk(card_in_use, case, monkeypatch)
+
+
+def test_whatever_the_driver_answers_to_pinning_the_ring_is_used(kind, case, caplog):
+    def refuse(call, size):
+        if call == "pin":
+            raise CudaError("The card failed (cuMemHostRegister: CUDA_ERROR_NOT_SUPPORTED).")
+
+    with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25, pcie_frac=1, refuse=refuse)) as backend:
+        logits, counters = feed(backend, case.plan, case.tokens, [1, 1])
+    assert "Only 0 of 3 layers" in caplog.text
+    assert counters["link_bytes"] > 0
+    assert row_errors(logits, case.logits).max() < FLOAT_ERROR
+
+
+def test_an_op_with_no_kernel_is_an_error():
+    class Novel:
+        pass
+
+    with pytest.raises(NotImplementedError, match="no kernel for Novel"):
+        list(dense_launches(Novel(), None, None))
+    with pytest.raises(AssertionError, match="Novel"):
+        temporaries(Novel(), Capacity(1, 1, 1))
+
+
+def test_a_record_that_asks_for_nothing_is_fenced_and_tallied_too(kind, case):
+    with closing(open_cuda(kind, case.plan, case.capacity, cached=0.5, pcie_frac=1)) as backend:
+        fences = emulator.system_fences() if kind == "emulated" else 0
+        steps = 2 if kind == "emulated" else 2000
+        for step in range(steps):
+            _, counters = feed(backend, case.plan, case.tokens[step % 48 :], [1])
+            mail = backend._on.offload.mail
+            assert not (mail["asked"] & 3).any()
+            assert (counters["expert_uses"], counters["expert_hits"]) == (12, 12 - mail["pulls"].sum())
+    assert kind == "real" or emulator.system_fences() - fences == 3 * steps
+
+
 def test_no_room_at_all_is_an_error(kind, case):
     with pytest.raises(OutOfMemoryError):
         open_cuda(kind, case.plan, case.capacity, refuse=lambda call, size: call == "allocate")
@@ -82,6 +165,20 @@ def test_a_stalled_round_is_void_and_is_run_again(kind, case, stalls, pinned):
         logits, _ = feed(backend, case.plan, case.tokens, [1])
         later, _ = feed(backend, case.plan, case.tokens, [1, 1, 1])
     assert stalls.whole_rounds == 4  # the doorbell is still in use
+    assert row_errors(logits, case.logits).max() < FLOAT_ERROR
+    assert row_errors(later, case.logits).max() < FLOAT_ERROR
+
+
+@pytest.mark.parametrize("tier", ["disk", "unpinned"])
+def test_a_stall_is_reported_and_costs_only_the_slots_that_the_step_was_filling(kind, case, stalls, tier, caplog):
+    options = {"expert_ram": 0} if tier == "disk" else {"refuse": lambda call, size: call == "pin"}
+    with closing(open_cuda(kind, case.plan, case.capacity, cached=0.75, pcie_frac=1, **options)) as backend:
+        owner = backend._on.slots.hot_set.owner
+        stalls.left = 1
+        logits, _ = feed(backend, case.plan, case.tokens, [1])
+        assert (owner != EMPTY).sum() >= len(owner) - 12 == 24
+        later, _ = feed(backend, case.plan, case.tokens, [8, 8])
+    assert "the step is run again" in caplog.text
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
     assert row_errors(later, case.logits).max() < FLOAT_ERROR
 
