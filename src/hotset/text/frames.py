@@ -68,6 +68,7 @@ TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 PYTHON_TAG = "<|python_tag|>"
 LIST, END_LIST = "<tool_calls>", "</tool_calls>"
 FUNCTOOLS = "functools["
+RECIPIENT = ">>>"
 NAMED_FUNCTION, PARAM, END_PARAM = "<function", "<param", "</param>"
 SOLAR_BEGIN, SOLAR_CONTENT, SOLAR_CALLS = "<|begin|>", "<|content|>", "<|tool_calls|>"
 SOLAR_CALL, SOLAR_NAME, SOLAR_ARGS, SOLAR_END_CALL = (
@@ -94,6 +95,8 @@ LLAMA = Frame(
     between=("; ",),
 )
 LLAMA_FUNCTION = Frame(call=(FUNCTION, Slot.NAME, ">", Slot.JSON, END_FUNCTION), between=(maybe("\n"),))
+FUNCTIONARY = Frame(call=(RECIPIENT, Slot.NAME, "\n", Slot.JSON))
+FUNCTIONARY_FIRST = Frame(call=(Slot.NAME, "\n", Slot.JSON), between=(RECIPIENT,))  # its prompt ends with the tag
 FIREFUNCTION = Frame(begin=(maybe(" "), FUNCTOOLS), call=(*_FIELDS, "}"), between=(", ",), end=("]",))
 APRIEL = Frame(
     begin=(LIST, maybe("\n"), "["),

@@ -63,7 +63,6 @@ class PlainReader:
         self.stop_string: str | None = None
         self._tokenizer = tokenizer
         self._special = special
-        self._stop = [stop] if isinstance(stop, str) else stop
         self._stream = TextStream(tokenizer, stop, special)
         self._end: int | None = None  # an end token, which is shown if the reply goes on after all
         self._shown = self._pushed = 0
@@ -80,7 +79,7 @@ class PlainReader:
         return self._show(self._stream.finish())
 
     def _is_stop(self, token: int) -> bool:
-        return self._special and self._tokenizer.piece(token).decode(errors="replace") in self._stop
+        return self._special and self._stream.stops_with(self._tokenizer.decode([token], special=True))
 
     def _read(self, token: int) -> list[Part]:
         self._pushed += 1

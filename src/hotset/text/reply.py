@@ -6,25 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 
+from hotset.text import frames
+from hotset.text.calls import read_arguments, with_integers
 from hotset.text.messages import ToolCall
+from hotset.text.open_call import OpenCall
 from hotset.text.parts import Call, Part, Reasoning, Text
 from hotset.text.stream import Finder
-from hotset.text.style import (
-    CHANNEL,
-    END,
-    END_CALL,
-    END_FUNCTION,
-    END_VALUE,
-    FUNCTION,
-    MESSAGE,
-    START,
-    VALUE,
-    Scanner,
-    Style,
-    Tag,
-)
-from hotset.text.tokenizer import Tokenizer, without_surrogates
-from hotset.text.tools import Tool, missing_closers, parse_arguments, parse_glm_calls, parse_json_calls, parse_xml_calls
+from hotset.text.style import CHANNEL, CONSTRAIN, END, FUNCTION, MESSAGE, START, THINK, Scanner, Spelling, Style, Tag
+from hotset.text.tokenizer import Tokenizer
+from hotset.text.tools import Tool
 
 
 class Opening(Enum):
@@ -76,7 +66,9 @@ class ReplyParser(ABC):
         self.reasoning_tokens = 0
         self._tokenizer, self._style, self._tools = tokenizer, style, tools
         self._scanner = Scanner(tokenizer, style, calls=bool(tools), starts_text=opening is Opening.FRESH)
-        self._finder = Finder([stop] if isinstance(stop, str) else stop)
+        stop = [stop] if isinstance(stop, str) else stop
+        self._finder = Finder(stop)
+        self._stop_tokens = {tokenizer.tags[text]: text for text in stop if text in tokenizer.tags}
         self._thought, self._answer = _Trimmer(opening is Opening.MID_THOUGHT), _Trimmer(started=True)
         self._events: list[Part] = []
         self._ended = False  # by the model, not by a limit
@@ -98,6 +90,8 @@ class ReplyParser(ABC):
             return []
         self._pushed += 1
         self.reasoning_tokens += self.thinking
+        if self._tokenizer.is_control(token) and not self._scanner.knows(token):
+            return self._push_control(token)
         return self._read(self._scanner.push(token))
 
     def finish(self) -> list[Part]:
@@ -115,6 +109,21 @@ class ReplyParser(ABC):
 
     @abstractmethod
     def _close(self) -> None: ...
+
+    @property
+    @abstractmethod
+    def _in_argument(self) -> bool: ...
+
+    def _push_control(self, token: int) -> list[Part]:
+        """A control token that is no part of the style is not shown, but an argument keeps it and a stop matches it."""
+        if self._in_argument:
+            return self._read([*self._scanner.finish(), self._tokenizer.decode([token], special=True)])
+        if token not in self._stop_tokens or self.thinking or self.stopped:
+            return []
+        self._ended = True
+        parts = self.finish()
+        self.stop_string = self.stop_string or self._stop_tokens[token]
+        return parts
 
     def _read(self, parts: list[str]) -> list[Part]:
         for part in parts:
@@ -150,9 +159,15 @@ class ReplyParser(ABC):
         self._flush_answer(keep_space=self._style.kind == "granite" and not self.calls)
         self._claim()
         for call in calls:
-            name, arguments = map(without_surrogates, (call.name, call.arguments))  # from escapes in its JSON
-            self.calls.append(Call(len(self.calls), f"call_{os.urandom(12).hex()}", name, arguments))
+            tool = self._tools.get(call.name)
+            arguments = with_integers(call.arguments, tool) if tool else call.arguments
+            self.calls.append(Call(len(self.calls), self._new_id(call), call.name, arguments))
             self._events.append(self.calls[-1])
+
+    def _new_id(self, call: ToolCall) -> str:
+        """An id that the model wrote may not be unique, so it only ends ours. `Style.call_id` gets it back."""
+        written = call.id if self._style.id_length and self._style.call_id(call.id) == call.id else ""
+        return "call_" + os.urandom(12).hex()[len(written) :] + written
 
 
 class TaggedParser(ReplyParser):
@@ -165,105 +180,180 @@ class TaggedParser(ReplyParser):
     def _open(self, opening: Opening) -> None:
         self._thinking = opening.thinking
         self._may_think = opening is Opening.FRESH
+        self._spelled_think = False  # so the closing tag may be spelled out too
         self._skip_space = opening is Opening.ANSWER
-        self._lead = ""  # white space that may precede a think block
-        self._opener: str | None = None  # of the call being read
-        self._body: list[str] = []
+        self._lead: list[str] = []  # white space that may precede a think block
+        self._header_tag = ""  # that opened the header, unless the prompt did
+        self._header = "" if frames.FUNCTIONARY in self._style.frames and opening is Opening.FRESH else None
+        self._open_call: OpenCall | None = None
         self._drafts: list[ToolCall] = []
-        self._draft_text = ""
+        self._draft_text: list[str] = []
+        self._bare_calls = bool(self._tools) and frames.LLAMA in self._style.frames
+        self._line_start = opening is not Opening.MID_ANSWER
+        self._answered = opening is Opening.MID_ANSWER
 
     @property
     def thinking(self) -> bool:
         return self._thinking
 
+    @property
+    def _in_argument(self) -> bool:
+        return self._open_call is not None and self._open_call.in_value
+
     def _take(self, part: str) -> None:
+        style = self._style
         tag = part if isinstance(part, Tag) else None
-        if self._opener:
-            self._take_in_call(part, tag)
-        elif tag == self._style.think and (self._may_think or (self._thinking and not self._thought.started)):
-            self._thinking, self._may_think, self._lead = True, False, ""
-        elif tag == self._style.end_think and (self._thinking or self._may_think):
-            self._thinking, self._may_think, self._lead, self._skip_space = False, False, "", True
-            self._claim()
-        elif tag in self._style.openers:
-            self._opener, self._body, self._may_think = tag, [], False
-        else:
+        if tag == style.end_think and isinstance(tag, Spelling) and not self._spelled_think:
+            tag = None
+        if self._open_call:
+            self._take_in_call(self._open_call, part, tag)
+        elif self._header is not None:
+            self._take_in_header(self._header, part, tag)
+        elif tag is None:
+            self._take_text(part)
+        elif tag == style.think and self._may_open_block(tag):
+            self._spelled_think = isinstance(tag, Spelling)
+            self._set_thinking(True)
+        elif tag == style.end_think and (self._thinking or self._may_think):
+            self._set_thinking(False)
+        elif tag in style.openers:
+            self._open_call = OpenCall(tag, style, self._tools)
+            self._may_think = False
+        elif tag in (frames.SOLAR_BEGIN, frames.RECIPIENT):
+            self._header_tag = tag
+            self._header = ""
+        elif tag == frames.SOLAR_CONTENT:
+            self._set_thinking(False)
+        elif tag not in style.fillers or self._thinking:
             self._write(part)
 
+    def _may_open_block(self, tag: Tag) -> bool:
+        """An answer may well mention <think>. The other models' tokens are never anything but structure."""
+        if self._may_think or (self._thinking and not self._thought.started):
+            return True
+        return tag != THINK and tag in self._tokenizer.tags and not isinstance(tag, Spelling)
+
+    def _set_thinking(self, thinking: bool) -> None:
+        if thinking:
+            self._reason("\n")  # between two blocks
+        self._thinking = thinking
+        self._may_think = False
+        self._skip_space = not self._answered
+        self._lead = []
+        self._claim()
+
+    def _take_in_header(self, header: str, part: str, tag: str | None) -> None:
+        """Solar starts a message with its role, and Functionary with its recipient."""
+        opener = self._header_tag
+        words = ["assistant"] if opener == frames.SOLAR_BEGIN else [f"{name}\n" for name in ("all", *self._tools)]
+        text = header if tag else header + part
+        word = next((word for word in words if text.startswith(word)), None)
+        if not (word or tag) and any(word.startswith(text) for word in words):
+            self._header = text
+            return
+        self._header = None
+        if word in ("assistant", "all\n"):
+            self._write(text.removeprefix(word))
+        elif word:
+            self._open_call = OpenCall(frames.RECIPIENT, self._style, self._tools)
+            self._take(text)
+        else:
+            self._write(opener + text)
+        if tag:
+            self._take(tag)
+
+    def _take_text(self, text: str) -> None:
+        """Llama's calls may have no tag. Then one starts a line."""
+        if self._bare_calls and not self._thinking:
+            before, brace, after = text.partition("{")
+            lines = before.split("\n")
+            if brace and not lines[-1].strip() and (self._line_start or len(lines) > 1):
+                self._write(before)
+                self._open_call = OpenCall("", self._style, self._tools)
+                return self._take(brace + after)
+        return self._write(text)
+
     def _write(self, text: str) -> None:
-        if self._drafts and not text.strip():
-            self._draft_text += text
+        blank = not text.strip()
+        if self._drafts and blank:
+            self._draft_text.append(text)
             return
         self._drop_drafts()
         if self._thinking:
             self._reason(text)
-        elif self._may_think and not text.strip():
-            self._lead += text
-        elif text := self._lead + (text.lstrip() if self._skip_space else text):
-            self._may_think, self._skip_space, self._lead = False, False, ""
+            return
+        _, broken, line = text.rpartition("\n")
+        self._line_start = (self._line_start or bool(broken)) and not line.strip()
+        if self._may_think and blank:
+            self._lead.append(text)
+        elif text := "".join(self._lead) + (text.lstrip() if self._skip_space else text):
+            if not (self._answered or blank) and text.lstrip()[0] in "{[":
+                self._bare_calls = False  # the answer is JSON, and no object inside it is a call
+            self._answered |= not blank
+            self._may_think = self._skip_space = False
+            self._lead = []
             self._say(text)
         else:
             self._claim()
 
     def _drop_drafts(self) -> None:
         if self._drafts:
-            self._reason(self._draft_text)
-        self._drafts, self._draft_text = [], ""
+            self._reason("".join(self._draft_text))
+        self._drafts = []
+        self._draft_text = []
 
-    def _take_in_call(self, part: str, tag: str | None) -> None:
-        if tag == END_CALL and not self._in_value():
-            self._settle(whole=True, closer=part)
-        elif tag == self._style.end_think and self._thinking:
-            self._settle(whole=False)
+    def _take_in_call(self, call: OpenCall, part: str, tag: str | None) -> None:
+        style = self._style
+        inner = tag == FUNCTION and style.kind == "xml"
+        if tag in style.closers and not call.in_value:
+            self._settle(call, whole=True, closer=part)
+        elif tag == style.end_think and self._thinking:
+            self._settle(call, whole=False)
             self._take(part)
-        elif tag in self._style.openers and tag != FUNCTION and not self._in_value():
-            self._settle(whole=True)
+        elif (tag in style.openers or tag in style.fillers) and not (inner or call.in_value):
+            if tag != FUNCTION or call.text.rstrip() != frames.PYTHON_TAG:  # Llama may write both
+                self._settle(call, whole=True)
+            self._open_call = None
             self._take(part)
-        else:
-            first = self._opener != FUNCTION and part.strip() and not any(map(str.strip, self._body))
-            self._body.append(part)
-            if first and not self._may_start_call(part):  # the tag was only mentioned
-                self._settle(whole=False)
+        elif not call.add(part):  # the tag was only mentioned
+            self._open_call = None
+            self._write(call.text)
 
-    def _may_start_call(self, text: str) -> bool:
-        if self._style.kind == "glm":
-            return text[0] != " " and any(name[0] == text.lstrip()[0] for name in self._tools)
-        return text.lstrip()[0] in "{[<`"
-
-    def _in_value(self) -> bool:
-        """An argument may quote a tag."""
-        body = "".join(self._body)
-        if self._style.kind == "glm":
-            return body.rfind(VALUE) > body.rfind(END_VALUE)
-        if self._style.kind == "xml" and not body.lstrip().startswith("{"):
-            return "<parameter=" in body and not body.rstrip().endswith((END_FUNCTION, "</parameter>"))
-        return missing_closers(body) is None
-
-    def _settle(self, whole: bool, closer: str = "") -> None:
-        opener, body, self._opener = self._opener or "", "".join(self._body), None
-        inner = (FUNCTION if opener == FUNCTION else "") + body.rstrip().removesuffix(END_CALL)
-        parse = parse_xml_calls if inner.lstrip().startswith(FUNCTION) else parse_json_calls
-        parse = parse_glm_calls if self._style.kind == "glm" else parse
-        calls = parse(inner, self._tools, whole)
-        if not calls:
-            self._write(opener + body + closer)
+    def _settle(self, call: OpenCall, whole: bool, closer: str = "") -> None:
+        self._open_call = None
+        calls, rest = call.read(whole)
+        if not calls or (self._thinking and rest.strip()):
+            self._write(call.text + closer)
         elif self._thinking:
             self._drafts += calls
-            self._draft_text += opener + body + closer
+            self._draft_text.append(call.text + closer)
         else:
             self._drop_drafts()
             self._call(calls)
+            if rest.strip():
+                self._write(rest)
 
     def _close(self) -> None:
-        if self._opener:
-            self._settle(whole=self._ended)
+        if self._header is not None and self._header_tag != frames.SOLAR_BEGIN:
+            self._write(self._header_tag + self._header)
+        if self._open_call:
+            self._settle(self._open_call, whole=self._ended)
+        if not self._ended:  # the model might have gone on to think better of them
+            self._drop_drafts()
         if self._drafts:
             self._call(self._drafts)
         elif not self.calls:
-            self._say(self._lead)
+            self._say("".join(self._lead))
 
 
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+_ANALYSIS = re.compile(rf"(?:\A|{re.escape(CHANNEL)}|assistant)\s*+analysis")
+# What a header rightly holds: a role, a channel, a recipient and a format, each with its tag.
+_HEADER = re.compile(
+    rf"(?:{'|'.join(map(re.escape, (START, CHANNEL, CONSTRAIN)))})\s*+(?:to=[^\s<]*+|[a-z_]++|JSON)?"
+    r"(?:\s++(?:to=[^\s<]*+|(?:json|code)\b))*+"
+    r"|\A\s*+(?:(?:assistant|analysis|commentary|final|json|to=[^\s<]*+)\s*+)++(?=<\|)"
+)
 
 
 class HarmonyParser(ReplyParser):
@@ -274,11 +364,15 @@ class HarmonyParser(ReplyParser):
         self._channel = {Opening.MID_THOUGHT: "analysis", Opening.MID_ANSWER: "final"}.get(opening)  # None in a header
         self._recipient = ""
         self._body: list[str] = []
-        self._said = False
+        self._said = self._drop_space = False
 
     @property
     def thinking(self) -> bool:
         return self._channel == "analysis" and not self._recipient
+
+    @property
+    def _in_argument(self) -> bool:
+        return bool(self._recipient)
 
     def _take(self, part: str) -> None:
         tag = part if isinstance(part, Tag) else None
@@ -286,15 +380,9 @@ class HarmonyParser(ReplyParser):
             self._end_message(whole=True)
             self._header += [part] if tag == START else []
         elif self._channel is None and tag == MESSAGE:
-            header = "".join(self._header)
-            self._claim()
-            recipient = _RECIPIENT.search(header)
-            self._recipient = recipient[1] if recipient and self._tools else ""
-            self._channel = "analysis" if "analysis" in _RECIPIENT.sub("", header) else "final"
-            if not self._recipient and self._channel == "analysis":
-                self._reason("\n")
-            elif not self._recipient and self._said:
-                self._say("\n\n")
+            self._end_header()
+            if not self._recipient:
+                self._separate()
         elif self._channel is None:
             self._header.append(part)
         elif tag == CHANNEL:  # the model left out the end of one message and the start of the next
@@ -302,22 +390,47 @@ class HarmonyParser(ReplyParser):
             self._header.append(part)
         elif self._recipient:
             self._body.append(part)
-        elif self._channel == "analysis":
-            self._reason(part)
+        else:
+            self._write(part.removeprefix(" ") if self._drop_space else part)
+            self._drop_space = False
+
+    def _write(self, text: str) -> None:
+        if self._channel == "analysis":
+            self._reason(text)
         else:
             self._said = True
-            self._say(part)
+            self._say(text)
+
+    def _end_header(self) -> None:
+        header = "".join(self._header)
+        recipient = _RECIPIENT.search(header)
+        self._recipient = recipient[1] if recipient and self._tools else ""
+        self._channel = "analysis" if _ANALYSIS.search(header) else "final"
+        self._drop_space = self._tokenizer.space_prefix  # SentencePiece starts the text after a tag with one
+        if stray := _HEADER.sub("", header + MESSAGE).removesuffix(MESSAGE).strip():
+            self._separate()
+            self._write(stray)
+        self._claim()
+
+    def _separate(self) -> None:
+        """Parts a message from the one before it."""
+        if self._channel == "analysis":
+            self._reason("\n")
+        elif self._said:
+            self._say("\n\n")
 
     def _end_message(self, whole: bool) -> None:
         if self._recipient:
             body = "".join(self._body)
-            arguments = parse_arguments(body, whole)
+            arguments = read_arguments(body, whole)
             if arguments is None:
                 self._say(body)
             else:
                 self._call([ToolCall(self._recipient, arguments)])
         elif self._channel is None and not any(isinstance(part, Tag) for part in self._header):
             self._say("".join(self._header))  # a reply with no header at all
+        elif self._channel is None and (whole or len(_HEADER.sub("", "".join(self._header)).split()) > 1):
+            self._end_header()  # the model left out <|message|>, and no limit merely cut a word of the header
         self._header, self._channel, self._recipient, self._body = [], None, "", []
 
     def _close(self) -> None:

@@ -47,6 +47,10 @@ class Finder:
         self._held = text[safe:]
         return text[:safe], None, ""
 
+    def ends_with(self, text: str) -> bool:
+        """Whether this text, if it came next, would be the whole end of a match."""
+        return any(target.endswith(text) and (self._held + text).endswith(target) for target in self._targets)
+
     def finish(self) -> str:
         held, self._held = self._held, ""
         return held
@@ -76,6 +80,10 @@ class TextStream:
 
     def push(self, token: int) -> str:
         return self._until_stop(self._characters.push(token))
+
+    def stops_with(self, text: str) -> bool:
+        """Whether this text, if it came next, would be the whole end of a stop string."""
+        return self._finder.ends_with(text)
 
     def finish(self) -> str:
         """What was held back for a character or a stop string that never came."""

@@ -11,6 +11,7 @@ from hotset.text.stream import Detokenizer, Finder
 from hotset.text.tokenizer import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
+MISTRAL_THINK, MISTRAL_END_THINK = "[THINK]", "[/THINK]"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 GRANITE_CALL = "<|tool_call|>"
 FUNCTION, END_FUNCTION = frames.FUNCTION, frames.END_FUNCTION
@@ -50,6 +51,9 @@ class Style:
     answer: tuple[Piece, ...] = (Slot.JSON,)  # how an answer follows the reasoning
     id_length: int = 0  # of the call ids that the template takes; 0 for any
 
+    def __deepcopy__(self, memo: object) -> "Style":
+        return self
+
     def call_id(self, given: str) -> str:
         """A call's id as the template takes it. One of ours ends with the id that the model wrote."""
         if not self.id_length:
@@ -73,8 +77,8 @@ def _reasoning_tags(source: str, tags: Mapping[str, int]) -> tuple[str, str]:
         return "<|think|>", END
     if "[BEGIN FINAL RESPONSE]" in source:
         return "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"
-    if "[THINK]" in source or ("[THINK]" in tags and THINK not in tags and END_THINK not in source):
-        return "[THINK]", "[/THINK]"
+    if MISTRAL_THINK in source or (MISTRAL_THINK in tags and THINK not in tags and END_THINK not in source):
+        return MISTRAL_THINK, MISTRAL_END_THINK
     return THINK, END_THINK
 
 
@@ -118,6 +122,18 @@ _LLAMA = Style(
 _FRAMED: tuple[tuple[tuple[str, ...], tuple[str, ...], Style], ...] = (
     (("<|start_header_id|>", FUNCTION), (), replace(_LLAMA, frames=_LLAMA.frames[::-1])),
     (("<|start_header_id|>", "ipython", '"parameters":'), (), _LLAMA),
+    (
+        (frames.RECIPIENT + "all",),
+        (),
+        Style(
+            "framed",
+            (),  # its tag also opens text, and is Python's prompt
+            frames=(frames.FUNCTIONARY, frames.FUNCTIONARY_FIRST),
+            closers=(),
+            fillers=(frames.RECIPIENT,),
+            answer=("all\n", Slot.JSON),
+        ),
+    ),
     ((frames.FUNCTOOLS,), (), Style("framed", (frames.FUNCTOOLS,), frames=(frames.FIREFUNCTION,), closers=())),
     (
         (frames.LIST + "[",),
@@ -176,6 +192,12 @@ class Tag(str):
     __slots__ = ()
 
 
+class Spelling(Tag):
+    """A tag that has a token, but that the model spelled out."""
+
+    __slots__ = ()
+
+
 class Scanner:
     """Cuts a reply into text and tags. A tag that has a token is known by its id alone; the others, by spelling."""
 
@@ -184,8 +206,13 @@ class Scanner:
         names += (*style.openers, *style.closers, *style.marks) if calls else ()
         names += [tag for tag in (style.think, style.end_think) if style.thinks or tag in tokenizer.tags]
         self._by_id = {tokenizer.tags[name]: Tag(name) for name in names if name in tokenizer.tags}
-        self._finder = Finder([name for name in names if name not in tokenizer.tags])
+        # Mistral has users ask for reasoning in a system turn. There the tags are plain text, which a model may copy.
+        copied = [style.think, style.end_think] if style.think == MISTRAL_THINK else []
+        self._finder = Finder([name for name in names if name not in tokenizer.tags or name in copied])
         self._characters = Detokenizer(tokenizer, starts_text)
+
+    def knows(self, token: int) -> bool:
+        return token in self._by_id
 
     def push(self, token: int) -> list[str]:
         if token in self._by_id:
@@ -201,4 +228,4 @@ class Scanner:
             if before:
                 yield before
             if tag:
-                yield Tag(tag)
+                yield Spelling(tag) if tag in self._by_id.values() else Tag(tag)

@@ -1,27 +1,26 @@
-"""Tool definitions, and the calls that a model writes for them."""
+"""Tool definitions, what their schemas say of each parameter, and the choice among them."""
 
-import ast
 import json
-import re
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
 from hotset.host.errors import HotsetError
-from hotset.text.messages import ToolCall
-from hotset.text.style import END_FUNCTION, END_KEY, END_PARAMETER, END_VALUE, FUNCTION, KEY, PARAMETER, VALUE
+from hotset.text.near_json import load
+from hotset.text.schema import check_limits, listed, resolved, root_properties
 
 Schema = Mapping[str, Any]
 
-_JSON_TYPES = {
-    str: {"string"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number", "integer"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
+log = logging.getLogger(__name__)
+
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's
+_NOT_FOR_THE_MODEL = ("strict", "defer_loading", "cache_control")
+_PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_PYTHON_TYPES |= {"list": "array", "tuple": "array", "dict": "object", "none": "null"}
+_TYPES = {name: name for name in _PYTHON_TYPES.values()} | _PYTHON_TYPES  # by the names that people give them
+_IMPLIED_TYPES = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
 
 
 @dataclass(frozen=True)
@@ -31,62 +30,150 @@ class Tool:
     definition: Mapping[str, Any]  # as templates expect it: {"type": "function", "function": {...}}
     strict: bool = False  # its schema is to be enforced whole, or refused
 
-    @property
+    @cached_property
+    def schema(self) -> Schema:
+        """The parameters with their references resolved."""
+        return resolved(self.parameters)
+
+    @cached_property
     def properties(self) -> Mapping[str, Any]:
-        properties = self.parameters.get("properties")
-        return properties if isinstance(properties, Mapping) else {}
+        """The resolved schema of each named parameter, in whichever branch of the schema it is."""
+        return root_properties(self.parameters)
 
     def defaults_to(self, key: str, value: Any) -> bool:
-        schema = self.properties.get(key)
-        return isinstance(schema, Mapping) and "default" in schema and repr(schema["default"]) == repr(value)
+        defaults = [form["default"] for form in _forms(self._parameter(key)) if "default" in form]
+        return bool(defaults) and all(one == value and json_types(one) == json_types(value) for one in defaults)
 
     def types(self, key: str) -> set[str]:
         """The JSON types that a parameter may have; empty if its schema does not say."""
-        found: set[str] = set()
-        pending = [self.properties.get(key)]
-        for _ in range(256):  # references may form a loop
-            if not pending:
-                break
-            if not isinstance(schema := pending.pop(), Mapping):
-                continue
-            found.update(kind for kind in _listed(schema.get("type")) if isinstance(kind, str))
-            for value in _listed(schema.get("enum")) + ([schema["const"]] if "const" in schema else []):
-                found |= _JSON_TYPES.get(type(value), set())
-            pending += [one for word in ("anyOf", "oneOf", "allOf") for one in _listed(schema.get(word))]
-            if isinstance(schema.get("$ref"), str):
-                pending.append(self._follow(schema["$ref"]))
-        return found
+        return schema_types(self._parameter(key))
 
-    def _follow(self, reference: str) -> Any:
-        target: Any = self.parameters
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, Mapping) else None
-        return target
+    def lists(self, key: str, text: str) -> bool:
+        """Whether a string is among the values that a parameter's schema lists."""
+        return any(text in _choices(form) for form in _forms(self._parameter(key)))
+
+    def _parameter(self, key: str) -> Any:
+        return self.properties[key] if key in self.properties else member(self.schema, key)
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+def member(schema: Any, key: str | None) -> Schema:
+    """Gives the schema of an object's member, or for None of a list's items, as an anyOf of all that may apply.
+
+    A client's patterns are never run, since one can take for ever. So each may apply to a key that is not named.
+    """
+    named: list[Any] = []
+    others: list[Any] = []
+    for form in _forms(schema):
+        properties, patterns = form.get("properties"), form.get("patternProperties")
+        if key is None:
+            named += listed(form.get("prefixItems")) + listed(form.get("items"))
+        elif isinstance(properties, Mapping) and key in properties:
+            named.append(properties[key])
+        else:
+            others += patterns.values() if isinstance(patterns, Mapping) else ()
+            others += listed(form.get("additionalProperties")) + listed(form.get("unevaluatedProperties"))
+    return {"anyOf": named or others}
+
+
+def json_types(value: Any) -> set[str]:
+    """The types of JSON Schema that a value belongs to."""
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return {"integer", "number"}
+    return {"null" if value is None else _TYPES.get(type(value).__name__, "object")}
+
+
+def _branches(schema: Schema) -> list[Any]:
+    return listed(schema.get("anyOf")) + listed(schema.get("oneOf"))
+
+
+def _forms(schema: Any) -> Iterator[Schema]:
+    """Yields a resolved schema and its branches, at any depth."""
+    pending = [schema]
+    while pending:
+        if isinstance(form := pending.pop(), Mapping):
+            yield form
+            pending += _branches(form)
+
+
+def _choices(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+
+
+def schema_types(schema: Any) -> set[str]:
+    """The JSON types that a resolved schema takes; empty if it does not say."""
+    found: set[str] = set()
+    pending = [schema]
+    while pending:
+        form = pending.pop()
+        if form is False or (isinstance(form, Mapping) and form.get("not") == {}):  # zod's way to write undefined
+            continue
+        if not isinstance(form, Mapping):
+            return set()
+        named = {_TYPES.get(str(name).lower(), "") for name in listed(form.get("type"))}
+        chosen = {name for value in _choices(form) for name in json_types(value)}
+        implied = {name for word, name in _IMPLIED_TYPES.items() if word in form}
+        if own := (set() if "" in named else named) or chosen:
+            found |= own
+        elif implied:
+            found |= implied
+        elif branches := _branches(form):
+            pending += branches
+        else:
+            return set()  # this branch takes anything
+    return found
 
 
 def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Tool]:
-    """By name. Takes OpenAI's form, with or without its "function" wrapper."""
+    """By name. Takes OpenAI's form, with or without its "function" wrapper, and Anthropic's and MCP's."""
     if not isinstance(tools, list | tuple | None):
         raise HotsetError("tools must be a list of function definitions.")
-    found = {}
-    for index, tool in enumerate(tools or ()):
-        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str) or not name:
-            raise HotsetError(
-                f'tools[{index}] has no name. Write it like {{"type": "function", "function": {{"name": "search"}}}}.'
-            )
-        parameters = function.get("parameters")
-        if function is tool:
-            function = {key: value for key, value in tool.items() if key != "type"}
-        definition = tool if "function" in tool else {"type": "function", "function": function}
-        found[name] = Tool(
-            name, parameters if isinstance(parameters, Mapping) else {}, definition, function.get("strict") is True
+    found: dict[str, Tool] = {}
+    clashes = set()
+    for index, given in enumerate(tools or ()):
+        tool = _read_tool(given, f"tools[{index}]")
+        if found.get(tool.name, tool).definition != tool.definition:
+            clashes.add(tool.name)
+        found[tool.name] = tool
+    if clashes:
+        log.warning(
+            "Different tools share a name, so the model sees only the last of each: %.200s. Rename the others.",
+            ascii(sorted(clashes)),
         )
     return found
+
+
+def _read_tool(tool: Any, where: str) -> Tool:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str) or not name.strip():
+        raise HotsetError(
+            f'{where} has no name. Write it like {{"type": "function", "function": {{"name": "search"}}}}.'
+        )
+    hidden = {*_NOT_FOR_THE_MODEL, *_SCHEMA_KEYS, *(["type"] if function is tool else [])}
+    # Some clients put the schema beside the wrapper, not in it.
+    found = ((key, owner[key]) for owner in (function, tool) for key in _SCHEMA_KEYS if owner.get(key) is not None)
+    key, given = next(found, (None, None))
+    parameters = {} if key is None else _read_schema(given, f"{where}.{key} (of {name!r:.80})")
+    shown = {
+        "parameters" if word == key else word: value
+        for word, value in function.items()
+        if word == key or word not in hidden
+    }
+    if key is not None:
+        shown["parameters"] = parameters
+    strict = function.get("strict", tool.get("strict")) is True
+    return Tool(name, parameters, {"type": "function", "function": shown}, strict)
+
+
+def _read_schema(given: Any, where: str) -> Schema:
+    schema = parse_object(given) if isinstance(given, str) else given
+    if given in ("", []):  # PHP and Lua write an empty object as a list
+        return {}
+    if not isinstance(schema, Mapping):
+        raise HotsetError(
+            f'{where} is not a JSON schema. Write it like {{"type": "object", "properties": {{"query": {{}}}}}}.'
+        )
+    check_limits(schema, where)
+    return schema
 
 
 @dataclass(frozen=True)
@@ -102,7 +189,7 @@ def read_tool_choice(choice: Any, tools: Mapping[str, Tool]) -> Offer:
     """A word, one function, or `allowed_tools`, as either of OpenAI's APIs writes them."""
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
         allowed = choice["allowed_tools"] if isinstance(choice.get("allowed_tools"), Mapping) else choice
-        names = [_chosen_name(one, tools) for one in _listed(allowed.get("tools"))]
+        names = [_chosen_name(one, tools) for one in listed(allowed.get("tools"))]
         tools, choice = {name: tools[name] for name in names}, allowed.get("mode")
     elif isinstance(choice, Mapping):
         name = _chosen_name(choice, tools)
@@ -122,17 +209,6 @@ def _chosen_name(choice: Any, tools: Mapping[str, Tool]) -> str:
     return name
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
-
-
-_STRICT = json.JSONDecoder(parse_constant=_refuse)
-_LENIENT = json.JSONDecoder(parse_constant=_refuse, strict=False)  # lets a raw line break into a string
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+(")?|[][{}]', re.DOTALL)
-_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*(?=\{)')
-_FENCE = re.compile(r"\A```(?:json)?|```\Z")
-
-
 def dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
@@ -140,158 +216,7 @@ def dump(value: Any) -> str:
 def parse_object(text: str) -> dict[str, Any] | None:
     """None unless the text is exactly one JSON object."""
     try:
-        value = _STRICT.decode(text)
-    except (ValueError, RecursionError):
+        value = load(text)
+    except ValueError:
         return None
     return value if isinstance(value, dict) else None
-
-
-def missing_closers(text: str) -> str | None:
-    """The brackets that would complete this JSON, or None if it ends inside a string."""
-    closers = []
-    for match in _STRING_OR_BRACKET.finditer(text):
-        if match[0] in ("[", "{"):
-            closers.append("]" if match[0] == "[" else "}")
-        elif match[0] in ("]", "}"):
-            del closers[-1:]
-        elif not match[1]:
-            return None
-    return "".join(reversed(closers))
-
-
-def _recover(text: str, whole: bool) -> Any:
-    """JSON as models get it wrong: in a fence, short of closers or with too many, or written as Python."""
-    text = _FENCE.sub("", text.strip()).strip()
-    try:
-        value, end = _LENIENT.raw_decode(text + ((whole and missing_closers(text)) or ""))
-        if text[end:].strip("]} \n"):
-            raise ValueError("text follows the value")
-    except (ValueError, RecursionError):
-        try:
-            value = ast.literal_eval(text)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
-            raise ValueError("neither JSON nor Python") from error
-    try:
-        return json.loads(dump(value))
-    except (TypeError, RecursionError) as error:
-        raise ValueError("JSON cannot hold it") from error
-
-
-def _as_written(arguments: Any, text: str) -> str:
-    """The model's own spelling where it is valid JSON, so that an echo of the call gives the same tokens."""
-    for match in _ARGUMENTS.finditer(text):
-        try:
-            value, end = _STRICT.raw_decode(text, match.end())
-            if dump(value) == dump(arguments):
-                return text[match.end() : end]
-        except (ValueError, RecursionError):
-            break
-    return dump(arguments)
-
-
-def parse_arguments(text: str, whole: bool) -> str | None:
-    """Valid JSON for a bare arguments object. `whole` says that the model, not a limit, ended the text."""
-    if parse_object(text) is not None:
-        return text.strip()
-    try:
-        value = _recover(text, whole) if text.strip() or not whole else {}
-    except ValueError:
-        return None
-    return dump(value) if isinstance(value, dict) else None
-
-
-def parse_json_calls(text: str, tools: Mapping[str, Tool], whole: bool) -> list[ToolCall]:
-    """One call or a list of them. Empty unless all can be read."""
-    try:
-        value = _recover(text, whole)
-    except ValueError:
-        return []
-    calls = []
-    for call in _listed(value):
-        if not isinstance(call, dict):
-            return []
-        call = call["function"] if isinstance(call.get("function"), dict) else call  # noqa: PLW2901
-        arguments = call.get("arguments", call.get("parameters")) or {}
-        arguments = parse_object(arguments) if isinstance(arguments, str) else arguments
-        if not isinstance(arguments, dict) or (call.keys().isdisjoint(("arguments", "parameters")) and len(call) != 1):
-            return []
-        name = call.get("name") or ("arguments" in call and _only_fit(arguments, tools))
-        if not isinstance(name, str):
-            return []
-        calls.append(ToolCall(name, _as_written(arguments, text)))
-    return calls
-
-
-def _only_fit(arguments: Mapping[str, Any], tools: Mapping[str, Tool]) -> str | None:
-    """Granite at times leaves out the name."""
-    fits = [name for name, tool in tools.items() if arguments.keys() <= tool.properties.keys()]
-    return fits[0] if len(fits) == 1 else None
-
-
-_FUNCTION = re.compile(rf"\s*{FUNCTION}([^<>\n]+)>")
-_PARAMETER = re.compile(rf"\s*{PARAMETER}([^<>\n]+)>")
-_NEXT_PARAMETER = re.compile(rf"\n{PARAMETER}([^<>\n]+)>")
-_VALUE_END = re.compile(rf"{END_PARAMETER}(?=\s*+(?:{PARAMETER}|\Z))")
-_NEXT_FUNCTION = re.compile(rf"(?<={END_FUNCTION})\s*+(?={FUNCTION})")
-
-
-def parse_xml_calls(text: str, tools: Mapping[str, Tool], whole: bool) -> list[ToolCall]:
-    """It only looks like XML: values are bare text, with nothing escaped. Empty unless all calls can be read."""
-    calls = []
-    for block in _NEXT_FUNCTION.split(text.strip()):
-        head = _FUNCTION.match(block)
-        if not head or not (whole or block.endswith(END_FUNCTION)):
-            return []
-        name = head[1].strip()
-        tool = tools.get(name) or Tool(name, {}, {})
-        body = block[head.end() :].removesuffix(END_FUNCTION)
-        if body.strip() and not _PARAMETER.match(body):
-            return []
-        calls.append(ToolCall(name, dump({key: _typed(value, tool.types(key)) for key, value in _values(body, tool)})))
-    return calls
-
-
-def _values(body: str, tool: Tool) -> Iterator[tuple[str, str]]:
-    seen = set()
-    for rest in _VALUE_END.split(body):
-        head = _PARAMETER.match(rest)
-        while head:
-            seen.add(key := head[1].strip())
-            # Where a closing tag is missing, the value ends at the next parameter that is still due.
-            later = _NEXT_PARAMETER.finditer(rest, head.end())
-            following = next((one for one in later if one[1] in tool.properties and one[1] not in seen), None)
-            value = rest[head.end() : following.start() + 1 if following else len(rest)]
-            yield key, value.removeprefix("\n").removesuffix("\n")
-            head = following
-
-
-_GLM_NAME = re.compile(r"\s*([^\s<>]+)\s*")
-_GLM_PAIR = re.compile(
-    rf"{KEY}([^<>\n]+){END_KEY}\s*{VALUE}(.*?)(?:{END_VALUE}\s*+(?={KEY}|\Z)|\n?(?={KEY}[^<>\n]+{END_KEY})|\n?\Z)",
-    re.DOTALL,
-)
-
-
-def parse_glm_calls(text: str, tools: Mapping[str, Tool], whole: bool) -> list[ToolCall]:
-    """A name, then keys and bare values. A value whose closing tag is missing ends at the next key."""
-    if not whole or not (head := _GLM_NAME.match(text)):
-        return []
-    tool, at, values = tools.get(head[1]) or Tool(head[1], {}, {}), head.end(), {}
-    while pair := _GLM_PAIR.match(text, at):
-        key, at = pair[1].strip(), pair.end()
-        values[key] = _typed(pair[2], tool.types(key))
-    return [ToolCall(tool.name, dump(values))] if at == len(text) and (values or tool.name in tools) else []
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    """A value that is not what its schema asks for stays a string, for the client to judge."""
-    if types == {"string"}:
-        return text
-    may_be_text = not types or "string" in types
-    try:
-        value = _recover(text, whole=False)
-        if may_be_text and (isinstance(value, str) or (str(value) != text and value != _STRICT.decode(text))):
-            return text
-    except (ValueError, RecursionError):
-        return text
-    return value if not types or types & _JSON_TYPES[type(value)] else text

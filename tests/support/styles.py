@@ -1,0 +1,104 @@
+"""A small model for every style of call, and how each writes one."""
+
+import json
+from functools import cache
+
+from hotset.text import frames
+from hotset.text.parts import Call, Reasoning, Text, joined
+from hotset.text.reply import HarmonyParser, Opening, TaggedParser
+from hotset.text.tools import read_tools
+from support.text import MODELS, TOOLS, Scripted, byte_metadata, model_file
+
+_PLAIN = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
+_MISTRAL = ("</s>", "[INST]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]")
+_LLAMA = ("<|eot_id|>", "<|eom_id|>", "<|start_header_id|>", "<|python_tag|>")
+_SOLAR = ("<|flush|>", "<|calls|>", "<|begin|>", "<|end|>", "<|think|>", "<|content|>", "<|tool_calls|>")
+_SOLAR += (frames.SOLAR_CALL, frames.SOLAR_NAME, frames.SOLAR_ARGS, frames.SOLAR_END_CALL)
+_DEEPSEEK = (frames.DEEPSEEK_CALLS, frames.DEEPSEEK_CALL, frames.DEEPSEEK_SEP)
+_DEEPSEEK += (frames.DEEPSEEK_END_CALL, frames.DEEPSEEK_END_CALLS)
+
+# name: what its template mentions, and its control tokens (the first ends a turn)
+FRAMED = {
+    "mistral-list": ("[TOOL_CALLS]", _MISTRAL[:3]),
+    "mistral": ("[TOOL_CALLS] [ARGS] [THINK] [/THINK]", _MISTRAL),
+    "mistral-id": ("[TOOL_CALLS] [CALL_ID] [ARGS]", _MISTRAL[:5]),
+    "llama": ('<|start_header_id|> ipython "parameters":', _LLAMA),
+    "llama-function": ("<|start_header_id|> <function=", _LLAMA),
+    "functionary": (">>>all", _LLAMA[:3]),
+    "firefunction": ("functools[", _LLAMA[:3]),
+    "apriel": ("<tool_calls>[ [BEGIN FINAL RESPONSE]", ("</s>", "<tool_calls>", "</tool_calls>")),
+    "minicpm": ("<param name=", ("</s>", "<function", "</function>", "<param", "</param>")),
+    "solar": (" ".join(_SOLAR), _SOLAR),
+    "deepseek": (f"{frames.DEEPSEEK_CALLS} ```json", ("</s>", *_DEEPSEEK)),
+}
+_OBJECT = '{"name": "NAME", "arguments": JSON}'
+# Styles whose arguments are JSON
+JSON_CALLS = {
+    "json": f"<tool_call>\n{_OBJECT}\n</tool_call>",
+    "granite": f"<|tool_call|>[{_OBJECT}]",
+    "harmony": "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>JSON",
+    "mistral-list": f"[TOOL_CALLS][{_OBJECT}]",
+    "mistral": "[TOOL_CALLS]NAME[ARGS]JSON",
+    "mistral-id": "[TOOL_CALLS]NAME[CALL_ID]a1B2c3D4e[ARGS]JSON",
+    "llama": '{"name": "NAME", "parameters": JSON}',
+    "llama-function": "<function=NAME>JSON</function>",
+    "functionary": ">>>NAME\nJSON",
+    "firefunction": f"functools[{_OBJECT}]",
+    "apriel": f"<tool_calls>[{_OBJECT}]</tool_calls>",
+    "solar": "<|tool_calls|><|tool_call:begin|>a1b2c3d4e5<|tool_call:name|>NAME<|tool_call:args|>JSON<|tool_call:end|>",
+    "deepseek": "{}{}function{}NAME\n```json\nJSON\n```{}{}".format(*_DEEPSEEK),
+}
+# Styles whose values are bare: a call, and one parameter of it
+BARE_CALLS = {
+    "xml": ("<tool_call>\n<function=NAME>\nALL</function>\n</tool_call>", "<parameter=KEY>\nVALUE\n</parameter>\n"),
+    "glm": ("<tool_call>NAME\nALL</tool_call>", "<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n"),
+    "minicpm": ('<function name="NAME">ALL</function>', '<param name="KEY"><![CDATA[VALUE]]></param>'),
+}
+BARE_CALLS["spelled"] = BARE_CALLS["xml"]
+STYLES = [*JSON_CALLS, *BARE_CALLS]
+
+
+def control_tokens(style):
+    return FRAMED[style][1] if style in FRAMED else MODELS[style][1]
+
+
+def with_template(style, source):
+    added = () if style in FRAMED else MODELS[style][2]
+    metadata = byte_metadata(control_tokens(style), added, source) | {"tokenizer.ggml.bos_token_id": 0}
+    return Scripted(model_file(metadata))
+
+
+@cache
+def model(style):
+    return with_template(style, f"{{# {FRAMED[style][0]} #}}{_PLAIN}" if style in FRAMED else MODELS[style][0])
+
+
+def json_call(style, arguments, name="run"):
+    return JSON_CALLS[style].replace("NAME", name).replace("JSON", arguments)
+
+
+def bare_call(style, values, name="run"):
+    call, parameter = BARE_CALLS[style]
+    written = "".join(parameter.replace("KEY", key).replace("VALUE", text) for key, text in values.items())
+    return call.replace("NAME", name).replace("ALL", written)
+
+
+def call(style, arguments, name="run"):
+    if style in JSON_CALLS:
+        return json_call(style, json.dumps(arguments), name)
+    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    return bare_call(style, values, name)
+
+
+def parser(style, tools=TOOLS, stop=(), opening=Opening.FRESH):
+    template = model(style).template
+    kind = HarmonyParser if style == "harmony" else TaggedParser
+    return kind(template.tokenizer, template.style, opening, read_tools(tools), stop)
+
+
+def read(style, reply, end=True, **options):
+    """The reasoning, the text, and each call's name and arguments, from a reply that comes token by token."""
+    reader = parser(style, **options)
+    parts = [part for token in model(style).ids(reply, end) for part in reader.push(token)] + reader.finish()
+    calls = [(part.name, part.arguments) for part in parts if isinstance(part, Call)]
+    return joined(parts, Reasoning), joined(parts, Text), calls

@@ -1,0 +1,89 @@
+"""A call as each real template renders it is read back as that call. The templates are llama.cpp's copies."""
+
+import json
+from os.path import commonprefix
+
+import pytest
+
+from hotset.text.sandbox import compile_template
+from support.styles import with_template
+from support.text import HELLO, TOOLS, echo
+
+pytestmark = pytest.mark.peer
+
+# Those of models whose architecture hotset runs, each with the style whose tokens its vocabulary has.
+TEMPLATES = {
+    "Apriel-1.6-15b-Thinker-fixed": "apriel",
+    "Bielik-11B-v3.0-Instruct": "json",
+    "GLM-4.6": "glm",
+    "GLM-4.7-Flash": "glm",
+    "Mistral-Small-3.2-24B-Instruct-2506": "mistral-id",
+    "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": "json",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "json",
+    "Qwen-Qwen3-0.6B": "json",
+    "Qwen3-Coder": "xml",
+    "Qwen3.5-4B": "xml",
+    "Reka-Edge": "json",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "deepseek",
+    "fireworks-ai-llama-3-firefunction-v2": "firefunction",
+    "ibm-granite-granite-4.0": "json",
+    "llm-jp-llm-jp-4.1-8b-thinking": "harmony",
+    "meetkai-functionary-medium-v3.1": "llama-function",
+    "meetkai-functionary-medium-v3.2": "functionary",
+    "meta-llama-Llama-3.1-8B-Instruct": "llama",
+    "meta-llama-Llama-3.2-3B-Instruct": "llama",
+    "meta-llama-Llama-3.3-70B-Instruct": "llama",
+    "mistralai-Ministral-3-14B-Reasoning-2512": "mistral",
+    "mistralai-Mistral-Nemo-Instruct-2407": "mistral-list",
+    "openai-gpt-oss-120b": "harmony",
+    "openbmb-MiniCPM5-1B": "minicpm",
+    "unsloth-Apriel-1.5": "apriel",
+    "unsloth-mistral-Devstral-Small-2507": "mistral",
+    "upstage-Solar-Open-100B": "solar",
+}
+ARGUMENTS = {"timeout": 3, "command": 'grep "a < b" é\\n\n  next', "quiet": True}
+TURN_ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|call|>", "<|calls|>", "<|end_of_text|>", "<sep>")
+TURN_ENDS += ("<|end|>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
+
+
+@pytest.fixture(params=TEMPLATES)
+def real(request, peer):
+    source = (peer / "src" / "models" / "templates" / f"{request.param}.jinja").read_text()
+    return TEMPLATES[request.param], source, with_template(TEMPLATES[request.param], source)
+
+
+def rendered_call(style, source, model):
+    """What the template alone, with nothing of hotset's around it, writes for an assistant's call."""
+    arguments = json.dumps(ARGUMENTS) if style in ("functionary", "deepseek") else ARGUMENTS
+    function = {"name": "run", "arguments": arguments}
+    listed = [{"id": model.template.style.call_id("1"), "type": "function", "function": function}]
+    turn = {"role": "assistant", "content": None if style == "deepseek" else "", "tool_calls": listed}
+    names = {"tools": TOOLS, "functions": "[]", "datetime": "", "bos_token": "", "eos_token": "</s>"}
+    template = compile_template(source)
+    prompt = template.render(names, messages=HELLO, add_generation_prompt=True)
+    whole = template.render(names, messages=[*HELLO, turn], add_generation_prompt=False)
+    shared = commonprefix([prompt, whole])
+    if shared != prompt and shared.endswith(("<", "<\uff5c")):  # they part inside a tag
+        shared = shared[: shared.rindex("<")]
+    reply = whole[len(shared) :]
+    return reply[: min((at for end in TURN_ENDS if (at := reply.find(end)) > 0), default=None)].rstrip()
+
+
+def test_a_rendered_call_is_read_back(real):
+    style, source, model = real
+    assert model.template.style.native
+    reasoning, text, [(name, arguments)] = model.parse(rendered_call(style, source, model), tools=TOOLS)
+    assert (reasoning, text.strip(), name, json.loads(arguments)) == ("", "", "run", ARGUMENTS)
+
+
+def test_the_mask_lets_a_rendered_call_through(real):
+    style, source, model = real
+    if style != "harmony":  # its templates order a past call's header otherwise than the model does
+        assert model.obeys(rendered_call(style, source, model), tools=TOOLS)
+
+
+def test_a_call_and_its_result_go_back_into_the_prompt(real):
+    style, source, model = real
+    parsed = model.parse(rendered_call(style, source, model), tools=TOOLS)
+    prompt = model.prompt([*HELLO, *echo(*parsed)], tools=TOOLS)
+    assert "done" in prompt[prompt.rindex("a < b") :]
