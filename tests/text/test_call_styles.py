@@ -176,7 +176,8 @@ def test_a_chat_stops_at_a_control_token_that_a_stop_string_names():
     ("reply", "stop", "special", "text", "matched"),
     [
         ("a<|im_start|>b<|im_end|>", [], False, "ab", None),
-        ("a<|im_start|>b<|im_end|>", ["<|im_start|>"], False, "ab", None),
+        ("a<|im_start|>b<|im_end|>", ["<|im_start|>"], False, "a", "<|im_start|>"),
+        ("a<|im_start|>b<|im_end|>", ["<", "<|im_end|>"], False, "ab", None),
         ("a<|im_start|>b<|im_end|>", [], True, "a<|im_start|>b", None),
         ("a<|im_start|>b<|im_end|>", ["<|im_start|>"], True, "a", "<|im_start|>"),
         ("a\n<|im_start|>user", ["\n<|im_start|>u"], True, "a", "\n<|im_start|>u"),

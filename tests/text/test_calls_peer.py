@@ -62,7 +62,7 @@ def rendered_call(style, source, model):
     template = compile_template(source)
     prompt = template.render(names, messages=HELLO, add_generation_prompt=True)
     whole = template.render(names, messages=[*HELLO, turn], add_generation_prompt=False)
-    shared = commonprefix([prompt, whole])
+    shared = commonprefix([prompt, whole])  # noqa: RUF071
     if shared != prompt and shared.endswith(("<", "<\uff5c")):  # they part inside a tag
         shared = shared[: shared.rindex("<")]
     reply = whole[len(shared) :]

@@ -152,7 +152,7 @@ def test_arguments_arrive_as_they_were_written(style, text, value):
         assert (said, json.loads(found)) == ("", arguments)
 
 
-SCRAPS = [*'{}[]()"\'\\,:; \n<>é1', "1e999", "\\ud800", "null", "None", "```", "```json", '"name": ', '"arguments": ']
+SCRAPS = [*"{}[]()\"'\\,:; \n<>é1", "1e999", "\\ud800", "null", "None", "```", "```json", '"name": ', '"arguments": ']
 
 
 @pytest.mark.parametrize("style", STYLES)

@@ -54,7 +54,7 @@ class Reader(Protocol):
 class PlainReader:
     """A completion, all of which is text.
 
-    If `special`, control tokens are text too, and stop strings match them. The one that ends the reply is not shown.
+    If `special`, control tokens are text like any other, except that the one that ends the reply is not shown.
     """
 
     reasoning_tokens = 0
@@ -70,16 +70,14 @@ class PlainReader:
     def push(self, token: int) -> list[Part]:
         parts = [] if self._end is None else self._read(self._end)
         self._end = None
-        if token not in self._tokenizer.end_tokens or self._is_stop(token):
-            return parts + self._read(token)
-        self._end = token
-        return parts
+        ends = token in self._tokenizer.end_tokens
+        if ends and not (self._special and self._stream.stops_at(token)):
+            self._end = token
+            return parts
+        return parts + self._read(token)
 
     def finish(self) -> list[Part]:
         return self._show(self._stream.finish())
-
-    def _is_stop(self, token: int) -> bool:
-        return self._special and self._stream.stops_with(self._tokenizer.decode([token], special=True))
 
     def _read(self, token: int) -> list[Part]:
         self._pushed += 1

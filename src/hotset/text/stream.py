@@ -70,6 +70,7 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), special: bool = False) -> None:
+        self._tokenizer = tokenizer
         self._characters = Detokenizer(tokenizer, special=special)
         self._finder = Finder([stop] if isinstance(stop, str) else stop)
         self.stop_string: str | None = None
@@ -79,11 +80,13 @@ class TextStream:
         return self.stop_string is not None
 
     def push(self, token: int) -> str:
+        if self._tokenizer.is_control(token) and self.stops_at(token):  # even one that is not shown
+            return self._until_stop(self._characters.finish() + self._tokenizer.decode([token], special=True))
         return self._until_stop(self._characters.push(token))
 
-    def stops_with(self, text: str) -> bool:
-        """Whether this text, if it came next, would be the whole end of a stop string."""
-        return self._finder.ends_with(text)
+    def stops_at(self, token: int) -> bool:
+        """Whether a stop string would end with this token's whole name, if the token came next."""
+        return self._finder.ends_with(self._tokenizer.decode([token], special=True))
 
     def finish(self) -> str:
         """What was held back for a character or a stop string that never came."""
