@@ -16,7 +16,8 @@ from hotset.weights import locate as locate_module
 from hotset.weights.cache import cache_folder
 from hotset.weights.convert import convert
 from hotset.weights.gguf import ModelFile
-from hotset.weights.names import HubName, choose_gguf, parse_model
+from hotset.weights.listing import choose_gguf
+from hotset.weights.names import HubName, parse_model
 from support.checkpoints import edit_config, write_plain_checkpoint
 from support.mock_hub import MockHub
 from support.tiny import write_tiny

@@ -3,16 +3,18 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from hotset.host.errors import HotsetError
 from hotset.models import glm4moe, gpt_oss, granitemoe, kolibri1, llama, qwen3moe, qwen4exp, qwen35moe
-from hotset.models.companions import with_mtp, with_ngram_table
+from hotset.models.companions import mtp_beside, with_mtp, with_ngram_table
 from hotset.models.decoder import Decoder
 from hotset.plan.builder import Builder
 from hotset.plan.ops import Plan
 from hotset.weights.families import check_family
 from hotset.weights.gguf import ModelFile
 from hotset.weights.header import damaged
+from hotset.weights.locate import locate
 
 # By GGUF architecture name.
 FAMILIES: dict[str, Callable[[Decoder], None]] = {
@@ -38,10 +40,23 @@ class Model:
     has_mtp: bool = False  # whether or not the plan uses it
 
 
+def locate_model(model: str | Path, *, progress: bool) -> Path:
+    """Finds, downloads or converts a model. One that would not load is refused before it is downloaded."""
+    return locate(model, families=FAMILIES, progress=progress, check=check_model)
+
+
+def check_model(file: ModelFile, mtp: ModelFile | None = None) -> None:
+    """Raises what loading the model would, from its header alone."""
+    from hotset.text.tokenizer import Tokenizer
+
+    load_model(file, mtp=mtp or False)
+    Tokenizer(file)
+
+
 def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = False) -> Model:
     """Checks the file against its family and builds the plan. Reads no weights.
 
-    With `mtp`, the plan gets a draft: the MTP layer of that file, or for True the model's own if it has one.
+    With `mtp`, the plan gets a draft: the MTP layer of that file, or for True the model's own or one beside it, if any.
     """
     family = file.metadata.get("general.architecture")
     if not isinstance(family, str):
@@ -49,8 +64,8 @@ def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = Fals
     check_family(file.path, family, FAMILIES)
     if any(".nextn." in name for name in file.tensors) and not any(name.startswith("blk.0.") for name in file.tensors):
         raise HotsetError(f"{file.path}: this holds only an MTP layer. Pass it with --mtp, and the model with -m.")
-    if isinstance(mtp, ModelFile):
-        file = with_mtp(file, mtp, family)
+    if layer := (mtp_beside(file, family) if mtp is True else mtp):
+        file = with_mtp(file, layer, family)
     builder = Builder(with_ngram_table(file, family), family)
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise builder.unsupported("rotated weights (prism.hadamard)")

@@ -1,11 +1,12 @@
 """Joins a model with the parts that come as files of their own: an MTP layer, or an n-gram table."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from hotset.host.errors import HotsetError
 from hotset.plan.builder import Builder
 from hotset.weights.gguf import ModelFile
-from hotset.weights.names import table_name
+from hotset.weights.listing import mtp_layers, quant_of, table_name
 
 NGRAM_TABLE = "per_layer_token_embd.weight"
 
@@ -21,6 +22,22 @@ def with_ngram_table(main: ModelFile, family: str) -> ModelFile:
             f"{main.path}: the model's n-gram table is not in this file. Put it beside it, as {named.name}."
         )
     return replace(main, tensors=main.tensors | tensors)
+
+
+def mtp_beside(main: ModelFile, family: str) -> ModelFile | None:
+    """The MTP layer that was published with a model that lacks one, if it lies where its publisher put it."""
+    if main.has_mtp:
+        return None
+    own = main.path.parent
+    root = own.parent if quant_of(own.name) else own  # a quant may have a folder to itself
+    found = (path for folder in {root, own} for glob in ("*", "[mM][tT][pP]/*") for path in folder.glob(glob))
+    files = [path.relative_to(root).as_posix() for path in found]
+    for name in mtp_layers(files, main.path.relative_to(root).as_posix()):
+        with suppress(HotsetError):  # it may be another model's, or still on its way
+            mtp = ModelFile.open(root / name)
+            with_mtp(main, mtp, family)
+            return mtp
+    return None
 
 
 def with_mtp(main: ModelFile, mtp: ModelFile, family: str) -> ModelFile:

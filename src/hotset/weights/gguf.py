@@ -31,6 +31,10 @@ class ModelFile:
     tensors: dict[str, Tensor]
     size: int  # bytes, over all shards
 
+    @property
+    def has_mtp(self) -> bool:
+        return any(name.endswith(".nextn.eh_proj.weight") for name in self.tensors)
+
     @classmethod
     def open(cls, path: str | Path) -> "ModelFile":
         """`path` may be any shard of a split model."""

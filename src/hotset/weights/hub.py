@@ -22,7 +22,7 @@ from hotset.weights.families import check_family
 from hotset.weights.formats import Format
 from hotset.weights.gguf import FormatError, entry_format
 from hotset.weights.header import parse_header, peek_family
-from hotset.weights.names import choose_gguf, table_name
+from hotset.weights.listing import choose_gguf, table_name
 from hotset.weights.storage import check_room
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,9 @@ class Repo:
                 files -= set(shards)
                 if quant or not choose_gguf(files, None):
                     raise
+
+    def fetch_files(self, files: list[str]) -> list[Path]:
+        return self._download(files, self._measure(files)[1], {})
 
     def fetch_checkpoint(self, converted: tuple[Path, Format] | None = None) -> Path:
         """`converted` is where a conversion will go and its format, if hotset is about to run the model."""

@@ -13,7 +13,8 @@ from platformdirs import user_cache_path
 
 from hotset.weights.cache import conversions
 from hotset.weights.gguf import SHARD_NAME, shard_names
-from hotset.weights.names import HubName, choose_gguf, gguf_models, quants_on_offer
+from hotset.weights.listing import choose_gguf, gguf_models, quants_on_offer
+from hotset.weights.names import HubName
 
 # Where Ollama keeps models when it runs as a service: by its own installer, and by distributions' packages.
 OLLAMA_SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/models", "/var/lib/ollama")

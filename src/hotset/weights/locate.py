@@ -1,6 +1,6 @@
 """From a MODEL argument to a GGUF file, downloading and converting if need be."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from hotset.host.errors import HotsetError
@@ -8,14 +8,22 @@ from hotset.weights.cache import Record, cache_folder
 from hotset.weights.convert import CONVERTER_VERSION, DEFAULT_TYPE, TYPES, convert
 from hotset.weights.convert.config import Config
 from hotset.weights.families import check_family
+from hotset.weights.gguf import ModelFile
 from hotset.weights.header import peek_family
 from hotset.weights.installed import find_installed
-from hotset.weights.names import HubName, choose_gguf, gguf_models, parse_model, quants_on_offer
+from hotset.weights.listing import choose_gguf, choose_mtp, gguf_models, mtp_files, quants_on_offer
+from hotset.weights.names import HubName, parse_model
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def locate(model: str | Path, *, families: Collection[str], progress: bool) -> Path:
+def locate(
+    model: str | Path,
+    *,
+    families: Collection[str],
+    progress: bool,
+    check: Callable[[ModelFile, ModelFile | None], None] | None = None,
+) -> Path:
     """A GGUF file ready to open. A family outside `families` is refused before any long work."""
     try:
         source = parse_model(model)
@@ -43,6 +51,24 @@ def locate(model: str | Path, *, families: Collection[str], progress: bool) -> P
     except OSError as error:
         raise HotsetError(f"{source}: cannot read the model ({error.strerror}). Check its permissions.") from error
     return source
+
+
+def locate_mtp(name: str | Path, *, progress: bool) -> Path:
+    """The file of an MTP layer, from a path or a hub name."""
+    source = parse_model(name)
+    if isinstance(source, Path):
+        return source
+    record = Record(f"mtp {source}".lower(), f"mtp-{source}".lower(), None)
+    if found := record.lookup():
+        return found
+    from hotset.weights.hub import Repo  # slow to import
+
+    repo = Repo(source.repo, (), progress)
+    if not (shards := choose_mtp(repo.files, source.quant)):
+        raise HotsetError(f"--mtp {source}: the repository has no such MTP layer: {mtp_files(repo.files)}.")
+    with record.lock():
+        record.save(paths := repo.fetch_files(shards))
+    return paths[0]
 
 
 def _installed(text: str, hub_name: HubName | None) -> Path | None:
@@ -81,7 +107,7 @@ def _from_hub(name: HubName, record: Record, families: Collection[str], progress
     repo = Repo(name.repo, families, progress)
     has_gguf, type_name = bool(choose_gguf(repo.files, name.quant)), (name.quant or DEFAULT_TYPE).lower()
     if not has_gguf and not (repo.has_checkpoint and type_name in TYPES):
-        offered = quants_on_offer(repo.files) or (
+        offered = quants_on_offer(gguf_models(repo.files)) or (
             [type_name.upper() for type_name in TYPES] if repo.has_checkpoint else []
         )
         if not offered:

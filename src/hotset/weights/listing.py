@@ -1,0 +1,158 @@
+"""Which files of a repository or a folder are models, and which of them a quant's name picks. Only names are read."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from hotset.weights.gguf import SHARD_NAME, shard_names
+
+# With no quant named: those of 4 bits, then larger ones, then smaller. Floats seldom fit, and 1 bit seldom works.
+_BITS_BY_PREFERENCE = (4, 5, 6, 8, None, 3, 2, 16, 32, 1)
+# Among quants of as many bits, which are written # here.
+_KINDS_BY_PREFERENCE = ("Q#_K_M", "Q#_K_S", "Q#_K", "Q#_0", "Q#_K_XL", "Q#_K_L", "MXFP#", "MXFP#_MOE", "IQ#_XS", "BF#")
+
+_QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|(?:mx|nv)fp4\w*|(?:bf|fp?)(?:16|32))(?![a-z0-9])", re.IGNORECASE)
+# Quants that are named after a format that hotset does not read: ternary ones, repacked ones and ik_llama.cpp's.
+_UNREAD_QUANT = re.compile(r"TQ.*|NVFP4.*|Q1_0.*|Q6_0|Q4_0_[48]_[48]|.*_R\d+|IQ\d_(K|KS|KSS|KT|KL|BN)")
+
+_DRAFTERS = r"eagle\d?|dflash\d?|dspark|draft"
+_NOT_A_MODEL = re.compile(
+    rf"mmproj|(^|/)(\.|(mtp|ple|tokenizer|vocoder|{_DRAFTERS})-[^/]*$|[^/]*imatrix\.gguf$|imatrix[^/]*$)", re.IGNORECASE
+)
+# Within a name, or as a folder's, these words mark a drafter. A whole model that includes its MTP layer says "MTP".
+_LIKELY_DRAFTER = re.compile(rf"(?i:(^|/)(mtp|speculative)/|(?<![a-z0-9])({_DRAFTERS})(?![a-z0-9]))|[-._]mtp[-._]")
+_MTP = re.compile(r"(?i:(^|/)mtp(/|-[^/]*$))|[-._]mtp[-._][^/]*$")
+
+
+def gguf_models(files: Iterable[str]) -> list[str]:
+    """The first file of each model, plainest names first. What is likely a drafter counts only if nothing else does."""
+    models = [file for file in _first_files(files) if not _NOT_A_MODEL.search(file) or _is_imatrix_pack(file)]
+    return [file for file in models if not _LIKELY_DRAFTER.search(file)] or models
+
+
+def choose_gguf(files: Iterable[str], quant: str | None) -> list[str]:
+    """All the shards of the model that `quant` picks, or none. It may also name a folder, a file or any shard."""
+    files = set(files)
+    if not quant:
+        models = gguf_models(files)
+        whole = [file for file in models if files.issuperset(shards_of(file))]
+        matches = sorted(whole or models, key=_preference)
+    elif quant.lower().endswith(".gguf"):
+        matches = _named(files, quant)
+    else:
+        matches = _with_quant(gguf_models(files), quant)
+    return shards_of(matches[0]) if matches else []
+
+
+def mtp_layers(files: Iterable[str], model: str) -> list[str]:
+    """The first file of each MTP layer that was published for `model`, nearest to it in bits first."""
+    folder, words = PurePosixPath(model).parent, _words(model)
+
+    def belongs(file: str) -> bool:
+        place = PurePosixPath(file).parent
+        place = place.parent if place.name.lower() == "mtp" else place
+        return file != model and folder.is_relative_to(place) and _words(file) - {"mtp", "shared"} <= words
+
+    return _nearest(filter(belongs, filter(_MTP.search, _first_files(files))), _bits(model) or 8)
+
+
+def choose_mtp(files: Iterable[str], quant: str | None) -> list[str]:
+    """All the shards of the MTP layer that `quant` picks, or none. A repository may hold nothing else, by any name."""
+    files = set(files)
+    if quant and quant.lower().endswith(".gguf"):
+        matches = _named(files, quant)
+    else:
+        layers = mtp_files(files)
+        matches = _with_quant(layers, quant) if quant else _nearest(layers, 8)
+    return shards_of(matches[0]) if matches else []
+
+
+def mtp_files(files: Iterable[str]) -> list[str]:
+    """The first file of each that may be an MTP layer: those that are named as one, or else any that mention MTP."""
+    firsts = _first_files(files)
+    return list(filter(_MTP.search, firsts)) or [file for file in firsts if "mtp" in file.lower()]
+
+
+def shards_of(file: str) -> list[str]:
+    return shard_names(shard) if (shard := SHARD_NAME.fullmatch(file)) else [file]
+
+
+def table_name(model: str) -> str:
+    """The name of the file that has the n-gram table, beside a model that was written without it."""
+    return "ple-" + model.removeprefix("no-ple-")
+
+
+def quant_of(file: str) -> str | None:
+    """The quant that a file's name states. Publishers put it last, but a float format may name only the source."""
+    quants = [quant.upper() for quant in _QUANT.findall(file)]
+    return next((quant for quant in reversed(quants) if not _is_float(quant)), quants[-1] if quants else None)
+
+
+def quants_on_offer(models: Iterable[str]) -> list[str]:
+    return sorted({quant_of(file) or file for file in models})
+
+
+def _first_files(files: Iterable[str]) -> list[str]:
+    ggufs = (file for file in files if file.lower().endswith(".gguf") and not PurePosixPath(file).name.startswith("."))
+    return sorted({shards_of(file)[0] for file in ggufs}, key=lambda file: (len(file), file))
+
+
+def _is_imatrix_pack(file: str) -> bool:
+    """Whether this is a model that was quantised with an importance matrix, and not that matrix."""
+    quant = quant_of(PurePosixPath(file).name)
+    return bool(quant and not _is_float(quant) and not _NOT_A_MODEL.search(re.sub("(?i)imatrix", "x", file)))
+
+
+def _is_float(quant: str) -> bool:
+    return quant.endswith(("16", "32")) and quant.startswith(("F", "BF"))
+
+
+def _named(files: Iterable[str], name: str) -> list[str]:
+    """The files of this name, in any folder. Failing that, the models whose names end so, as in Q8_0.gguf."""
+    first = "/" + shards_of(name)[0].lower()
+    firsts = _first_files(files)
+    return [file for file in firsts if f"/{file.lower()}".endswith(first)] or _with_quant(gguf_models(firsts), name)
+
+
+def _with_quant(models: list[str], quant: str) -> list[str]:
+    """Those that mention it: first if it is their own quant, and then in the order of preference."""
+    matches = (file for file in models if _mentions(file, quant))
+    return sorted(matches, key=lambda file: (not _mentions(quant_of(file) or "", quant), _preference(file)))
+
+
+def _mentions(file: str, quant: str) -> bool:
+    """As a whole word, so that Q4_K is not found in Q4_K_M, nor F16 in BF16."""
+    file, quant = (re.sub(r"fp(?=16|32)", "f", text.lower()) for text in (file, quant))
+    return re.search(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", file) is not None
+
+
+def _bits(file: str) -> int | None:
+    digits = re.search(r"16|32|\d", quant_of(file) or "")
+    return int(digits[0]) if digits else None
+
+
+def _preference(file: str) -> tuple[bool, int, int]:
+    quant, bits = quant_of(file) or "", _bits(file)
+    kind = quant.replace(str(bits), "#", 1)
+    return (
+        _UNREAD_QUANT.fullmatch(quant) is not None,
+        _BITS_BY_PREFERENCE.index(bits if bits in _BITS_BY_PREFERENCE else None),
+        _KINDS_BY_PREFERENCE.index(kind) if kind in _KINDS_BY_PREFERENCE else len(_KINDS_BY_PREFERENCE),
+    )
+
+
+def _nearest(files: Iterable[str], bits: int) -> list[str]:
+    """Those of at least so many bits come first, but a float format only if there is no other."""
+
+    def distance(file: str) -> tuple[bool, bool, int]:
+        own = _bits(file) or 16
+        return own > 8 >= bits, own < bits, abs(own - bits)
+
+    return sorted(files, key=distance)
+
+
+def _words(file: str) -> set[str]:
+    """Those of a file's own name, without its quant and its shard's number."""
+    name = PurePosixPath(file).name
+    stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(name)) else name[: -len(".gguf")]
+    return set(re.findall(r"[a-z0-9]+", _QUANT.sub("", stem).lower()))
