@@ -2,8 +2,6 @@ import shutil
 import struct
 import subprocess
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,8 +17,9 @@ from hotset.weights.gguf import ModelFile
 from hotset.weights.listing import choose_gguf
 from hotset.weights.names import HubName, parse_model
 from support.checkpoints import edit_config, write_plain_checkpoint
-from support.mock_hub import MockHub
 from support.tiny import write_tiny
+
+pytestmark = pytest.mark.usefixtures("hub")
 
 SMALL = {"layers": 1, "hidden": 64, "head": 16, "width": 32, "experts": 4}
 
@@ -31,29 +30,6 @@ def locate(model, progress=False):
 
 def conversions():
     return list(cache_folder().glob("*.gguf"))
-
-
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    """A hub, empty caches, and a home and a working folder of the test's own."""
-    with MockHub(tmp_path / "hub") as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "downloads"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-        monkeypatch.setenv("HOME", str(tmp_path))
-        monkeypatch.setattr(time, "sleep", lambda _: None)  # the client's pauses between tries
-        monkeypatch.chdir(tmp_path)
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -135,7 +111,7 @@ def test_a_folder_is_converted_once_until_it_changes(checkpoint, monkeypatch):
     edit_config(checkpoint, max_position_embeddings=99)
     second = locate(checkpoint)
     assert load_model(ModelFile.open(second)).context == 99
-    monkeypatch.setattr(locate_module, "CONVERTER_VERSION", 0)
+    monkeypatch.setattr(locate_module, "OLDEST_KEPT_VERSION", 0)
     third = locate(checkpoint)
     assert len({first, second, third}) == 3
     assert conversions() == [third]

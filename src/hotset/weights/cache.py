@@ -13,7 +13,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from hotset.host.errors import HotsetError
-from hotset.weights.storage import whole_file
+from hotset.weights.storage import delete_leftovers, locked, whole_file
 
 LAYOUT_VERSION = 1
 
@@ -39,7 +39,8 @@ class Record:
     """What `source` last led to. It holds only while `stamp` and the files' sizes stay the same."""
 
     def __init__(self, source: str, label: str, stamp: object) -> None:
-        self._source, self._stamp = source, digest(stamp)
+        self._source = source
+        self._stamp = digest(stamp)
         self._stem = re.sub(r"[^\w.-]+", "--", label, flags=re.ASCII)[:100] + "-" + digest(source)
         self._path = cache_folder() / f"{self._stem}.json"
 
@@ -55,22 +56,28 @@ class Record:
                 return Path(record["files"][0][0])
         return None
 
-    def save(self, paths: list[Path]) -> None:
+    def converter_version(self) -> int:
+        """That of the converter which was current when the record was saved. Version 2 wrote none."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return int(json.loads(self._path.read_bytes())["converter_version"])
+        return 2
+
+    def save(self, paths: list[Path], converter_version: int | None = None) -> None:
         """Also deletes the conversions that these files replace."""
         files = [(str(path), path.stat().st_size) for path in paths]
+        record = {"source": self._source, "stamp": self._stamp, "files": files, "converter_version": converter_version}
         with whole_file(self._path) as file:
-            file.write(json.dumps({"source": self._source, "stamp": self._stamp, "files": files}, indent=1).encode())
+            file.write(json.dumps(record, indent=1).encode())
         for stale in set(self._path.parent.glob(f"{self._stem}-*.gguf")) - set(paths):
             stale.unlink()
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Held while the model is fetched, so that a second process waits for it and does not repeat the work."""
-        from filelock import FileLock
-
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._path.with_suffix(".lock")):
+            with locked(self._path.with_suffix(".lock"), f"fetch or convert {self._source}"):
+                delete_leftovers(self._path.parent, "*")
                 yield
         except OSError as error:
             raise HotsetError(

@@ -4,15 +4,18 @@ import mmap
 import os
 import re
 import stat
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hotset.host.errors import HotsetError
+from hotset.weights.foreign_formats import describe_format
 from hotset.weights.formats import FORMATS, Format
 from hotset.weights.header import FETCH_AGAIN, MAGIC, MOST_BYTES, Entry, Header, damaged, parse_header
 from hotset.weights.ollama import OLD_MXFP4, own_layout, standard_layout
+from hotset.weights.pieces import PIECE_NAME, join_advice
 from hotset.weights.tensor import Tensor
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>(?!00000)\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -38,17 +41,25 @@ class ModelFile:
     @classmethod
     def open(cls, path: str | Path) -> "ModelFile":
         """`path` may be any shard of a split model."""
-        file = cls._join(path)
+        # Links stay unresolved: the hub's cache keeps shards' names only on its links.
+        given = read_shard(Path(path).absolute())
+        paths = _shard_paths(given)
+        for number, shard in enumerate(paths, 1):
+            if not shard.exists():
+                raise HotsetError(
+                    f"{shard}: shard {number} of {len(paths)} is missing. Download it into the same folder."
+                )
+        return cls.join([given if shard == given.path else read_shard(shard) for shard in paths])
+
+    @classmethod
+    def join(cls, shards: list["ModelFile"]) -> "ModelFile":
+        """The model that these files make, given in the order of their names."""
+        count = len(_shard_paths(shards[0]))
+        file = cls._joined(shards, count) if max(count, len(shards)) > 1 else shards[0]
         return cls(file.path, *standard_layout(file.path, file.metadata, file.tensors), file.size)
 
     @classmethod
-    def _join(cls, path: str | Path) -> "ModelFile":
-        # Links stay unresolved: the hub's cache keeps shards' names only on its links.
-        given = _read_one(Path(path).absolute())
-        count = _split_value(given, "split.count", 1)
-        if count <= 1:
-            return given
-        shards = [given if path == given.path else _read_one(path) for path in _shard_paths(given, count)]
+    def _joined(cls, shards: list["ModelFile"], count: int) -> "ModelFile":
         tensors: dict[str, Tensor] = {}
         for number, shard in enumerate(shards):
             place = _split_value(shard, "split.no", -1), _split_value(shard, "split.count", 1)
@@ -66,6 +77,12 @@ class ModelFile:
         return cls(first.path, first.metadata, tensors, sum(shard.size for shard in shards))
 
 
+# Raises HotsetError if a model would not load, with that MTP layer if one is given.
+Check = Callable[[ModelFile, ModelFile | None], None]
+# Gives a file's bytes from an offset on, up to so many.
+Read = Callable[[int, int], bytes]
+
+
 def shard_names(name: re.Match[str]) -> list[str]:
     """From one match of SHARD_NAME, the names of all the shards."""
     return [f"{name['stem']}-{n + 1:05}-of-{name['count']}{name['suffix']}" for n in range(int(name["count"]))]
@@ -76,12 +93,9 @@ def entry_format(source: object, entry: Entry) -> Format:
         return _FORMAT_IDS[entry.type]
     if entry.type == OLD_MXFP4 and "_exps" in entry.name:
         raise own_layout(source, "its early form of MXFP4 (format 4)")
-    from gguf import GGMLQuantizationType
-
-    name = {kind.value: kind.name for kind in GGMLQuantizationType}.get(entry.type)
-    cause = f"format {name} ({entry.type}), which is not supported" if name else f"unknown format {entry.type}"
     raise FormatError(
-        f"{source}: the tensor {entry.name!r} is in {cause}. hotset reads {', '.join(FORMATS)}: "
+        f"{source}: the tensor {entry.name!r} is in {describe_format(entry.type)}. "
+        f"hotset reads {', '.join(FORMATS)}: "
         "get the model in one of those, such as Q8_0, or pass its Hugging Face name."
     )
 
@@ -93,21 +107,20 @@ def _split_value(file: ModelFile, key: str, default: int) -> int:
     return value
 
 
-def _shard_paths(given: ModelFile, count: int) -> list[Path]:
+def _shard_paths(given: ModelFile) -> list[Path]:
+    if (count := _split_value(given, "split.count", 1)) <= 1:
+        return [given.path]
     name = SHARD_NAME.fullmatch(given.path.name)
     if not name or int(name["count"]) != count or not 1 <= int(name["number"]) <= count:
         raise HotsetError(
             f"{given.path}: this is one shard of {count}, and its name does not lead to the others. "
             f"Keep them in one folder under their own names, which end like -00001-of-{count:05}.gguf."
         )
-    paths = [given.path.with_name(shard) for shard in shard_names(name)]
-    for number, path in enumerate(paths, 1):
-        if not path.exists():
-            raise HotsetError(f"{path}: shard {number} of {count} is missing. Download it into the same folder.")
-    return paths
+    return [given.path.with_name(shard) for shard in shard_names(name)]
 
 
-def _read_one(path: Path) -> ModelFile:
+def read_shard(path: Path) -> ModelFile:
+    """One file by itself, under the names that its header gives."""
     try:
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
@@ -115,6 +128,11 @@ def _read_one(path: Path) -> ModelFile:
             raise HotsetError(f"{path}: this is {kind}, not a GGUF file. Pass the .gguf file itself.")
         with path.open("rb") as file:
             return _index(path, file.fileno())
+    except HotsetError as error:
+        if (piece := PIECE_NAME.fullmatch(str(path))) and path.is_file() and not isinstance(error, FormatError):
+            advice = join_advice(piece["whole"], [str(path)])
+            raise HotsetError(f"{path}: this is one piece of a GGUF file that was cut up. {advice}") from error
+        raise
     except OSError as error:
         raise HotsetError(f"{path}: cannot open the model ({error.strerror}). Check the path.") from error
 
@@ -124,6 +142,11 @@ def _index(path: Path, descriptor: int) -> ModelFile:
     # No more is mapped than a header may take, so that a model larger than `ulimit -v` opens. An empty file cannot be.
     with mmap.mmap(descriptor, min(size, MOST_BYTES), access=mmap.ACCESS_READ) if size else nullcontext(b"") as start:
         header = parse_header(start, path)
+    return index_gguf(path, header, size, lambda offset, count: os.pread(descriptor, count, offset))
+
+
+def index_gguf(path: Path, header: Header, size: int, read: Read) -> ModelFile:
+    """Checks a header against its file of `size` bytes, and says where each tensor lies."""
     tensors: dict[str, Tensor] = {}
     for entry in header.entries:
         if entry.name in tensors:
@@ -136,7 +159,7 @@ def _index(path: Path, descriptor: int) -> ModelFile:
         end = tensor.offset + tensor.nbytes
     if end > size:
         raise HotsetError(f"{path}: the file is cut short: it has {size:,} of {end:,} bytes. {FETCH_AGAIN}")
-    if any(os.pread(descriptor, len(MAGIC), at) == MAGIC for at in (end, _round_up(end, header.alignment))):
+    if any(read(at, len(MAGIC)) == MAGIC for at in (end, _round_up(end, header.alignment)) if at + len(MAGIC) <= size):
         raise HotsetError(
             f"{path}: this is several GGUF files joined end to end. "
             "Shards need no joining: keep them apart in one folder, under their own names, and pass any of them."

@@ -32,6 +32,10 @@ _FOREIGN = (
 )
 
 
+class ShortHeaderError(HotsetError):
+    """The header goes on past the bytes that were given."""
+
+
 class Entry(NamedTuple):
     """A tensor as the header lists it."""
 
@@ -173,4 +177,4 @@ class _Cursor:
         return self._data[self.position - size : self.position]
 
     def _overrun(self) -> HotsetError:
-        return HotsetError(f"{self._source}: the header is cut short or damaged. {FETCH_AGAIN}")
+        return ShortHeaderError(f"{self._source}: the header is cut short or damaged. {FETCH_AGAIN}")

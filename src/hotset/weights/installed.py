@@ -12,12 +12,16 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from hotset.weights.cache import conversions
-from hotset.weights.gguf import SHARD_NAME, shard_names
-from hotset.weights.listing import choose_gguf, gguf_models, quants_on_offer
+from hotset.weights.listing import choose_gguf, gguf_models, quant_of, shards_of
 from hotset.weights.names import HubName
 
-# Where Ollama keeps models when it runs as a service: by its own installer, and by distributions' packages.
-OLLAMA_SERVICE_FOLDERS = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama/models", "/var/lib/ollama")
+# Where Ollama keeps models when it runs as a service: by its own installer, by distributions' packages, and as a snap.
+OLLAMA_SERVICE_FOLDERS = (
+    "/usr/share/ollama/.ollama/models",
+    "/var/lib/ollama/models",
+    "/var/lib/ollama",
+    "/var/snap/ollama/common/models",
+)
 _OLLAMA_PREFIX = re.compile(r"^(?:ollama://)?(?:(?:https://)?(?:registry\.ollama\.ai|ollama\.com)/)?(?:library/)?")
 _MOST_MANIFEST_BYTES = 8 << 20
 
@@ -51,6 +55,18 @@ def find_installed(text: str, hub_name: HubName | None) -> Installed | None:
     return next((model for model in (*_flat_models(), *_ollama_models()) if model.name.lower() in wanted), None)
 
 
+def hub_snapshots(repo: str) -> list[Path]:
+    """The folder of each revision of a repository in the hub's cache."""
+    from huggingface_hub import constants
+
+    snapshots = _under(Path(constants.HF_HUB_CACHE), "models--*/snapshots/*")
+    return [snapshot for snapshot in snapshots if _repo_name(snapshot.parents[1]).lower() == repo.lower()]
+
+
+def _repo_name(folder: Path) -> str:
+    return folder.name.removeprefix("models--").replace("--", "/", 1)
+
+
 def _hub_repos(only: str | None = None) -> Iterator[tuple[str, str, dict[str, Path]]]:
     """Each repository's source, name and whole GGUF models by file name. A newer revision hides an older one's file."""
     from huggingface_hub import constants
@@ -58,20 +74,42 @@ def _hub_repos(only: str | None = None) -> Iterator[tuple[str, str, dict[str, Pa
     roots = dict.fromkeys(_llama_folders(), "llama.cpp") | {Path(constants.HF_HUB_CACHE): "huggingface"}
     for root, source in reversed(roots.items()):
         for folder in _under(root, "models--*"):
-            repo = folder.name.removeprefix("models--").replace("--", "/", 1)
+            repo = _repo_name(folder)
             if only is None or only.lower() == repo.lower():
                 files: dict[str, Path] = {}
                 for revision in sorted(_under(folder, "snapshots/*", os.path.isdir), key=os.path.getmtime):
                     files |= _whole_models(revision, "**/*")
                 yield source, repo, files
+    for root in _lm_studio_folders():
+        for folder in _under(root, "*/*", os.path.isdir):
+            repo = folder.relative_to(root).as_posix()
+            if only is None or only.lower() == repo.lower():
+                yield "lmstudio", repo, _whole_models(folder, "**/*")
 
 
 def _hub_models() -> Iterator[Installed]:
     for source, repo, files in _hub_repos():
         for file in gguf_models(files):
             # The shortest name that picks this file and no other.
-            quant = next((name for name in quants_on_offer([file]) if choose_gguf(files, name)[:1] == [file]), file)
+            quant = quant_of(file) or file
+            if choose_gguf(files, quant)[:1] != [file]:
+                quant = file
             yield Installed(f"{repo}:{quant}", source, files[file])
+
+
+def _lm_studio_folders() -> list[Path]:
+    """LM Studio keeps org/repo/file.gguf under its home, which can be moved, or where its settings say."""
+    user = Path(os.path.expanduser("~"))  # noqa: PTH111 (never raises)
+    homes = [user / ".lmstudio", user / ".cache/lm-studio"]
+    with suppress(OSError, ValueError):
+        homes.insert(0, user / (user / ".lmstudio-home-pointer").read_text().strip().strip('"'))
+    folders = []
+    for home in homes:
+        match _read_manifest(home / "settings.json"):
+            case {"downloadsFolder": str(chosen)} if chosen:
+                folders.append(home / chosen)
+        folders.append(home / "models")
+    return list({os.path.realpath(folder): folder for folder in folders if os.path.isdir(folder)}.values())  # noqa: PTH112 (never raises)
 
 
 def _llama_folders() -> list[Path]:
@@ -130,7 +168,7 @@ def _ollama_name(text: str) -> str:
 def _whole_models(folder: Path, pattern: str) -> dict[str, Path]:
     """By name within `folder`, the GGUF files of models that have all their shards."""
     files = {path.relative_to(folder).as_posix(): path for path in _under(folder, pattern, os.path.isfile)}
-    shards = (shard_names(shard) if (shard := SHARD_NAME.fullmatch(file)) else [file] for file in gguf_models(files))
+    shards = map(shards_of, gguf_models(files))
     return {name: files[name] for names in shards if files.keys() >= set(names) for name in names}
 
 

@@ -1,30 +1,38 @@
 """From a MODEL argument to a GGUF file, downloading and converting if need be."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hotset.host.errors import HotsetError
+from hotset.host.errors import HotsetError, HubError
 from hotset.weights.cache import Record, cache_folder
-from hotset.weights.convert import CONVERTER_VERSION, DEFAULT_TYPE, TYPES, convert
+from hotset.weights.convert import CONVERTER_VERSION, DEFAULT_TYPE, OLDEST_KEPT_VERSION, TYPES, convert
 from hotset.weights.convert.config import Config
+from hotset.weights.convert.config_files import misread_by_version_2
 from hotset.weights.families import check_family
-from hotset.weights.gguf import ModelFile
+from hotset.weights.folders import files_under, model_in
+from hotset.weights.gguf import Check, ModelFile
 from hotset.weights.header import peek_family
-from hotset.weights.installed import find_installed
+from hotset.weights.installed import find_installed, hub_snapshots
 from hotset.weights.listing import choose_gguf, choose_mtp, gguf_models, mtp_files, quants_on_offer
 from hotset.weights.names import HubName, parse_model
+from hotset.weights.pieces import join_advice, whole_names
+
+if TYPE_CHECKING:
+    from hotset.weights.hub import Repo
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def locate(
-    model: str | Path,
-    *,
-    families: Collection[str],
-    progress: bool,
-    check: Callable[[ModelFile, ModelFile | None], None] | None = None,
-) -> Path:
-    """A GGUF file ready to open. A family outside `families` is refused before any long work."""
+def _accept(model: ModelFile, mtp: ModelFile | None) -> None:
+    """The check that refuses nothing."""
+
+
+def locate(model: str | Path, *, families: Collection[str], progress: bool, check: Check = _accept) -> Path:
+    """A GGUF file ready to open. A family outside `families` is refused before any long work.
+
+    So is a GGUF on the hub that fails `check`, which is given its headers.
+    """
     try:
         source = parse_model(model)
     except HotsetError:
@@ -32,18 +40,15 @@ def locate(
             raise
         source = installed
     if isinstance(source, HubName):
-        record = Record(str(source).lower(), str(source).lower(), CONVERTER_VERSION)
-        if found := record.lookup():
+        record = Record(str(source).lower(), str(source).lower(), OLDEST_KEPT_VERSION)
+        if found := _recorded(record, source):
             return found
         if (installed := _installed(str(model), source)) is None:
-            return _from_hub(source, record, families, progress)
+            return _from_hub(source, record, families, progress, check)
         source = installed
     try:
-        if source.is_dir():
-            files = sorted(path.name for path in source.iterdir() if path.is_file())
-            if not gguf_models(files) or any(file.endswith(".safetensors") for file in files):
-                return _from_checkpoint(source, files, families, progress)
-            source = _only_gguf(source, files)
+        if source.is_dir() and (source := model_in(source)).is_dir():
+            return _from_checkpoint(source, families, progress)
         if source.is_file():  # another family is better news than another format, which the reader would meet first
             with source.open("rb") as file:
                 if family := peek_family(file.read(4096)):
@@ -54,20 +59,35 @@ def locate(
 
 
 def locate_mtp(name: str | Path, *, progress: bool) -> Path:
-    """The file of an MTP layer, from a path or a hub name."""
-    source = parse_model(name)
+    """The file of an MTP layer, from its path, its folder or a hub name."""
+    try:
+        source = parse_model(name)
+    except HotsetError as error:
+        raise HotsetError(f"--mtp {error}") from error
     if isinstance(source, Path):
-        return source
+        if not source.is_dir():
+            return source
+        if not (shards := choose_mtp(files_under(source), None)):
+            raise HotsetError(f"--mtp {source}: the folder holds no mtp-*.gguf. Pass the MTP layer's file.")
+        return source / shards[0]
     record = Record(f"mtp {source}".lower(), f"mtp-{source}".lower(), None)
     if found := record.lookup():
         return found
     from hotset.weights.hub import Repo  # slow to import
 
-    repo = Repo(source.repo, (), progress)
+    repo = Repo(source.repo, progress)
     if not (shards := choose_mtp(repo.files, source.quant)):
-        raise HotsetError(f"--mtp {source}: the repository has no such MTP layer: {mtp_files(repo.files)}.")
+        if repo.outage:
+            raise repo.outage
+        if offered := quants_on_offer(mtp_files(repo.files)):
+            raise HotsetError(
+                f"--mtp {source}: the repository has no MTP layer in {source.quant}. "
+                f"Name one of these as {source.repo}:QUANT: {', '.join(offered)}."
+            )
+        raise HotsetError(f"--mtp {source}: the repository has no mtp-*.gguf. Choose one that has.")
     with record.lock():
-        record.save(paths := repo.fetch_files(shards))
+        paths = repo.fetch_mtp(shards)
+        record.save(paths)
     return paths[0]
 
 
@@ -78,51 +98,65 @@ def _installed(text: str, hub_name: HubName | None) -> Path | None:
     return model.path if model else None
 
 
-def _only_gguf(folder: Path, files: list[str]) -> Path:
-    first, *others = gguf_models(files)
-    if others:
-        raise HotsetError(
-            f"{folder}: the folder holds {len(others) + 1} GGUF models. Pass one, such as {folder / first}."
-        )
-    return folder / first
-
-
-def _from_checkpoint(folder: Path, files: list[str], families: Collection[str], progress: bool) -> Path:
-    check_family(folder, Config(folder).family, families)
-    sources = [folder / file for file in files if file.endswith((".safetensors", ".json", ".jinja", ".model", ".txt"))]
-    contents = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-    record = Record(str(folder.resolve()), folder.resolve().name, [CONVERTER_VERSION, contents])
-    if found := record.lookup():
-        return found
-    with record.lock():
-        if not (found := record.lookup()):
-            found = convert(folder, record.converted_path("", DEFAULT_TYPE), DEFAULT_TYPE, progress)
-            record.save([found])
+def _recorded(record: Record, source: Path | HubName) -> Path | None:
+    """What the source last led to, unless an earlier converter made it and misread the checkpoint."""
+    found = record.lookup()
+    if found and found.parent == cache_folder() and record.converter_version() < CONVERTER_VERSION:
+        folders = [source] if isinstance(source, Path) else hub_snapshots(source.repo)
+        if any(map(misread_by_version_2, folders)):
+            return None
     return found
 
 
-def _from_hub(name: HubName, record: Record, families: Collection[str], progress: bool) -> Path:
+def _from_checkpoint(folder: Path, families: Collection[str], progress: bool) -> Path:
+    check_family(folder, Config(folder).family, families)
+    suffixes = (".safetensors", ".json", ".jinja", ".model", ".txt")
+    sources = sorted(path for path in folder.iterdir() if path.name.endswith(suffixes) and path.is_file())
+    contents = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
+    record = Record(str(folder.resolve()), folder.resolve().name, [OLDEST_KEPT_VERSION, contents])
+    if found := _recorded(record, folder):
+        return found
+    with record.lock():
+        if not (found := _recorded(record, folder)):
+            found = convert(folder, record.converted_path("", DEFAULT_TYPE), DEFAULT_TYPE, progress)
+            record.save([found], CONVERTER_VERSION)
+    return found
+
+
+def _from_hub(name: HubName, record: Record, families: Collection[str], progress: bool, check: Check) -> Path:
     from hotset.weights.hub import Repo  # slow to import
 
-    repo = Repo(name.repo, families, progress)
-    has_gguf, type_name = bool(choose_gguf(repo.files, name.quant)), (name.quant or DEFAULT_TYPE).lower()
+    repo = Repo(name.repo, progress)
+    has_gguf = bool(choose_gguf(repo.files, name.quant))
+    type_name = (name.quant or DEFAULT_TYPE).lower()
     if not has_gguf and not (repo.has_checkpoint and type_name in TYPES):
-        offered = quants_on_offer(gguf_models(repo.files)) or (
-            [type_name.upper() for type_name in TYPES] if repo.has_checkpoint else []
-        )
-        if not offered:
-            raise HotsetError(f"{name}: the repository has no GGUF or safetensors model. Choose one that has.")
-        raise HotsetError(
-            f"{name}: the repository has no {name.quant or 'quant that hotset picks by itself'}. "
-            f"Name one of these as {name.repo}:QUANT: {', '.join(offered)}."
-        )
+        raise _not_on_offer(name, repo)
     with record.lock():
-        if found := record.lookup():
+        if found := _recorded(record, name):
             return found
         if has_gguf:
-            paths = repo.fetch_gguf(name.quant)
+            paths = repo.fetch_gguf(name.quant, families, check)
         else:
-            folder = repo.fetch_checkpoint(converted=(cache_folder(), TYPES[type_name]))
+            folder = repo.fetch_checkpoint(families, converted=(cache_folder(), TYPES[type_name]))
             paths = [convert(folder, record.converted_path(repo.revision, type_name), type_name, progress)]
-        record.save(paths)
+        record.save(paths, CONVERTER_VERSION)
     return paths[0]
+
+
+def _not_on_offer(name: HubName, repo: "Repo") -> HotsetError:
+    if repo.outage:
+        held = ", ".join(quants_on_offer(gguf_models(repo.files)))
+        return HubError(f"{repo.outage} This machine has {held}, but no {name.quant}.") if held else repo.outage
+    if cut := choose_gguf(whole_names(repo.files), name.quant):
+        return HotsetError(
+            f"{name}: {cut[0]} is published cut into pieces, which hotset does not fetch. Get them with "
+            f"`hf download {name.repo} --include '{cut[0]}*' --local-dir .`. {join_advice(cut[0], repo.files)}"
+        )
+    offered = quants_on_offer(gguf_models(repo.files)) or [kind.upper() for kind in TYPES if repo.has_checkpoint]
+    if offered:
+        return HotsetError(
+            f"{name}: the repository has no {name.quant}. Name one of these as {name.repo}:QUANT: {', '.join(offered)}."
+        )
+    if mtp_files(repo.files):
+        return HotsetError(f"{name}: the repository has only an MTP layer. Pass it with --mtp, and the model with -m.")
+    return HotsetError(f"{name}: the repository has no GGUF or safetensors model. Choose one that has.")

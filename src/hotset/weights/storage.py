@@ -1,15 +1,20 @@
 """Writing big files safely: room is checked first, and a file appears whole or not at all."""
 
+import fcntl
+import glob
+import logging
 import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
 
 from hotset.host.errors import HotsetError
 from hotset.host.memory import format_size
+
+log = logging.getLogger(__name__)
 
 
 def check_room(subject: object, needs: Mapping[Path, int], remedy: str) -> None:
@@ -31,21 +36,51 @@ def whole_file(path: Path, durable: bool = True) -> Iterator[BufferedWriter]:
     """A file that replaces `path` if the block ends well, and otherwise vanishes.
 
     Where the file system allows, it has no name until then, so that even a killed process leaves nothing.
+    Elsewhere, the next writer of `path` deletes what a killed one left.
     If `durable`, it is on the disk before it has its name.
     """
+    delete_leftovers(path.parent, glob.escape(path.name[:100]))
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         unnamed = _open_unnamed(partial)
         with partial.open("xb") if unnamed is None else os.fdopen(unnamed, "wb") as file:
+            with suppress(OSError):  # without locks, nobody takes the file for a leftover either
+                fcntl.flock(file, fcntl.LOCK_EX)
             yield file
             file.flush()
             if durable:
                 os.fsync(file.fileno())
             if unnamed is not None:
                 _give_name(unnamed, partial)
-        partial.replace(path)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def delete_leftovers(folder: Path, names: str) -> None:
+    """Deletes what killed processes left of `whole_file` for the names that match a pattern."""
+    for partial in folder.glob(f".{names}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError), partial.open("r+b") as file:
+            if partial.stat().st_size:  # a writer takes its lock before its first byte
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial.unlink()
+
+
+@contextmanager
+def locked(path: Path, work: str) -> Iterator[None]:
+    """Holds a lock between processes, and says so if it must wait for another to do the `work`."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        log.warning("Waiting for another process to %s.", work)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _open_unnamed(name: Path) -> int | None:

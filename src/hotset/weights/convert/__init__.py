@@ -8,8 +8,10 @@ from hotset.weights.formats import FORMATS
 from hotset.weights.header import MAGIC
 from hotset.weights.names import HubName, parse_model
 
-# Raise it whenever the same checkpoint would give another file: cached conversions are then made again.
-CONVERTER_VERSION = 2
+# Raise it whenever the same checkpoint would give another file.
+CONVERTER_VERSION = 3
+# Raise it when all cached conversions must be made again. Version 3 differs only for loosely written configs.
+OLDEST_KEPT_VERSION = 2
 
 TYPES = {name: FORMATS[name.upper()] for name in ("q8_0", "q4_0", "bf16", "f32")}
 DEFAULT_TYPE = "q8_0"

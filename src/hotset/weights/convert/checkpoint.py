@@ -5,13 +5,15 @@ Only headers are read here. The `safetensors` package maps whole files, which wo
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
 from hotset.host.errors import HotsetError
-from hotset.weights.convert.config import read_json
+from hotset.weights.convert.config_files import plain, read_json
 from hotset.weights.convert.packed import E4M3, E8M0, join_packed
 from hotset.weights.formats import FORMATS, Format
+from hotset.weights.gguf import Read
 from hotset.weights.header import damaged
 from hotset.weights.tensor import Tensor
 
@@ -34,15 +36,14 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(places.values()))
 
 
-def read_checkpoint(folder: Path) -> dict[str, Tensor]:
-    """An FP8 weight reads as F32 with its scales applied, and an MXFP4 one as GGUF's MXFP4."""
-    tensors: dict[str, Tensor] = {}
-    for name in weight_files(folder):
-        try:
-            tensors |= _read_shard(folder / name)
-        except OSError as error:
-            raise HotsetError(f"{folder / name}: cannot read it ({error.strerror}). Download it again.") from error
-    tensors = join_packed(tensors, _scale_block(folder))
+def read_checkpoint(folder: Path, stored: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """An FP8 weight reads as F32 with its scales applied, and an MXFP4 one as GGUF's MXFP4.
+
+    `stored` is what the headers list, if the weights are not in the folder yet.
+    """
+    if stored is None:
+        stored = {name: one for file in weight_files(folder) for name, one in read_safetensors(folder / file).items()}
+    tensors = join_packed(stored, _scale_block(folder))
     for name, tensor in tensors.items():
         is_buffer = tensor.format.name == "I64" and not name.endswith((".weight", ".bias"))  # such as hash multipliers
         if tensor.format.name not in FORMATS and not is_buffer:
@@ -51,7 +52,7 @@ def read_checkpoint(folder: Path) -> dict[str, Tensor]:
 
 
 def _scale_block(folder: Path) -> tuple[int, int] | None:
-    config = read_json(folder / "config.json")
+    config = plain(read_json(folder / "config.json"))
     for part in (config, config.get("text_config")):
         match part:
             case {"quantization_config": {"weight_block_size": [int(rows), int(columns)]}} if min(rows, columns) > 0:
@@ -70,16 +71,23 @@ def _is_plain_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and Path(name).name == name
 
 
-def _read_shard(path: Path) -> dict[str, Tensor]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        prefix = file.read(8)
-        if prefix == b"version ":
-            raise HotsetError(f"{path}: the file is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-        length = int.from_bytes(prefix, "little")
-        if length > min(size - 8, MOST_HEADER_BYTES):
-            raise damaged(path, "it is cut short, or is not in safetensors format")
-        text = file.read(length)
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            return index_safetensors(path, path.stat().st_size, lambda at, count: os.pread(file.fileno(), count, at))
+    except OSError as error:
+        raise HotsetError(f"{path}: cannot read it ({error.strerror}). Download it again.") from error
+
+
+def index_safetensors(path: Path, size: int, read: Read) -> dict[str, Tensor]:
+    """Checks the header of a file of `size` bytes, and says where each tensor lies."""
+    prefix = read(0, 8)
+    if prefix == b"version ":
+        raise HotsetError(f"{path}: the file is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    length = int.from_bytes(prefix, "little")
+    if length > min(size - 8, MOST_HEADER_BYTES):
+        raise damaged(path, "it is cut short, or is not in safetensors format")
+    text = read(8, length)
     try:
         entries = json.loads(text).items()
         tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in entries if name != "__metadata__"}

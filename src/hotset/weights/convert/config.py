@@ -1,6 +1,5 @@
-"""A checkpoint's config.json and generation_config.json, as GGUF keys."""
+"""A checkpoint's config.json, as GGUF keys."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
+from hotset.weights.convert.config_files import plain, read_json
 from hotset.weights.convert.family_keys import FAMILY_KEYS
 from hotset.weights.convert.packed import check_quantisation
 from hotset.weights.families import check_family
@@ -39,29 +39,14 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen4_exp": {"head_dim": 256},
 }
 MOST_LAYERS = 4096
-_SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise HotsetError(
-            f"{path}: cannot read it ({error.strerror}). Pass a whole Hugging Face folder, or a GGUF file."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise HotsetError(f"{path}: this is not valid JSON ({error}). Download it again.") from error
-    if not isinstance(value, dict):
-        raise HotsetError(f"{path}: this is not a JSON object. Download it again.")
-    return value
 
 
 class Config:
     """Checked access to a checkpoint's settings. `source` names it in messages, if not its path."""
 
     def __init__(self, folder: Path, source: str | None = None) -> None:
-        self._folder, self._source = folder, source or folder / "config.json"
-        values = read_json(folder / "config.json")
+        self._source = source or folder / "config.json"
+        values = plain(read_json(folder / "config.json"))
         self._type = str(values.get("model_type", "unnamed")).removesuffix("_text")
         check_family(self._source, self._type, MODEL_TYPES)
         if isinstance(text := values.get("text_config"), dict):  # the language model of a multimodal one
@@ -134,14 +119,6 @@ class Config:
         if slides and "sliding_window" in self._values:
             settings["attention.sliding_window"] = self.count("sliding_window")
         return settings | FAMILY_KEYS[self.family](self)
-
-    def sampling(self) -> Settings:
-        """The keys under general.sampling."""
-        path = self._folder / "generation_config.json"
-        given = read_json(path) if path.exists() else {}
-        usable = {name: value for name, value in given.items() if type(value) in (int, float) and 0 <= value < 2**31}
-        settings: Settings = {key: float(usable[name]) for key, name in _SAMPLING.items() if name in usable}
-        return settings | ({"top_k": int(usable["top_k"])} if "top_k" in usable else {})
 
     def rope_divisors(self) -> NDArray[np.float32] | None:
         """Llama 3's scaling: pairs that turn slowly are slowed by `factor`, with a ramp to those left alone."""

@@ -12,9 +12,11 @@ from hotset.weights.convert.source import Source, Target, edited
 from hotset.weights.tensor import Tensor
 
 
-def lay_out(folder: Path, config: Config, settings: Settings) -> tuple[list[Target], Settings]:
-    """The tensors, and `settings` with what only they can tell."""
-    source, settings, table = Source(folder), dict(settings), (config.vocabulary, config.hidden)
+def lay_out(
+    folder: Path, config: Config, settings: Settings, stored: dict[str, Tensor] | None = None
+) -> tuple[list[Target], Settings]:
+    """The tensors, and `settings` with what only they can tell. `stored` is as for `read_checkpoint`."""
+    source, settings, table = Source(folder, stored), dict(settings), (config.vocabulary, config.hidden)
     top = Layer(source, config, settings, "")
     targets = [source.copy("token_embd.weight", table, "embed_tokens.weight")]
     for index in range(config.layers):

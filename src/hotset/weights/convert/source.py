@@ -54,9 +54,9 @@ def _derived(origin: Tensor, shape: tuple[int, ...], stored: Format, make: Calla
 class Source:
     """Hands out each tensor once, if it has the shape that config.json implies."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stored: dict[str, Tensor] | None) -> None:
         self._folder = folder
-        tensors = read_checkpoint(folder).items()
+        tensors = read_checkpoint(folder, stored).items()
         self._left = {name.removeprefix("model.").removeprefix("language_model."): tensor for name, tensor in tensors}
         self.pass_over("visual.")
 

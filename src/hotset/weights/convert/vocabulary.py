@@ -5,18 +5,16 @@ import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import gguf
 from gguf import TokenType
 
 from hotset.host.errors import HotsetError
+from hotset.weights.convert.config_files import Json, plain, read_optional, token_ids
 from hotset.weights.convert.sentencepiece import read_sentencepiece
 from hotset.weights.pretypes import DIGIT, GPT2_SPLIT, PRE_TYPES, PreType
 
 log = logging.getLogger(__name__)
-
-Json = dict[str, Any]
 
 
 @dataclass
@@ -35,20 +33,20 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 
 
 def _write(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    config = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+    config = read_optional(folder / "special_tokens_map.json") | read_optional(folder / "tokenizer_config.json")
     if (folder / "tokenizer.json").exists():
-        spec = _read(folder / "tokenizer.json")
+        spec = read_optional(folder / "tokenizer.json")
         tokens = _write_fast_tokenizer(writer, spec)
         # transformers obeys tokenizer.json here, unless the config speaks.
-        add_bos = config.get("add_bos_token") or _adds_leading_token(spec.get("post_processor"))
+        add_bos = plain(config.get("add_bos_token")) or _adds_leading_token(spec.get("post_processor"))
     elif (folder / "tokenizer.model").exists():
         pieces, space_prefix = read_sentencepiece(folder / "tokenizer.model")
         tokens = {index: _Token(*piece) for index, piece in enumerate(pieces)}
-        for text, index in _read(folder / "added_tokens.json").items():
+        for text, index in read_optional(folder / "added_tokens.json").items():
             tokens[index] = _Token(text, TokenType.USER_DEFINED)
         writer.add_tokenizer_model("llama")
         writer.add_add_space_prefix(space_prefix)
-        add_bos = config.get("add_bos_token", True)
+        add_bos = plain(config.get("add_bos_token", True))
     elif any((folder / name).exists() for name in ("vocab.json", "vocab.txt", "tekken.json", "tiktoken.model")):
         raise HotsetError(
             f"{folder} has a tokenizer but no tokenizer.json. Make one with transformers: "
@@ -61,7 +59,7 @@ def _write(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         return
 
     for index, added in config.get("added_tokens_decoder", {}).items():
-        if int(index) not in tokens or added.get("special"):
+        if int(index) not in tokens or plain(added.get("special")):
             tokens[int(index)] = _added_token(added)
     # An added token with no embedding can never be used, and checkpoints do have such pad tokens.
     if any(index >= size and token.type == TokenType.NORMAL for index, token in tokens.items()):
@@ -79,19 +77,6 @@ def _write(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     _write_templates(writer, folder, config)
 
 
-def _read(path: Path) -> Json:
-    """A missing file reads as empty."""
-    try:
-        value = json.loads(path.read_text("utf-8-sig"))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise HotsetError(f"{path} cannot be read ({error}). Download it again.") from error
-    if not isinstance(value, dict):
-        raise HotsetError(f"{path} does not hold a JSON object. Download it again.")
-    return value
-
-
 def _read_template(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig")
@@ -100,7 +85,7 @@ def _read_template(path: Path) -> str:
 
 
 def _added_token(added: Json) -> _Token:
-    control = added.get("special") or re.fullmatch(r"<\|.+\|>", added["content"])
+    control = plain(added.get("special")) or re.fullmatch(r"<\|.+\|>", added["content"])
     return _Token(added["content"], TokenType.CONTROL if control else TokenType.USER_DEFINED)
 
 
@@ -175,30 +160,27 @@ def _adds_leading_token(processor: Json | None) -> bool:
 
 def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: Json, ids: dict[str, int], size: int) -> None:
     """Which tokens begin, end and pad a text. The tokenizer's word comes first, then the model's."""
-    model = _read(folder / "config.json")
-    sources = [_read(folder / "generation_config.json"), model, model.get("text_config") or {}]
 
     def find(role: str) -> list[int]:
         text = config.get(f"{role}_token")
-        found = [ids.get(text["content"] if isinstance(text, dict) else text or "")]
-        value = next((source[key] for source in sources if source.get(key := f"{role}_token_id") is not None), None)
-        found += value if isinstance(value, list) else [value]
-        return list(dict.fromkeys(index for index in found if isinstance(index, int) and 0 <= index < size))
+        named = ids.get(text["content"] if isinstance(text, dict) else text or "")
+        return list(dict.fromkeys(index for index in (named, *token_ids(folder, role, size)) if index is not None))
 
-    for role, add in (
-        ("bos", writer.add_bos_token_id),
-        ("eos", writer.add_eos_token_id),
-        ("unk", writer.add_unk_token_id),
-        ("pad", writer.add_pad_token_id),
+    ends = find("eos")
+    for found, add in (
+        (find("bos"), writer.add_bos_token_id),
+        (ends, writer.add_eos_token_id),
+        (find("unk"), writer.add_unk_token_id),
+        (find("pad"), writer.add_pad_token_id),
     ):
-        if found := find(role):
+        if found:
             add(found[0])
-    if len(ends := find("eos")) > 1:
+    if len(ends) > 1:
         writer.add_array("tokenizer.ggml.eos_token_ids", ends)
 
 
 def _write_templates(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
-    given = _read(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
+    given = read_optional(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
     templates = {"default": given} if isinstance(given, str) else {one["name"]: one["template"] for one in given}
     if (folder / "chat_template.jinja").exists():
         templates["default"] = _read_template(folder / "chat_template.jinja")

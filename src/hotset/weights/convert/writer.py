@@ -4,9 +4,8 @@ import math
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from io import BufferedWriter
 from pathlib import Path
 
@@ -14,11 +13,13 @@ import gguf
 import numpy as np
 
 from hotset.weights.convert.config import Config, Settings
+from hotset.weights.convert.config_files import sampling_defaults
 from hotset.weights.convert.encode import Bytes, encode
 from hotset.weights.convert.layout import lay_out
 from hotset.weights.convert.source import Derived, Target
 from hotset.weights.convert.vocabulary import write_vocabulary
 from hotset.weights.formats import FORMATS, Format
+from hotset.weights.progress import progress_bar
 from hotset.weights.storage import check_room, whole_file
 from hotset.weights.tensor import Tensor
 
@@ -35,6 +36,7 @@ def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: 
     name = _model_name(folder)
     tensors, settings = lay_out(folder, config, config.settings())
     writer = _describe(config, settings, name, wanted, version)
+    _add(writer, "general.sampling", sampling_defaults(folder), gguf.GGUFValueType.INT32)
     targets = [(target, _format_of(target, wanted)) for target in tensors]
     write_vocabulary(writer, folder, config.vocabulary)
 
@@ -47,7 +49,7 @@ def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: 
         total += size
     check_room(out, {out.parent: total}, "choose another place or a smaller --type")
 
-    with whole_file(out) as file, _progress_bar(f"Converting {name} to {wanted.name}", total, progress) as advance:
+    with whole_file(out) as file, progress_bar(f"Converting {name} to {wanted.name}", total, progress) as advance:
         writer.fout, writer.state = [file], gguf.WriterState.EMPTY
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -60,6 +62,12 @@ def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: 
                 _align(file, writer)
             advance(file.write(data.data))
         _align(file, writer)
+
+
+def check_checkpoint(folder: Path, config: Config, stored: dict[str, Tensor]) -> None:
+    """Raises what converting would, from the headers of the weights and the folder's other files."""
+    lay_out(folder, config, config.settings(), stored)
+    write_vocabulary(gguf.GGUFWriter(None, config.family), folder, config.vocabulary)
 
 
 def _model_name(folder: Path) -> str:
@@ -76,7 +84,6 @@ def _describe(config: Config, settings: Settings, name: str, wanted: Format, ver
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_uint32("hotset.converter_version", version)
     _add(writer, config.family, settings, gguf.GGUFValueType.UINT32)
-    _add(writer, "general.sampling", config.sampling(), gguf.GGUFValueType.INT32)
     return writer
 
 
@@ -133,20 +140,3 @@ def _encode_piece(rows: Tensor, wanted: Format, head: int) -> Bytes:
 
 def _align(file: BufferedWriter, writer: gguf.GGUFWriter) -> None:
     file.write(bytes(-file.tell() % writer.data_alignment))
-
-
-@contextmanager
-def _progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    console = Console(stderr=True, quiet=not shown)
-    with progress.Progress(*columns, console=console, disable=not shown, redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda size: bar.advance(task, size)
