@@ -90,6 +90,7 @@ def test_an_arms_flags_are_read_as_a_shell_would_and_written_back():
     assert (model, options["vram"], options["stop"]) == ("my model.gguf", 1 << 30, ("a b",))
     assert "--vram 1024M" in as_flags(options)
     assert parse_arm("--a", as_flags(options)) == (None, options)
+    assert parse_arm("--a", "-c 4096") == (None, {"ctx": 4096})
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from hotset.cli.flags import (
     with_flags,
 )
 from hotset.cli.output import Rows, columns, print_report, table
+from hotset.cli.spelling import flags_of, respell_flags
 from hotset.engine.config import Config, Sampling, as_flags
 from hotset.engine.options import checked, whole
 from hotset.host.errors import HotsetError
@@ -72,7 +73,8 @@ def parse_arm(flag: str, text: str) -> tuple[str | None, dict[str, Any]]:
 
     command = typer.main.get_command(parser)
     try:
-        with command.make_context(flag, shlex.split(text)) as context:
+        words = respell_flags("run", shlex.split(text), {"run": flags_of(command)})
+        with command.make_context(flag, words) as context:
             command.invoke(context)
     except typer.TyperException as error:
         raise HotsetError(f"In {flag}: {usage_message(error)} Give the flags that `hotset run` takes.") from None
