@@ -43,12 +43,10 @@ def ab(
     from hotset.measure.ab import compare_arms
     from hotset.measure.arm import Arm
     from hotset.measure.workload import Workload
-    from hotset.models import FAMILIES
-    from hotset.weights.locate import locate
+    from hotset.models import locate_model
 
     first, second = (
-        Arm(str(locate(model_or_default(own or model), families=FAMILIES, progress=True)), options | flags)
-        for own, flags in parsed
+        Arm(str(locate_model(model_or_default(own or model), progress=True)), options | flags) for own, flags in parsed
     )
     if second != first:
         try:  # now, since its first run comes after a whole load and run of the other arm
