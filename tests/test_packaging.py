@@ -134,6 +134,20 @@ def test_what_is_imported_is_declared():
     assert not undeclared
 
 
+def test_make_names_the_packages_that_python_lacks(tmp_path):
+    """As Debian's Python comes: with no ensurepip and no headers. Every target begins with this check."""
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "native").mkdir()
+    (tmp_path / "ensurepip.py").write_text("raise ImportError")
+    (tmp_path / "sitecustomize.py").write_text("import sysconfig; sysconfig.get_path = lambda *_: 'nowhere'")
+    (tmp_path / "python3").symlink_to(sys.executable)
+    environment = {"PATH": f"{tmp_path}:{environ['PATH']}", "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(["make", "test-wheel"], cwd=tmp_path, env=environment, capture_output=True, check=False)
+    assert (done.returncode, b"apt install python3-venv python3-dev\n" in done.stderr) == (2, True), done.stderr
+    assert not (tmp_path / ".venv").exists()
+
+
 def newest_python():
     """Of those on PATH and in pyenv."""
     pyenv = Path(environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
