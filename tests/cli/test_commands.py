@@ -150,6 +150,8 @@ def test_a_model_given_as_the_prompt_is_refused(hotset, tiny):
     ("line", "status", "words"),
     [
         ('"$@" run x -m "$0" --device cpu --max-tokens 2 >/dev/full', 2, b"No space left"),
+        ('"$@" run x -m "$0" --device cpu --max-tokens 2 1</dev/null', 2, b"cannot write the output"),
+        ('"$@" run -m "$0" 0>/dev/null', 2, b"Cannot read standard input"),
         ('"$@" run - -m "$0" <&- >&-', 2, b"The prompt is empty"),
         ('ulimit -s 8192 -v 2000000; "$@" run x -m "$0" --device cpu --pool-workers 999', 2, b"Lower --pool-workers"),
     ],

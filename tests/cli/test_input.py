@@ -1,5 +1,6 @@
 """What `run` and `chat` make of their arguments and of standard input."""
 
+import json
 import os
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from hotset import LLM
 from hotset.cli import invoke, stdin
+from support.tiny import IM_START
 
 TEXT = "Café “au lait”\n"
 
@@ -108,3 +110,16 @@ def test_a_file_is_warned_of_unless_it_was_read(flags, monkeypatch, caplog, tmp_
         monkeypatch.setattr(sys, "stdin", notes)
         assert invoke(["run", *parts, *flags]) == 0
     assert ("left unread" in caplog.text) == warned
+
+
+def test_a_raw_prompt_has_control_tokens_unless_told(hotset, tiny):
+    flags = ["-m", tiny, "--device", "cpu", "--max-tokens", 4, "--temperature", 0, "--json"]
+    text = "<|im_start|>x"
+    with LLM(tiny, device="cpu", max_tokens=4, temperature=0) as llm:
+        as_token = llm.generate([IM_START, ord("x")])
+        as_text = llm.generate(text)
+        in_chat = llm.chat([{"role": "user", "content": text}])
+    # A context of 8 would not hold the text's 13 tokens, so the check before loading must read it in the same way.
+    for extra, wanted in ((["--raw", "--ctx", 8], as_token), (["--raw", "--no-parse-special"], as_text), ([], in_chat)):
+        got = json.loads(hotset("run", text, *flags, *extra)[1])
+        assert (got["tokens"], got["stats"]["prompt_tokens"]) == (wanted.tokens, wanted.stats["prompt_tokens"])

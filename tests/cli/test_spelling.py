@@ -157,6 +157,12 @@ def test_a_prompt_that_looks_like_a_model_gets_a_hint(hotset, tiny, monkeypatch,
     assert (f"hotset chat -m {prompt}" in caplog.text) == hinted
 
 
+@pytest.mark.parametrize(("flags", "warnings"), [("--prefix-cache 8192", 1), ("--prefix-cache 0", 0), ("-cram 8", 0)])
+def test_a_small_size_with_no_unit_gets_one_warning(hotset, tiny, caplog, flags, warnings):
+    assert hotset("inspect", "-m", tiny, "--device", "cpu", *flags.split())[0] == 0
+    assert len(caplog.messages) == caplog.text.count("--prefix-cache 8192 means 8192 bytes") == warnings
+
+
 def test_any_words_give_a_line_or_a_message():
     generator = random.Random(0)
     firsts = [*COMMANDS, *SAME_COMMANDS, "--", "-", "", "-x"]

@@ -59,6 +59,12 @@ def test_a_reply_is_spelled_out_on_a_terminal_and_exact_in_a_pipe(model):
     assert on_terminal("run", "x", "-m", model, *ESCAPES, piped=True) == (0, "", b"\x1b\x1b\n")
 
 
+def test_a_pipe_gets_exact_utf_8_in_any_locale(model):
+    command = [sys.executable, "-m", "hotset", "inspect", "-m", model, "--device", "cpu"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert f"name{TITLE}" in done.stdout.decode()  # whose last control character is not ASCII
+
+
 def test_an_error_is_spelled_out(tmp_path):
     path = write_tiny(tmp_path / "odd.gguf", metadata={"general.architecture": TITLE})
     status, screen, _ = on_terminal("inspect", "-m", path.rename(tmp_path / f"{TITLE}.gguf"), piped=True)

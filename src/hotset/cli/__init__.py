@@ -19,6 +19,7 @@ from hotset.host.machine import installed_version
 from hotset.host.terminal import guard_terminal
 
 app = typer.Typer(
+    epilog="Most flags of llama.cpp and Ollama work too, and the others are answered with what to use in their place.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -53,7 +54,8 @@ def main() -> None:
     logging.getLogger("hotset").addHandler(handler)
     logging.getLogger("hotset").setLevel(logging.INFO)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="replace")  # a terminal that is not UTF-8
+        # A pipe or a file gets UTF-8 whatever the locale, so that nothing is lost. A terminal shows what it can.
+        reconfigure(encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         status = invoke(sys.argv[1:])
         sys.stdout.flush()
@@ -62,7 +64,7 @@ def main() -> None:
     except BrokenPipeError:
         die_of(signal.SIGPIPE)
     except OSError as error:  # whoever writes a file explains its errors, so a full disk here is the output's
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF):
             raise
         print(f"hotset: cannot write the output ({error.strerror}). Make room, or send it elsewhere.", file=sys.stderr)
         os._exit(2)  # a usual exit would try to flush it again

@@ -54,11 +54,11 @@ def model_or_default(model: str | None) -> str:
 def plan_only(name: str, options: dict[str, Any]) -> "tuple[ModelFile, Model, Device]":
     """What loading would choose, or its refusal, with no weight read. `options` are engine flags."""
     from hotset.engine.devices import choose_device, plan_model
-    from hotset.models import FAMILIES
+    from hotset.models import locate_model
     from hotset.weights.gguf import ModelFile
-    from hotset.weights.locate import locate
 
-    file, config = ModelFile.open(locate(name, families=FAMILIES, progress=True)), split_options(options)[0]
+    config = split_options(options)[0]
+    file = ModelFile.open(locate_model(name, progress=True))
     model = plan_model(name, file, config)
     return file, model, choose_device(name, model, config)
 

@@ -18,30 +18,34 @@ from hotset.host.errors import HotsetError
 
 log = logging.getLogger(__name__)
 
-_PROMPT_HELP = "The text. A - beside it, or in its place, stands for standard input, which is also the default."
+_PLAIN_HELP = "With --raw, read text such as <|im_start|> as text, and not as a control token."
 
 
 @with_flags(Sampling, Config)
 def run(
-    parts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT] [-]", help=_PROMPT_HELP)] = None,
+    first: Annotated[str | None, typer.Argument(metavar="PROMPT", help="The text. By default standard input.")] = None,
+    second: Annotated[str | None, typer.Argument(metavar="-", help="Adds standard input to the text.")] = None,
     model: ModelFlag = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    no_parse_special: Annotated[bool, typer.Option("--no-parse-special", help=_PLAIN_HELP)] = False,
     stats: StatsFlag = False,
     as_json: JsonFlag = False,
     **options: Any,
 ) -> None:
     """Answer one prompt."""
-    if model is None and parts and len(parts) == 1:
+    parts = [part for part in (first, second) if part is not None]
+    if model is None and len(parts) == 1:
         check_not_a_model(parts[0])
-    prompt = read_prompt(parts or [])
+    prompt = read_prompt(parts)
     # The program before this one in a pipe may be slow, so there is a second look after the reply.
     warned = warn_of_unread_input()
 
     from hotset.llm import LLM
 
     asked = prompt if raw else [{"role": "user", "content": prompt}]
-    with LLM(model_or_default(model), first_prompt=asked, **ALONE | options) as llm:
-        stream = llm.stream(asked)
+    special = raw and not no_parse_special
+    with LLM(model_or_default(model), first_prompt=asked, first_prompt_special=special, **ALONE | options) as llm:
+        stream = llm.stream(asked, special=special)
         result = stream.result() if as_json else print_reply(stream)
     if as_json:
         keys = ["text", "tokens", "finish_reason", "stats"] + ["reasoning"] * bool(result.reasoning)
