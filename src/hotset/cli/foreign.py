@@ -108,13 +108,23 @@ SAME = (
     Same("-mu --model-url URL", "--model", "For a file on Hugging Face."),
     Same("-p --prompt TEXT", "PROMPT", commands=("run",)),
     Same("-no-cnv --no-conversation", "--raw"),
-    Same("-c --ctx-size --num-ctx N", "--ctx", "Requests share it, and each may use all of it.", _unless("0")),
+    Same(
+        "-c --ctx-size --num-ctx --context-length N",
+        "--ctx",
+        "Requests share it, and each may use all of it.",
+        _unless("0"),
+    ),
     Same("-ctk --cache-type-k TYPE", "--kv", "It must agree with `-ctv`."),
     Same("-ctv --cache-type-v TYPE", "--kv", "It must agree with `-ctk`."),
     Same("-t --threads --num-thread N", "--pool-workers", "N - 1, beside the host thread.", _unless("0 -1", _WORKERS)),
     Same("-np --parallel N", "--parallel", convert=_unless("-1")),
     Same("-dev --device NAME", "--device", "`none` is `cpu`, and `CUDA1` is `cuda:1`.", _device),
-    Same("-mg --main-gpu N", "--device", "As `cuda:N`.", _count(lambda index: f"cuda:{index}")),
+    Same(
+        "-mg --main-gpu N",
+        "--device",
+        "As `cuda:N`, unless `--device` is given.",
+        _count(lambda index: f"cuda:{index}"),
+    ),
     Same("-cram --cache-ram N", "--prefix-cache", "N is in MiB.", _unless("-1", _MEBIBYTES)),
     Same("--moe-cache-mib N", "--expert-cache", "N is in MiB.", _MEBIBYTES),
     Same("--moe-cache-cpu-share F", "--pcie-frac", "1 - F.", _pulled_share),
@@ -193,7 +203,7 @@ _REQUEST = "`hotset serve` takes it with each request, as"
 
 LACKING = (
     Lacking("-f --file -bf --binary-file FILE", "give the file on standard input: `hotset run < FILE`"),
-    Lacking("-p --prompt TEXT", "`hotset run` takes a prompt"),
+    Lacking("-p --prompt TEXT", "`hotset run` takes a prompt, and `hotset serve` takes --port"),
     Lacking("-i --interactive -if --interactive-first -mli --multiline-input", "use `hotset chat`, one line a turn"),
     Lacking("-sys --system --system-prompt -sysf --system-prompt-file TEXT", f"{_REQUEST} a system message"),
     Lacking("-j --json-schema -jf --json-schema-file --format SCHEMA", f"{_REQUEST} `response_format`"),
@@ -242,6 +252,7 @@ LACKING = (
     Lacking("--ui --ui-* --webui* --path", "the server has no web page: point a chat app at it"),
     Lacking("--tools* --*-tools --mcp-* -ag --agent", "the server runs no tools: clients send theirs, and run them"),
     Lacking("--cors-* --no-cors-*", "--allow-origin names the sites that may call the server"),
+    Lacking("--outfile FILE", "`hotset convert` takes the file to write as its second argument"),
     Lacking("--log-file --log-jsonl --log-prompts-dir FILE", f"{_LOGGED}: add `2> FILE`"),
 )
 

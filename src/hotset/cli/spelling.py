@@ -185,7 +185,8 @@ class _Line:
         elif (converted := checked(name, value, entry.convert)) is not None:
             if name != entry.ours and (setting := _SETTINGS.get(entry.ours)) and not setting.repeats:
                 checked(f"{name} ({entry.ours} here)", str(converted), setting.parse)
-            self._flags += [entry.ours, str(converted)]
+            place = 0 if entry.names[0] == "-mg" else len(self._flags)  # first, so that --device wins over it
+            self._flags[place:place] = [entry.ours, str(converted)]
 
     def _read_needless(self, name: str, given: str | None, entry: Needless) -> None:
         value = given
@@ -219,7 +220,9 @@ class _Line:
 
     def _join_pairs(self) -> None:
         paired = self._paired
-        if "-hf" in paired:
+        if "-hf" in paired and self._names_model():
+            self._problems.append("-m and -hf each name a model. Give one of them.")
+        elif "-hf" in paired:
             repo = paired["-hf"]
             self._flags += ["--model", f"{repo.partition(':')[0]}:{paired['-hff']}" if "-hff" in paired else repo]
         elif "-hff" in paired:
@@ -232,7 +235,10 @@ class _Line:
                 asked = f"-ctk {keys} with -ctv {values}"
                 self._problems.append(f"There is no {asked}: --kv f16 or --kv q8_0 sets both keys and values.")
         if "-ngl" in paired:
-            self._flags += ["--device", "cpu"]  # last, so that it wins over -mg
+            self._flags += ["--device", "cpu"]  # last, so that it wins
+
+    def _names_model(self) -> bool:
+        return "-m" in self._flags or "--model" in self._flags
 
     def _unknown_flag(self, name: str, subject: str | None = None) -> str:
         if others := [command for command, flags in self._commands.items() if name in flags]:
@@ -244,7 +250,8 @@ class _Line:
                 meanings = dict.fromkeys(entry.names, meant) | meanings
         if near := _nearest(name, meanings):
             return f"No such option: {name}. Did you mean {meanings[near]}?"
-        if len(name) > 4 and (longer := [own for own in self._own if name.lstrip("-") in own]):
+        part = name.lstrip("-")
+        if len(part) > 2 and (longer := sorted({meant for flag, meant in meanings.items() if part in flag})):
             return f"No such option: {name}. Did you mean {' or '.join(longer)}?"
         return f"No such option: {name}. See `hotset {self._command} --help`."
 
@@ -261,7 +268,7 @@ class _Line:
         if command != "run":
             example = f"hotset {command} -m {shlex.quote(operands[0]) if len(operands) == 1 else 'MODEL'}"
             raise HotsetError(f"Unexpected argument: {shlex.join(operands):.200}. Name a model with -m: {example}")
-        if looks_like_model(operands[0]) and "-m" not in self._flags and "--model" not in self._flags:
+        if looks_like_model(operands[0]) and not self._names_model():
             example = shlex.join(["hotset", "run", "-m", operands[0], " ".join(operands[1:])])
             raise HotsetError(f"A model is named with -m: {example:.400}")
         raise HotsetError(
