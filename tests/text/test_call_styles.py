@@ -7,7 +7,7 @@ import pytest
 from hotset.text.messages import ToolCall
 from hotset.text.parts import PlainReader, Text, joined
 from hotset.text.reply import Opening
-from support.styles import FRAMED, STYLES, call, model, parser, read
+from support.styles import FRAMED, STYLES, call, model, parser, read, with_template
 from support.text import TOOLS
 
 ARGUMENTS = '{"command": "ls"}'
@@ -126,6 +126,14 @@ def test_llama_json_streams_once_it_cannot_be_a_call():
     parts = [part for token in model("llama").ids('{"name": "Al', end=False) for part in reader.push(token)]
     assert joined(parts, Text) == '{"name": "Al'
     assert read("llama", LLAMA_LS, tools=None) == ("", LLAMA_LS, [])
+
+
+@pytest.mark.parametrize("style", ["mistral-list", "mistral", "llama"])
+def test_a_models_own_calls_are_read_though_its_template_knows_no_tools(style):
+    plain = with_template(style, "{% for message in messages %}{{ message.content }}{% endfor %}")
+    written = call(style, {"command": "ls"})
+    for reply in (written, f"<tool_call>{OBJECT_LS}</tool_call>", *["<|python_tag|>" + written] * (style == "llama")):
+        assert plain.parse(reply, tools=TOOLS) == ("", "", [LS])
 
 
 def test_solar_messages():

@@ -18,6 +18,7 @@ TEMPLATES = {
     "GLM-4.6": "glm",
     "GLM-4.7-Flash": "glm",
     "Mistral-Small-3.2-24B-Instruct-2506": "mistral-id",
+    "NVIDIA-Nemotron-Nano-v2": "nemotron",  # for the Llama-Nemotrons, which write calls as it does
     "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": "json",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "json",
     "Qwen-Qwen3-0.6B": "json",
@@ -43,7 +44,7 @@ TEMPLATES = {
 }
 ARGUMENTS = {"timeout": 3, "command": 'grep "a < b" é\\n\n  next', "quiet": True}
 TURN_ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|call|>", "<|calls|>", "<|end_of_text|>", "<sep>")
-TURN_ENDS += ("<|end|>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
+TURN_ENDS += ("<|end|>", "<SPECIAL_12>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
 
 
 @pytest.fixture(params=TEMPLATES)

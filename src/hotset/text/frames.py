@@ -67,6 +67,7 @@ FUNCTION, END_FUNCTION = "<function=", "</function>"
 TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 PYTHON_TAG = "<|python_tag|>"
 LIST, END_LIST = "<tool_calls>", "</tool_calls>"
+TOOLCALL, END_TOOLCALL = "<TOOLCALL>", "</TOOLCALL>"
 FUNCTOOLS = "functools["
 RECIPIENT = ">>>"
 NAMED_FUNCTION, PARAM, END_PARAM = "<function", "<param", "</param>"
@@ -98,6 +99,7 @@ LLAMA_FUNCTION = Frame(call=(FUNCTION, Slot.NAME, ">", Slot.JSON, END_FUNCTION),
 FUNCTIONARY = Frame(call=(RECIPIENT, Slot.NAME, "\n", Slot.JSON))
 FUNCTIONARY_FIRST = Frame(call=(Slot.NAME, "\n", Slot.JSON), between=(RECIPIENT,))  # its prompt ends with the tag
 FIREFUNCTION = Frame(begin=(maybe(" "), FUNCTOOLS), call=(*_FIELDS, "}"), between=(", ",), end=("]",))
+NEMOTRON = Frame(begin=(TOOLCALL, "["), call=(*_FIELDS, "}"), between=(", ",), end=("]", END_TOOLCALL))
 APRIEL = Frame(
     begin=(LIST, maybe("\n"), "["),
     call=(*_FIELDS, "}"),

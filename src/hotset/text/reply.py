@@ -188,7 +188,7 @@ class TaggedParser(ReplyParser):
         self._open_call: OpenCall | None = None
         self._drafts: list[ToolCall] = []
         self._draft_text: list[str] = []
-        self._bare_calls = bool(self._tools) and frames.LLAMA in self._style.frames
+        self._bare_calls = bool(self._tools) and frames.PYTHON_TAG in self._style.openers
         self._line_start = opening is not Opening.MID_ANSWER
         self._answered = opening is Opening.MID_ANSWER
 

@@ -38,7 +38,7 @@ class Style:
     """
 
     kind: Literal["json", "xml", "glm", "granite", "harmony", "framed"]
-    openers: tuple[str, ...] = (CALL,)  # of a call; calls can be forbidden by a mask only if the first is a token
+    openers: tuple[str, ...] = (CALL,)  # of a call; a mask can forbid calls only if the first is a token
     thinks: bool = False  # between `think` and `end_think`
     native: bool = True  # if not, the template knows no style of ours, and the prompt has to explain this one
     name_last: bool = False  # in a call's JSON
@@ -92,9 +92,12 @@ def _call_style(source: str, tags: Mapping[str, int]) -> Style:
         return Style("xml", (CALL, FUNCTION))  # Qwen3-Coder at times leaves out the outer tag
     if all(tag in source for tag in (CALL, *GLM)):
         return Style("glm", marks=GLM)
-    if END_CALL in source and '"name' in source and "<arg_key" not in source:
+    if END_CALL in source and '"name' in source and "<arg_key" not in source and _APRIEL_LIST not in source:
         return Style("json")
-    return _framed_style(source, tags) or Style("json", native=False)
+    # A model that is told of our style may still start a call with the token that it was trained to.
+    trained = (tag for tag in (frames.TOOL_CALLS, frames.PYTHON_TAG) if tag in tags)
+    marks = tuple(tag for tag in (frames.CALL_ID, frames.ARGS) if tag in tags)
+    return _framed_style(source, tags) or Style("json", (CALL, *trained), native=False, marks=marks)
 
 
 def _framed_style(source: str, tags: Mapping[str, int]) -> Style | None:
@@ -115,13 +118,20 @@ def _mistral(source: str) -> Style:
     return Style("framed", (frames.TOOL_CALLS,), frames=(frame,), closers=(), marks=marks, id_length=9)
 
 
+_APRIEL_LIST = frames.LIST + "["
 _LLAMA = Style(
     "framed", (FUNCTION, frames.PYTHON_TAG), frames=(frames.LLAMA, frames.LLAMA_FUNCTION), closers=(END_FUNCTION,)
 )
 # What the template holds, the tokens that the vocabulary must have, and the style. The first that fits is taken.
 _FRAMED: tuple[tuple[tuple[str, ...], tuple[str, ...], Style], ...] = (
+    (
+        (frames.TOOLCALL,),
+        (),
+        Style("framed", (frames.TOOLCALL,), frames=(frames.NEMOTRON,), closers=(frames.END_TOOLCALL,)),
+    ),
     (("<|start_header_id|>", FUNCTION), (), replace(_LLAMA, frames=_LLAMA.frames[::-1])),
     (("<|start_header_id|>", "ipython", '"parameters":'), (), _LLAMA),
+    ((frames.PYTHON_TAG,), (), _LLAMA),
     (
         (frames.RECIPIENT + "all",),
         (),
@@ -136,7 +146,7 @@ _FRAMED: tuple[tuple[tuple[str, ...], tuple[str, ...], Style], ...] = (
     ),
     ((frames.FUNCTOOLS,), (), Style("framed", (frames.FUNCTOOLS,), frames=(frames.FIREFUNCTION,), closers=())),
     (
-        (frames.LIST + "[",),
+        (_APRIEL_LIST,),
         (),
         Style(
             "framed",
