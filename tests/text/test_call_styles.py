@@ -161,6 +161,7 @@ def test_harmony_text_outside_a_message_is_kept():
     assert read("harmony", "Hi<|channel|>final<|message|>there") == ("", "Hi\n\nthere", [])
     assert read("harmony", "<|channel|>analysis Hm so<|end|>") == ("Hm so", "", [])
     assert read("harmony", "<|channel|>final <|constrain|>JSON<|message|>{}") == ("", "{}", [])
+    assert read("harmony", "<|channel|>final to=user<|message|>{}") == ("", "{}", [])
 
 
 @pytest.mark.parametrize("style", ["json", "xml", "harmony", "llama", "mistral"])

@@ -404,7 +404,8 @@ class HarmonyParser(ReplyParser):
     def _end_header(self) -> None:
         header = "".join(self._header)
         recipient = _RECIPIENT.search(header)
-        self._recipient = recipient[1] if recipient and self._tools else ""
+        name = recipient[1] if recipient and self._tools else ""
+        self._recipient = name if name in self._tools or name not in ("assistant", "user", "all") else ""
         self._channel = "analysis" if _ANALYSIS.search(header) else "final"
         self._drop_space = self._tokenizer.space_prefix  # SentencePiece starts the text after a tag with one
         if stray := _HEADER.sub("", header + MESSAGE).removesuffix(MESSAGE).strip():
