@@ -23,13 +23,13 @@ from hotset.engine.request import Request
 from hotset.engine.stream import Stream
 from hotset.experts.trace import check_traceable, with_routing_kept
 from hotset.host.errors import HotsetError
-from hotset.models import FAMILIES
+from hotset.models import locate_model
 from hotset.text.chat import Chat, ChatRequest, PreparedChat
 from hotset.text.parts import PlainReader, Reader
 from hotset.text.template import ChatTemplate
 from hotset.text.tokenizer import MAX_CHARACTERS, Tokenizer
 from hotset.weights.gguf import ModelFile
-from hotset.weights.locate import DEFAULT_MODEL, locate
+from hotset.weights.locate import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class LLM:
             raise HotsetError(f"The model must be a path or a hub name, not {type(model).__name__}.")
         self.config, sampling = split_options(options)
         self._label = os.fspath(model)
-        self._file = ModelFile.open(locate(self._label, families=FAMILIES, progress=True))
+        self._file = ModelFile.open(locate_model(self._label, progress=True))
         self.model = devices.plan_model(self._label, self._file, self.config)
         if self.config.trace_routing:
             check_traceable(self.config.trace_routing, self.model.plan)

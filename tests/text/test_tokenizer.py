@@ -200,7 +200,7 @@ def test_a_checkpoint_with_no_tokenizer_takes_only_ids(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tokenizer.json", b'{"model": {"vo', "tokenizer.json cannot be read"),
+        ("tokenizer.json", b'{"model": {"vo', "tokenizer.json: this is not valid JSON"),
         ("tokenizer.json", b'{"model": 3}', "tokenizer files are damaged"),
         ("tokenizer.model", b"\x0a\x20short", "not a SentencePiece model"),
         ("vocab.json", b"{}", "no tokenizer.json"),
@@ -298,3 +298,8 @@ print(sum(len(tokenizer.piece(token)) for token in ids) == len(text.encode()))
 """
     command = [sys.executable, "-c", code, write_tiny(tmp_path / "tiny.gguf"), unit]
     assert subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout == b"True\n"
+
+
+def test_in_solar_open_the_end_of_reasoning_is_not_the_end_of_the_turn():
+    ours = Tokenizer(model_file(byte_metadata(("<|flush|>", "<|calls|>", "<|end|>"))))
+    assert set(map(ours.piece, ours.end_tokens)) == {b"<|flush|>", b"<|calls|>"}

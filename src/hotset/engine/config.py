@@ -39,6 +39,16 @@ def device(value: Any) -> str:
     raise ValueError("auto, cpu, cuda or cuda:N")
 
 
+def file_or_hub_name(value: Any) -> Path | str:
+    """A Path for a file that exists. Any other name stays text, for the hub."""
+    try:
+        return existing_file(value)
+    except ValueError:
+        if isinstance(value, str) and "/" in value and not value.startswith(("/", ".", "~")):
+            return value
+        raise ValueError("the path of a file that exists, or org/repo") from None
+
+
 @dataclass(frozen=True)
 class Config(Settings):
     """What is fixed when a model is loaded."""
@@ -81,7 +91,9 @@ class Config(Settings):
         "auto|off|lookup|mtp",
         "Who drafts tokens. It never changes the reply.",
     )
-    mtp: Path | None = option(None, existing_file, "FILE", "The model's MTP layer, if it is a GGUF of its own.")  # noqa: RUF009
+    mtp: Path | str | None = option(  # noqa: RUF009
+        None, file_or_hub_name, "FILE", "The model's MTP layer, if it is a GGUF of its own: a file, or org/repo."
+    )
     spec_window: int = option(MAX_WINDOW, whole(1, MAX_WINDOW), "N", "The most tokens that a request gets in a round.")
     spec_min_p: float = option(0.0, number(0, 1), "P", "End a window at the first draft less likely than P.")
     warm_start: str = option(

@@ -17,6 +17,7 @@ from hotset.host.placement import place_threads
 from hotset.models import Model, load_model
 from hotset.plan.ops import Plan
 from hotset.weights.gguf import ModelFile
+from hotset.weights.locate import locate_mtp
 
 if TYPE_CHECKING:
     from hotset.backends.cuda.cards import Card
@@ -39,7 +40,7 @@ def plan_model(name: str, file: ModelFile, config: Config) -> Model:
     """The MTP layer takes memory, so it is planned only if it may draft."""
     mtp: ModelFile | bool = config.spec in ("auto", "mtp") and config.spec_window > 1
     if mtp and config.mtp:
-        mtp = ModelFile.open(config.mtp)
+        mtp = ModelFile.open(locate_mtp(config.mtp, progress=True))
     try:
         model = load_model(file, kv=config.kv, mtp=mtp)
     except HotsetError as error:

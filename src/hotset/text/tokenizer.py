@@ -25,8 +25,11 @@ _NORMAL, _UNKNOWN, _CONTROL, _ADDED, _UNUSED, _BYTE = range(1, 7)  # GGUF's toke
 # A GGUF has room for three end tokens and often names one, so a control token with one of these names counts too.
 _END_NAMES = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>"),
-    *("</s>", "<|end|>", "<|return|>", "<|call|>"),
+    *("</s>", "<|end|>", "<|return|>", "<|call|>", "<EOT>", "<|EOT|>", "<end_of_utterance>"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
+
+_PRE_TYPES_WITH_BOS = ("llama", "tekken", "falcon3", "falcon-h1", "midm-2.0", "lfm2")  # unless the file says
 
 # Byte-level vocabularies write each byte that Latin-1 cannot print as a character from U+0100 on.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
@@ -60,7 +63,7 @@ class Tokenizer:
         }
         self._added = added
         self.bos, self.eos, self.unknown, self.pad = map(self._id, ("bos", "eos", "unknown", "padding"))
-        starts_with_bos = self._model == "llama" or self._get("pre", str, "").startswith(("llama", "tekken"))
+        starts_with_bos = self._model == "llama" or self._get("pre", str, "").startswith(_PRE_TYPES_WITH_BOS)
         self.add_bos: bool = self.bos is not None and self._get("add_bos_token", bool, starts_with_bos)
         self.end_tokens = self._find_end_tokens()
 
