@@ -251,7 +251,9 @@ class _Line:
         if near := _nearest(name, meanings):
             return f"No such option: {name}. Did you mean {meanings[near]}?"
         part = name.lstrip("-")
-        if len(part) > 2 and (longer := sorted({meant for flag, meant in meanings.items() if part in flag})):
+        longer = [own for own in self._own if part in own]
+        longer = longer or sorted({meant for flag, meant in meanings.items() if part in flag})
+        if len(part) > 2 and longer:
             return f"No such option: {name}. Did you mean {' or '.join(longer)}?"
         return f"No such option: {name}. See `hotset {self._command} --help`."
 
