@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hotset.engine.errors import PromptTooLongError
 from hotset.llm import LLM
 from hotset.server.chat import ChatBody
 from hotset.server.completions import CompletionBody
@@ -102,10 +101,7 @@ class _TokenCount(Intake[int]):
     """Anthropic's count of a prompt's tokens."""
 
     def _prepare(self, data: bytearray) -> int:
-        try:
-            return len(self._service.llm.chats.prompt(MessagesBody.parse(data).chat()))
-        except PromptTooLongError as error:
-            return error.tokens
+        return MessagesBody.parse(data).count(self._service.served)
 
     async def _answer(self, tokens: int) -> None:
         await json_response({"input_tokens": tokens})(self._request.scope, self._request.receive, self._send)

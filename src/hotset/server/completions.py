@@ -1,36 +1,91 @@
 """OpenAI's `/v1/completions`."""
 
-from typing import Any
+from array import array
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import pydantic
 
 from hotset.engine.events import Event, Progress, Result
 from hotset.llm import LLM
 from hotset.server.choices import MAX_CHOICES, Choices, ChoicesBody
 from hotset.server.errors import ApiError
-from hotset.server.job import Frames, Job
-from hotset.server.wire import Json
+from hotset.server.fields import unsupported
+from hotset.server.job import Frames, Job, Raw, Served
+from hotset.server.wire import Json, LazyList
 from hotset.text.parts import Text
+
+MAX_PROMPT_STRINGS = 1024  # among the token ids of one prompt
 
 
 class CompletionBody(ChoicesBody):
     prompt: Any
     logprobs: int | bool | None = None
-    echo: bool = False
     suffix: str = ""
+    parse_special: bool | None = None
+    skip_special_tokens: bool = True
+    preserved_tokens: list[str] | None = None
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = pydantic.Field(default=None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
 
-    def job(self, llm: LLM) -> Job:
-        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        prompts = self.prompt if several else [self.prompt]
-        if len(prompts) * self.n > MAX_CHOICES:
+    def job(self, served: Served) -> Job:
+        llm = served.llm
+        logprobs = {True: 0, False: None}[self.logprobs] if isinstance(self.logprobs, bool) else self.logprobs
+        logprobs = self.n_probs or logprobs
+        if self.suffix:
+            raise unsupported("suffix", "each model marks a gap in its own way. Write its control tokens in the prompt")
+        if self.preserved_tokens and self.skip_special_tokens:
+            raise unsupported(
+                "preserved_tokens", "control tokens are shown all or none. Use skip_special_tokens: false"
+            )
+        if self.echo and logprobs is not None:
+            raise ApiError(400, "A prompt's own logprobs are not reported. Leave out echo or logprobs.")
+        special = served.parse_special if self.parse_special is None else self.parse_special
+        prompts = [self._fitted(prompt, llm, special) for prompt in self._prompts()]
+        if (count := len(prompts) * self.choices) > (most := llm.config.parallel + llm.config.max_queue):
+            cause = f"The prompts and n make {count} choices, and only {most} requests may be open."
+            raise ApiError(400, f"{cause} Send several requests, or raise --max-queue.")
+        reply = Completion(llm, self, prompts, logprobs is not None)
+        raw = Raw(special, not self.skip_special_tokens, self.form())
+        return Job(prompts, reply, self.sampling(llm), logprobs, self.choices, raw)
+
+    def _prompts(self) -> list[Any]:
+        """A list with a token id in it is one prompt, and any other list is several."""
+        several = isinstance(self.prompt, list) and self.prompt and int not in set(map(type, self.prompt))
+        prompts: list[Any] = self.prompt if several else [self.prompt]
+        if len(prompts) * self.choices > MAX_CHOICES:
             raise ApiError(400, f"The prompts and n make more than {MAX_CHOICES} choices. Send several requests.")
         if not all(isinstance(prompt, str | list) for prompt in prompts):
             raise ApiError(400, "prompt must be a string, a list of token ids, or a list of either.")
-        logprobs = {True: 0, False: None}[self.logprobs] if isinstance(self.logprobs, bool) else self.logprobs
-        if self.suffix:
-            raise ApiError(400, "suffix is not supported. Leave it out.")
-        if self.echo and logprobs is not None:
-            raise ApiError(400, "A prompt's own logprobs are not reported. Leave out echo or logprobs.")
-        prompts = [prompt for prompt in prompts for _ in range(self.n)]
-        return Job(prompts, Completion(llm, self, prompts, logprobs is not None), self.sampling(), logprobs)
+        return prompts
+
+    def _fitted(self, prompt: str | list[Any], llm: LLM, special: bool) -> str | list[int]:
+        """Tokenises a prompt here if its request wants more than the engine would do with it."""
+        limit = llm.context - 1 if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
+        if isinstance(prompt, str) and self.add_special_tokens and not limit:
+            return prompt
+        pieces = [prompt] if isinstance(prompt, str) else prompt
+        if sum(isinstance(piece, str) for piece in pieces) > MAX_PROMPT_STRINGS:
+            raise ApiError(400, f"prompt mixes more than {MAX_PROMPT_STRINGS} strings with token ids. Join them.")
+        ids: list[int] = []
+        for piece in pieces:
+            ids += llm.tokenize(piece, special=special) if isinstance(piece, str) else [piece]
+        bos = llm.tokenizer.bos
+        wants_bos = self.add_special_tokens and llm.tokenizer.add_bos and ids and isinstance(pieces[0], str)
+        start = [bos] if wants_bos and bos is not None and ids[0] != bos else []
+        if limit and (excess := len(start) + len(ids) - limit) > 0:
+            ids = ids[excess:] if self.truncation_side == "left" else ids[:-excess]
+        return start + ids
+
+
+def _as_text(prompt: str | list[Any], llm: LLM, special: bool) -> str:
+    """Decodes a prompt to be echoed. One that the engine is about to refuse gives nothing."""
+    if isinstance(prompt, str):
+        return prompt
+    if len(prompt) > llm.context or set(map(type, prompt)) != {int}:
+        return ""
+    return llm.tokenizer.decode(prompt, special)
 
 
 class Completion(Choices):
@@ -38,47 +93,49 @@ class Completion(Choices):
 
     def __init__(self, llm: LLM, body: CompletionBody, prompts: list[Any], logprobs: bool) -> None:
         super().__init__(llm, body, len(prompts))
-        self._tokenizer, self._logprobs = llm.tokenizer, logprobs
-        self._echoed = prompts if body.echo else [""] * len(prompts)
-        self._entries: list[list[Json]] = [[] for _ in prompts]
-        self._shown = [0] * len(prompts)  # characters
+        self._logprobs = logprobs
+        self._echoed = [_as_text(prompt, llm, not body.skip_special_tokens) if body.echo else "" for prompt in prompts]
+        self._offsets = [array("q") for _ in self._ledgers]  # in the reply's text, of each token shown
+        self._shown = [0] * len(self._ledgers)  # characters
 
     def start(self, progress: Progress) -> Frames:
-        self._echoed = [one if isinstance(one, str) else self._tokenizer.decode(one) for one in self._echoed]
-        for index, text in enumerate(self._echoed):
-            if text:
-                yield self._chunk(index, {"text": text})
+        for index in range(len(self._ledgers)):
+            text = self._echoed[index // self._n]
+            fields = self._prompt_fields(index)
+            if text or fields:
+                yield self._chunk(index, {"text": text, **fields})
 
     def add(self, choice: int, event: Event) -> Frames:
         self._ledgers[choice].add(event)
-        entries = [one for part in event.parts if isinstance(part, Text) for one in self._placed(choice, part)]
-        self._entries[choice] += entries
-        if event.parts or event.result:
-            yield self._chunk(choice, {"text": event.text, "logprobs": self._columns(entries)}, event.result)
+        texts = [part for part in event.parts if isinstance(part, Text)]
+        first = len(self._offsets[choice])
+        if self._logprobs:
+            for text in texts:
+                self._place(choice, text)
+        if event.parts or event.result or self._ids(event):
+            columns = self._columns(choice, [text.span for text in texts], first)
+            fields = {"text": event.text + self._stop_text(event.result), "logprobs": columns, **self._ids(event)}
+            yield self._chunk(choice, fields, event.result)
 
     def ping(self) -> Frames:
         yield self._chunk(0, {"text": ""})
 
     def _choice(self, index: int, result: Result) -> Json:
-        return {"text": self._echoed[index] + result.text, "logprobs": self._columns(self._entries[index])}
+        text = self._echoed[index // self._n] + result.text + self._stop_text(result)
+        return {"text": text, "logprobs": self._columns(index, self._spans[index], 0), **self._prompt_fields(index)}
 
-    def _placed(self, choice: int, text: Text) -> list[Json]:
-        """With each token's offset in the reply. Those that share a character all point at it."""
-        entries, before = self._ledgers[choice].entries(text), b""
-        for entry in entries:
-            entry["offset"] = self._shown[choice] + min(len(before.decode(errors="ignore")), len(text.text))
-            before += bytes(entry["bytes"])
+    def _place(self, choice: int, text: Text) -> None:
+        """Notes each token's offset in the reply. Those that share a character all point at it."""
+        ledger = self._ledgers[choice]
+        before = b""
+        for position in ledger.positions([text.span]):
+            offset = min(len(before.decode(errors="ignore")), len(text.text))
+            self._offsets[choice].append(self._shown[choice] + offset)
+            before += ledger.piece(position)
         self._shown[choice] += len(text.text)
-        return entries
+        self._spans[choice].append(text.span)
 
-    def _columns(self, entries: list[Json]) -> Json | None:
+    def _columns(self, choice: int, spans: Sequence[range], first: int) -> Json | None:
         if not self._logprobs:
             return None
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {one["token"]: one["logprob"] for one in (*entry["top_logprobs"], entry)} for entry in entries
-            ],
-            "text_offset": [entry["offset"] for entry in entries],
-        }
+        return self._ledgers[choice].columns(spans) | {"text_offset": LazyList(self._offsets[choice][first:].tolist)}

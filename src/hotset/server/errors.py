@@ -7,7 +7,7 @@ from typing import Any
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
-from hotset.engine.errors import EngineStoppedError, PromptTooLongError, QueueFullError
+from hotset.engine.errors import EngineStoppedError, PromptTooLongError, QueueFullError, ReplyError
 from hotset.host.errors import HotsetError, ReadError
 from hotset.server.wire import json_response
 
@@ -21,6 +21,7 @@ _KINDS: dict[int, tuple[str, str, str | None]] = {
     401: ("authentication_error", "invalid_request_error", "invalid_api_key"),
     403: ("permission_error", "invalid_request_error", "forbidden"),
     404: ("not_found_error", "invalid_request_error", "not_found"),
+    408: ("timeout_error", "invalid_request_error", "request_timeout"),
     413: ("request_too_large", "invalid_request_error", "request_too_large"),
     429: ("rate_limit_error", "rate_limit_error", "rate_limit_exceeded"),
     500: ("api_error", "server_error", "server_error"),
@@ -67,7 +68,7 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, PromptTooLongError):
         return ContextError(error.tokens, error.limit)
-    if isinstance(error, ReadError):
+    if isinstance(error, ReadError | ReplyError):
         return ApiError(500, str(error))
     if isinstance(error, HotsetError):
         status = 429 if isinstance(error, QueueFullError) else 503 if isinstance(error, EngineStoppedError) else 400

@@ -1,101 +1,148 @@
-"""The Responses API's tools and input items, as plain functions and chat messages."""
+"""The Responses API's input items, as chat messages."""
 
-import base64
+import json
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from hotset.server.errors import ApiError
+from hotset.server.fields import Ignored, unsupported
+from hotset.server.hosted import outline, unseal
+from hotset.server.offers import Offered
+from hotset.server.openai_tools import BUILT_IN_CALLS, call_arguments, flat_name, read_tools
 from hotset.server.wire import Json
 from hotset.text.messages import content_text
 
-TOOLS_ITEM = "additional_tools"  # where Codex puts all its tools if the model has the name of a recent GPT
-
-_SEAL = "hotset1:"
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_RESULTS = ("function_call_output", "custom_tool_call_output", *(f"{call}_output" for call in BUILT_IN_CALLS))
 
 
-def seal(reasoning: str) -> str:
-    """For `encrypted_content`, the only part of a reasoning item that some clients keep. It hides nothing."""
-    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+class Conversation:
+    """Reads items in order. Those of one reply (reasoning, text and calls) become one message again."""
 
+    def __init__(self, tools: Sequence[Any], items: Sequence[Json], ignored: Ignored) -> None:
+        self.messages: list[Json] = []
+        self.offers = read_tools(tools, ignored)
+        self.deferred: set[str] = set()  # tools that the messages describe, and the template does not list
+        self.withdrawn: set[str] = set()  # tools that stay in the prompt, and may no longer be called
+        self.effort: Any = None  # as the latest update set it
+        self.format: Any = None  # likewise
+        self._ignored = ignored
+        self._before: Any = None  # the last item's type
+        for at, item in enumerate(items):
+            kind = content_text(item.get("type")) or "message"
+            self._read(kind, item, f"input.{at}")
+            self._before = kind
 
-def _unseal(sealed: Any) -> str:
-    if isinstance(sealed, str) and sealed.startswith(_SEAL):
-        with suppress(ValueError):
-            return base64.b64decode(sealed.removeprefix(_SEAL)).decode()
-    return ""
-
-
-def flat_name(item: Json) -> str:
-    """What the model calls a member of a namespace."""
-    namespace, name = content_text(item.get("namespace")), content_text(item.get("name"))
-    return f"{namespace.removesuffix('__')}__{name}" if namespace and name else name
-
-
-@dataclass(frozen=True)
-class Offered:
-    function: Json  # as the model sees it
-    names: Json  # as the client knows it: the name, and any namespace
-    custom: bool  # it takes free text, which the model writes as the one argument `input`
-
-
-def read_tools(tools: Sequence[Any], namespace: Any = None) -> dict[str, Offered]:
-    """By flat name. Hosted tools, such as `web_search`, are left out."""
-    found: dict[str, Offered] = {}
-    for tool in tools:
-        kind = tool.get("type", "function") if isinstance(tool, dict) else None
-        if kind in ("namespace", TOOLS_ITEM) and isinstance(tool.get("tools"), list):
-            found |= read_tools(tool["tools"], tool.get("name"))
-        elif kind in ("function", "custom"):
-            own = tool["function"] if isinstance(tool.get("function"), dict) else tool
-            names = {"name": own.get("name")} | ({"namespace": namespace} if namespace else {})
-            if not all(isinstance(name, str) and name for name in names.values()):
-                raise ApiError(400, 'A tool has no name. Write it like {"type": "function", "name": "search"}.')
-            description, parameters = content_text(own.get("description")), own.get("parameters")
-            if kind == "custom":
-                parameters = _FREE_TEXT
-                if isinstance(form := own.get("format"), dict) and form.get("definition"):
-                    description += f"\n\n`input` follows this grammar:\n{content_text(form['definition'])}"
-            parameters = parameters or {"type": "object", "properties": {}}
-            function: Json = {"name": flat_name(names), "description": description, "parameters": parameters}
-            found[function["name"]] = Offered(function, names, kind == "custom")
-    return found
-
-
-def read_items(items: Sequence[Json]) -> list[Json]:
-    """The items of one reply (reasoning, text and calls) become one message again."""
-    messages: list[Json] = []
-
-    def reply(new: bool = False) -> Json:
-        if new or not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
-        return messages[-1]
-
-    kind = None
-    for at, item in enumerate(items):
-        before, kind = kind, item.get("type") or ("message" if "role" in item else "item_reference")
-        if kind == "message" and item.get("role") == "assistant":
-            reply(new=before == "message")["content"] += content_text(item.get("content"))
-        elif kind == "message":
-            if item.get("role") not in ("user", "system", "developer"):
-                raise ApiError(400, f"input.{at}.role must be user, assistant, system or developer.")
-            messages.append({"role": item["role"], "content": content_text(item.get("content"))})
+    def _read(self, kind: str, item: Json, where: str) -> None:
+        if kind == "message":
+            self._read_message(item, where)
         elif kind == "reasoning":
-            text = content_text(item.get("content")) or _unseal(item.get("encrypted_content"))
-            if text := text or content_text(item.get("summary")):
-                reply()["reasoning_content"] += text
-        elif kind in ("function_call", "custom_tool_call"):
-            arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
-            reply()["tool_calls"].append({"id": item.get("call_id"), "name": flat_name(item), "arguments": arguments})
-        elif kind in ("function_call_output", "custom_tool_call_output"):
-            messages.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
+            self._read_reasoning(item)
+        elif kind == "function_call":
+            self._add_call(item, flat_name(item), item.get("arguments"))
+        elif kind == "custom_tool_call":
+            self._add_call(item, flat_name(item), {"input": item.get("input")})
+        elif kind in BUILT_IN_CALLS:
+            self._add_call(item, BUILT_IN_CALLS[kind], call_arguments(BUILT_IN_CALLS[kind], item))
+        elif kind in _RESULTS:
+            self._add_result(item, _result_text(kind, item))
+        elif kind == "tool_search_output":
+            self._add_result(item, self._load(_list(item.get("tools"))) or "No tools were found.")
+        elif kind == "additional_tools":  # where Codex puts all its tools if the model has the name of a recent GPT
+            self.offers |= read_tools(_list(item.get("tools")), self._ignored)
+        elif kind == "configuration_update":
+            self._update(item, where)
+        elif kind in ("compaction", "compaction_trigger"):
+            raise unsupported(
+                f"{where}, a {kind},", "this server neither writes nor reads them. Send the whole history"
+            )
         elif kind == "agent_message":
             author = content_text(item.get("author")) or "another agent"
-            messages.append(
-                {"role": "user", "content": f"[message from {author}]\n{content_text(item.get('content'))}"}
-            )
-        elif kind != TOOLS_ITEM:
-            messages.append({"role": "user", "content": f"[{content_text(kind):.40} omitted]"})
-    return messages
+            self._add("user", f"[message from {author}]\n{content_text(item.get('content'))}")
+        else:
+            self._add("user", outline(item))
+
+    def _read_message(self, item: Json, where: str) -> None:
+        role = item.get("role")
+        text = content_text(item.get("content"))
+        if role == "assistant":
+            self._reply(new=self._before == "message")["content"] += text
+        elif role in ("user", "system", "developer"):
+            self._add(role, text)
+        else:
+            raise ApiError(400, f"{where}.role must be user, assistant, system or developer.")
+
+    def _read_reasoning(self, item: Json) -> None:
+        sealed = item.get("encrypted_content")
+        text = content_text(item.get("content") or None) or unseal(sealed) or content_text(item.get("summary") or None)
+        if text:
+            self._reply()["reasoning_content"] += text
+        elif sealed:
+            self._ignored.note("another server's", "encrypted_content")
+
+    def _update(self, item: Json, where: str) -> None:
+        match item:
+            case {"reasoning": {"effort": effort}}:
+                self.effort = effort
+        match item:
+            case {"text": {"format": given}}:
+                self.format = given
+        if not isinstance(tools := item.get("tools"), dict):
+            return
+        if "replace" in tools:
+            self.withdrawn = set(self.offers)
+        for entry in (*_list(tools.get("replace")), *_list(tools.get("add"))):
+            match entry:
+                case {"definition": definition}:
+                    if text := self._load([definition]):
+                        self._add("system", text)
+                case {"reference": dict(reference)}:
+                    self.withdrawn -= self._named(reference)
+                case _:
+                    raise ApiError(400, f"{where}.tools has an entry with no definition or reference. Give it one.")
+        for reference in _list(tools.get("remove")):
+            self.withdrawn |= self._named(reference) if isinstance(reference, dict) else set()
+
+    def _named(self, reference: Json) -> set[str]:
+        """Gives the tools that a reference stands for: one, or a whole namespace."""
+        if reference.get("type") == "namespace":
+            return {name for name, one in self.offers.items() if one.names.get("namespace") == reference.get("name")}
+        return {flat_name(reference) or content_text(reference.get("type"))} & self.offers.keys()
+
+    def _load(self, tools: Sequence[Any]) -> str:
+        """Offers more tools, and describes them. At the top of the prompt they would cost the whole cache."""
+        loaded: dict[str, Offered] = read_tools(tools, self._ignored)
+        self.deferred |= loaded.keys() - self.offers.keys()
+        self.withdrawn -= loaded.keys()
+        self.offers |= loaded
+        return "\n".join(
+            f"[the tool {name} is available]\n{json.dumps(offer.function, ensure_ascii=False)}"
+            for name, offer in loaded.items()
+        )
+
+    def _add(self, role: str, text: str) -> None:
+        self.messages.append({"role": role, "content": text})
+
+    def _add_call(self, item: Json, name: str, arguments: Any) -> None:
+        self._reply()["tool_calls"].append({"id": item.get("call_id"), "name": name, "arguments": arguments})
+
+    def _add_result(self, item: Json, content: Any) -> None:
+        call_id = item.get("call_id") or item.get("id")  # local_shell's results have only the latter
+        self.messages.append({"role": "tool", "content": content, "tool_call_id": call_id})
+
+    def _reply(self, new: bool = False) -> Json:
+        if new or not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+        return self.messages[-1]
+
+
+def _result_text(kind: str, item: Json) -> Any:
+    output = item.get("output")
+    if kind == "shell_call_output" and isinstance(output, list):
+        return "\n".join(outline(one) if isinstance(one, dict) else content_text(one) for one in output)
+    if kind == "apply_patch_call_output":
+        return f"[{content_text(item.get('status'))}] {content_text(output)}".rstrip()
+    return output
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []

@@ -4,19 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-import pydantic
-
-from hotset.engine.config import Sampling
 from hotset.engine.events import Event, Progress, Result
 from hotset.engine.request import Request
 from hotset.llm import LLM
-from hotset.server.body import Fields
 from hotset.server.errors import ApiError
+from hotset.server.fields import Ignored
+from hotset.server.formats import Form, FormatFields
+from hotset.server.recent import RecentItems
+from hotset.server.sampling import SamplingFields
 from hotset.server.wire import Json
 from hotset.text.chat import ChatRequest
-from hotset.text.tools import Schema
 
 Frames = Iterator[Json | str]
 
@@ -26,6 +25,7 @@ class Reply(ABC):
 
     def __init__(self, llm: LLM) -> None:
         self.model = llm.model.name
+        self.prompts: list[list[int]] = []  # the tokens of each, once it has been submitted
 
     @abstractmethod
     def start(self, progress: Progress) -> Frames: ...
@@ -53,18 +53,41 @@ class Reply(ABC):
 
 
 @dataclass(frozen=True)
+class Raw:
+    """How prompts that the client wrote itself are read and answered."""
+
+    special: bool  # text that spells a control token is that token
+    show_special: bool  # control tokens appear in the reply's text
+    form: Form
+
+
+@dataclass(frozen=True)
 class Job:
-    prompts: Sequence[str | list[int] | ChatRequest]  # one a choice
+    prompts: Sequence[str | list[int] | ChatRequest]
     reply: Reply
     sampling: Json = field(default_factory=dict)
     logprobs: int | None = None
+    choices: int = 1  # for each prompt
+    raw: Raw | None = None
 
     def submit(self, llm: LLM, post: Callable[[int, Event], object]) -> Iterator[Request]:
         """Starts the choices in order. `post` gets each one's index and events. If this raises, cancel the rest."""
         seed = llm.sampling.updated(self.sampling).seed
-        for choice, prompt in enumerate(self.prompts):
-            sampling = self.sampling | {"seed": None if seed is None else (seed + choice) % 2**64}
-            yield llm.submit(prompt, partial(post, choice), logprobs=self.logprobs, **sampling)
+        for index, prompt in enumerate(self.prompts):
+            first = index * self.choices
+            sinks = [partial(post, first + choice) for choice in range(self.choices)]
+            sampling: Json = self.sampling | {"seed": None if seed is None else (seed + first) % 2**64}
+            requests = llm.submit_choices(prompt, sinks, logprobs=self.logprobs, **self._raw_options(llm), **sampling)
+            self.reply.prompts.append(requests[0].tokens[: requests[0].prompt_length])
+            yield from requests
+
+    def _raw_options(self, llm: LLM) -> dict[str, Any]:
+        if self.raw is None:
+            return {}
+        options: dict[str, Any] = {"special": self.raw.special, "show_special": self.raw.show_special}
+        if (form := self.raw.form) != Form():
+            options["grammar"] = llm.chats.constraint(form.schema, form.pattern, form.strict)
+        return options
 
 
 @dataclass(frozen=True)
@@ -73,53 +96,20 @@ class Served:
 
     llm: LLM
     parse_special: bool = True  # whether a raw prompt may spell control tokens, unless its request says
+    ignored: Ignored = field(default_factory=Ignored)
+    recent: RecentItems = field(default_factory=RecentItems)
 
 
-class Body(Fields):
-    """What all the APIs take. The engine checks the sampling settings, so they pass through as they are."""
+class Body(SamplingFields, FormatFields):
+    """What all the APIs take."""
 
+    model: Any = None  # any name is the one model's
     stream: bool = False
-    chat_template_kwargs: Json | None = None
-    max_tokens: Any = None
-    temperature: Any = None
-    top_k: Any = None
-    top_p: Any = None
-    min_p: Any = None
-    repeat_penalty: Any = None
-    repetition_penalty: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    logit_bias: Any = None
-    seed: Any = None
-    stop: Any = None
-
-    @abstractmethod
-    def job(self, llm: LLM) -> Job: ...
 
     def translate(self, served: Served) -> Job:
         """Turns the request into a job, or refuses it. It may be slow, so keep it off the event loop."""
-        return self.job(served.llm)
+        served.ignored.vet(self)
+        return self.job(served)
 
-    def sampling(self, **renamed: Any) -> Json:
-        """`renamed` are the settings for which this API has a name of its own."""
-        renamed["repeat_penalty"] = self.repetition_penalty
-        values = {name: getattr(self, name, None) for name in Sampling.options()}
-        values |= {name: value for name, value in renamed.items() if value is not None}
-        # Users of other local servers write -1 for no limit and for a fresh seed.
-        return values | {name: None for name in ("max_tokens", "seed") if values[name] == -1}
-
-
-class Format(Fields):
-    """Of the answer. Chat completions nest the schema one level further than the other APIs."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Json = {}  # noqa: RUF012  pydantic copies it
-    given: Json | None = pydantic.Field(default=None, alias="schema")
-
-    def demanded(self) -> Schema | None:
-        if self.type == "text":
-            return None
-        schema: Schema | None = self.json_schema.get("schema", self.given)
-        if schema is None and self.type == "json_schema":
-            raise ApiError(400, 'The format is json_schema, but it has no "schema". Add one, or use json_object.')
-        return {"type": "object"} if schema is None else schema
+    @abstractmethod
+    def job(self, served: Served) -> Job: ...

@@ -1,144 +1,114 @@
 """Anthropic's `/v1/messages`."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
+
+import pydantic
 
 from hotset.engine.events import Event, Progress, Result
 from hotset.llm import LLM
-from hotset.server.body import Fields
+from hotset.server.blocks import Transcript
 from hotset.server.errors import ApiError
-from hotset.server.job import Body, Format, Frames, Job, Reply
+from hotset.server.fields import OpenFields
+from hotset.server.formats import Format
+from hotset.server.hosted import seal
+from hotset.server.job import Frames, Job, Reply, Served
+from hotset.server.offers import Offered
+from hotset.server.trimming import Edit, count_tokens, edited
+from hotset.server.turns import TurnsBody, without_withdrawn
 from hotset.server.wire import Json, new_id
 from hotset.text.chat import ChatRequest
-from hotset.text.messages import content_text
 from hotset.text.parts import Call, Part, Reasoning
 
-# Claude Code puts this line first. It differs between conversations, or even requests, and would spoil every prefix.
-_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*")
+MAX_EDITS = 8  # each may render the prompt several times
+
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class Thinking(Fields):
-    type: str = "adaptive"
-    budget_tokens: int | None = None
-
-
-class OutputConfig(Fields):
+class OutputConfig(OpenFields):
     effort: str | None = None
     format: Format | None = None
 
 
-class ToolChoice(Fields):
+class ToolChoice(OpenFields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class MessagesBody(Body):
+class ContextManagement(OpenFields):
+    edits: list[Edit] = pydantic.Field(default=[], max_length=MAX_EDITS)
+
+
+class MessagesBody(TurnsBody):
     messages: list[Json]
     system: Any = None
     tools: list[Json] | None = None
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking | None = None
+    parallel_tool_calls: bool = True
     output_config: OutputConfig = OutputConfig()
     output_format: Format = Format()
-    stop_sequences: Any = None
+    context_management: ContextManagement = ContextManagement()
 
-    def job(self, llm: LLM) -> Job:
-        return Job([self.chat()], MessageReply(llm), self.sampling(stop=self.stop_sequences))
+    def job(self, served: Served) -> Job:
+        llm = served.llm
+        transcript = self._transcript(served)
+        chat, applied = self._chat(transcript, llm)
+        sampling = self.sampling(llm)
+        max_tokens = llm.sampling.updated(sampling).max_tokens
+        return Job([chat], MessageReply(llm, transcript.offers, max_tokens, self.hides_reasoning, applied), sampling)
 
-    def chat(self) -> ChatRequest:
+    def count(self, served: Served) -> int:
+        """Counts the tokens of the prompt that this request would have."""
+        served.ignored.vet(self)
+        chat, _ = self._chat(self._transcript(served), served.llm)
+        return count_tokens(chat, served.llm)
+
+    def _transcript(self, served: Served) -> Transcript:
         if not self.messages:
             raise ApiError(400, "messages must have at least one message.")
-        blocks = self.system if isinstance(self.system, list) else [self.system]
-        system = "\n\n".join(filter(None, (_BILLING.sub("", _text(block)) for block in blocks)))
-        messages = [{"role": "system", "content": system}] if system else []
-        tools = [tool for tool in self.tools or () if tool.get("type") in (None, "custom")]
-        hosted = [tool for tool in self.tools or () if tool.get("type") not in (None, "custom")]
-        deferred = {} if hosted else _deferred(tools)  # a hosted search for them would not run
-        for at, message in enumerate(self.messages):
-            messages += _turns(message, f"messages.{at}", deferred)
-        choice, effort = self.tool_choice, self.output_config.effort
-        if choice.type == "tool" and any(one.get("name") == choice.name for one in hosted):
+        return Transcript(self.tools or (), self.system, self.messages, served.ignored)
+
+    def _chat(self, transcript: Transcript, llm: LLM) -> tuple[ChatRequest, list[Json]]:
+        """Gives the chat, and the context edits that were applied to it."""
+        choice = self.tool_choice
+        if choice.type == "tool" and choice.name in transcript.hosted:
             raise ApiError(400, f"tool_choice names {choice.name!r:.80}, a hosted tool, and this server runs none.")
-        thinks = self.thinking.type != "disabled" if self.thinking else effort is not None
-        return ChatRequest(
-            messages=messages,
-            tools=list(map(_function, tools)),
-            deferred_tools=deferred,
-            tool_choice={"name": choice.name} if choice.type == "tool" else choice.type.replace("any", "required"),
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
-            schema=(self.output_config.format or self.output_format).demanded(),
-            reasoning=thinks and (effort or True),
-            reasoning_budget=self.thinking.budget_tokens if self.thinking and thinks else None,
-            chat_template_kwargs=self.chat_template_kwargs,
-            prefill=True,
+        chosen = {"name": choice.name} if choice.type == "tool" else choice.type.replace("any", "required")
+        form = self.form({"output_config.format": self.output_config.format or self.output_format})
+        chat = ChatRequest(
+            messages=transcript.messages,
+            tools=[offer.function for offer in transcript.offers.values()],
+            deferred_tools=transcript.deferred,
+            tool_choice=without_withdrawn(chosen, transcript.offers, transcript.withdrawn),
+            parallel_tool_calls=self.parallel_tool_calls and not choice.disable_parallel_tool_use,
+            schema=form.schema,
+            pattern=form.pattern,
+            strict=form.strict,
+            reasoning=self.effort(transcript.effort or self.output_config.effort) or False,
+            reasoning_budget=self.budget(),
+            chat_template_kwargs=self.template_variables(),
+            prefill=self.continues(transcript.messages[-1] if transcript.messages else None, default=True),
         )
-
-
-def _function(tool: Json) -> Json:
-    schema = tool.get("input_schema") or {"type": "object", "properties": {}}
-    return {"name": tool.get("name"), "description": tool.get("description") or "", "parameters": schema}
-
-
-def _deferred(tools: Sequence[Json]) -> dict[str, Json]:
-    """Those that the client loads in mid-conversation. At the top of the prompt, each would cost the whole cache."""
-    found = {str(tool.get("name")): _function(tool) for tool in tools if tool.get("defer_loading")}
-    return found if len(found) < len(tools) else {}  # some tool must do the loading
-
-
-def _kind(block: Any) -> Any:
-    return block.get("type") if isinstance(block, dict) else None
-
-
-def _text(block: Any) -> str:
-    """Of a block or a list of them. One that has no text becomes a placeholder."""
-    if isinstance(block, list):
-        return "\n".join(map(_text, block))
-    match block:
-        case {"type": "document", "source": {"type": "text", "data": inner} | {"type": "content", "content": inner}}:
-            return _text(inner)
-        case {"type": "search_result", "content": inner}:
-            return _text([block.get("title"), block.get("source"), inner])
-    return content_text(block)
-
-
-def _result(content: Any, deferred: Mapping[str, Json]) -> str:
-    match content:
-        case list():
-            return "\n".join(_result(block, deferred) for block in content)
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            definition = f"\n{json.dumps(deferred[name], ensure_ascii=False)}" if name in deferred else ""
-            return f"[the tool {name} is available]{definition}"
-    return _text(content)
-
-
-def _turns(message: Json, where: str, deferred: Mapping[str, Json]) -> Iterator[Json]:
-    role, content = message.get("role"), message.get("content")
-    if role not in ("user", "assistant", "system"):
-        raise ApiError(400, f"{where}.role is {role!r:.40}. Use user, assistant or system.")
-    if not isinstance(content, str | list | None):
-        raise ApiError(400, f"{where}.content must be a string or a list of blocks.")
-    blocks: list[Any] = content if isinstance(content, list) else [content]
-    if role == "assistant":
-        thoughts = [_text(block.get("thinking")) for block in blocks if _kind(block) == "thinking"]
-        texts = [_text(block) for block in blocks if _kind(block) not in ("thinking", "redacted_thinking", "tool_use")]
-        calls = [block | {"arguments": block.get("input")} for block in blocks if _kind(block) == "tool_use"]
-        yield {"role": role, "content": "".join(texts), "reasoning_content": "".join(thoughts), "tool_calls": calls}
-        return
-    results = [block for block in blocks if _kind(block) == "tool_result"]
-    for block in results:
-        text = ("[error] " if block.get("is_error") else "") + _result(block.get("content"), deferred)
-        yield {"role": "tool", "content": text, "tool_call_id": block.get("tool_use_id")}
-    if (rest := [block for block in blocks if _kind(block) != "tool_result"]) or not results:
-        yield {"role": role, "content": _text(rest)}
+        chat, applied = edited(chat, llm, self.context_management.edits)
+        return self.fitted(chat, llm), applied
 
 
 class MessageReply(Reply):
-    def __init__(self, llm: LLM) -> None:
+    def __init__(
+        self,
+        llm: LLM,
+        offers: Mapping[str, Offered],
+        max_tokens: int | None,
+        hides_reasoning: bool,
+        applied: list[Json],
+    ) -> None:
         super().__init__(llm)
+        self._offers = offers
+        self._max_tokens = max_tokens
+        self._hides_reasoning = hides_reasoning
+        self._edits = {"context_management": {"applied_edits": applied}} if applied else {}
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model}
         self._blocks: list[list[Part]] = []  # the parts of each; the last is open, unless it is a call
 
@@ -153,12 +123,12 @@ class MessageReply(Reply):
             if not self._blocks or isinstance(part, Call) or type(part) is not type(self._blocks[-1][0]):
                 yield from self._close()
                 self._blocks.append([])
-                yield self._event("start", content_block=_block(part, []))
+                yield self._event("start", content_block=self._block(part, []))
             self._blocks[-1].append(part)
             if isinstance(part, Call):
                 yield self._event("delta", delta={"type": "input_json_delta", "partial_json": part.arguments})
                 yield self._event("stop")
-            else:
+            elif not (self._hides_reasoning and isinstance(part, Reasoning)):
                 kind = "thinking" if isinstance(part, Reasoning) else "text"
                 yield self._event("delta", delta={"type": f"{kind}_delta", kind: part.text})
 
@@ -167,15 +137,15 @@ class MessageReply(Reply):
 
     def finish(self, results: Sequence[Result]) -> Frames:
         yield from self._close()
-        yield {"type": "message_delta", "delta": _ending(results[0]), **_figures(results[0])}
+        yield {"type": "message_delta", "delta": self._ending(results[0]), **_figures(results[0]), **self._edits}
         yield {"type": "message_stop"}
 
     def fail(self, error: ApiError) -> Frames:
         yield error.for_anthropic()
 
     def whole(self, results: Sequence[Result]) -> Json:
-        content = [_block(parts[0], parts) for parts in self._blocks]
-        return self._head | {"content": content} | _ending(results[0]) | _figures(results[0])
+        content = [self._block(parts[0], parts) for parts in self._blocks]
+        return self._head | {"content": content} | self._ending(results[0]) | _figures(results[0]) | self._edits
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"content_block_{kind}", "index": len(self._blocks) - 1, **fields}
@@ -183,24 +153,28 @@ class MessageReply(Reply):
     def _close(self) -> Frames:
         if self._blocks and not isinstance(first := self._blocks[-1][0], Call):
             if isinstance(first, Reasoning):
-                yield self._event("delta", delta={"type": "signature_delta", "signature": ""})
+                signature = self._block(first, self._blocks[-1])["signature"]
+                yield self._event("delta", delta={"type": "signature_delta", "signature": signature})
             yield self._event("stop")
 
-
-def _block(first: Part, parts: Sequence[Part]) -> Json:
-    """With no parts, as it starts."""
-    if isinstance(first, Call):
-        arguments = json.loads(first.arguments) if parts else {}
-        return {"type": "tool_use", "id": first.id, "name": first.name, "input": arguments}
-    text = "".join(part.text for part in parts if not isinstance(part, Call))
-    if isinstance(first, Reasoning):
+    def _block(self, first: Part, parts: Sequence[Part]) -> Json:
+        """With no parts, as it starts."""
+        if isinstance(first, Call):
+            arguments = json.loads(first.arguments) if parts else {}
+            names = self._offers[first.name].names if first.name in self._offers else {"name": first.name}
+            return {"type": "tool_use", "id": first.id, **names, "input": arguments}
+        text = "".join(part.text for part in parts if not isinstance(part, Call))
+        if not isinstance(first, Reasoning):
+            return {"type": "text", "text": text}
+        if self._hides_reasoning and text:
+            return {"type": "thinking", "thinking": "", "signature": seal(text)}
         return {"type": "thinking", "thinking": text, "signature": ""}
-    return {"type": "text", "text": text}
 
-
-def _ending(result: Result) -> Json:
-    reason = _STOP_REASONS[result.finish_reason] if result.stop_string is None else "stop_sequence"
-    return {"stop_reason": reason, "stop_sequence": result.stop_string}
+    def _ending(self, result: Result) -> Json:
+        reason = _STOP_REASONS[result.finish_reason] if result.stop_string is None else "stop_sequence"
+        if reason == "max_tokens" and len(result.tokens) != self._max_tokens:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": result.stop_string}
 
 
 def _figures(result: Result) -> Json:

@@ -1,4 +1,4 @@
-"""OpenAI's `/v1/responses`, with nothing stored: each request brings its whole history."""
+"""OpenAI's `/v1/responses`. Each request brings its whole history, as items or as references to recent ones."""
 
 import json
 import time
@@ -6,86 +6,109 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
+import pydantic
+
 from hotset.engine.events import Event, Progress, Result
-from hotset.llm import LLM
-from hotset.server.body import Fields
 from hotset.server.errors import ApiError, ContextError
-from hotset.server.items import TOOLS_ITEM, Offered, flat_name, read_items, read_tools, seal
-from hotset.server.job import Body, Format, Frames, Job, Reply
+from hotset.server.fields import OpenFields
+from hotset.server.formats import Format
+from hotset.server.hosted import seal
+from hotset.server.items import Conversation
+from hotset.server.job import Frames, Job, Reply, Served
 from hotset.server.logprobs import Ledger
+from hotset.server.offers import Offered, custom_input
+from hotset.server.openai_tools import call_fields, read_choice
+from hotset.server.trimming import check_uncompacted
+from hotset.server.turns import TurnsBody, Verbosity, without_withdrawn
 from hotset.server.wire import Json, new_id
 from hotset.text.chat import ChatRequest
-from hotset.text.messages import content_text
 from hotset.text.parts import Call, Reasoning, Text
 
 
-class TextOptions(Fields):
+class TextOptions(OpenFields):
     format: Format = Format()
+    verbosity: Verbosity | None = None
 
 
-class Effort(Fields):
-    effort: str | None = None
+class CacheOptions(OpenFields):
+    prewarm: bool = False
 
 
-class ResponsesBody(Body):
+class Compaction(OpenFields):
+    compact_threshold: int | None = None
+
+
+class ResponsesBody(TurnsBody):
     input: Any = ""
     instructions: str | None = None
     tools: list[Json] | None = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: Effort = Effort()
     max_output_tokens: int | None = None
     top_logprobs: int = 0
     include: list[str] | None = None
     metadata: Json | None = None
-    previous_response_id: Any = None
-    conversation: Any = None
-    background: bool = False
+    store: bool = True
+    generate: bool = True
+    prompt_cache_options: CacheOptions = CacheOptions()
+    context_management: list[Compaction] | None = None
 
-    def job(self, llm: LLM) -> Job:
-        for name in ("previous_response_id", "conversation", "background"):
-            if getattr(self, name):
-                raise ApiError(400, f"This server stores no responses, so it has no {name}. Send the whole history.")
+    def job(self, served: Served) -> Job:
+        llm = served.llm
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             raise ApiError(400, "input must be a string or a list of objects.")
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        tools = read_tools([*(self.tools or ()), *(item for item in items if item.get("type") == TOOLS_ITEM)])
-        chat = ChatRequest(
-            messages=system + (read_items(items) or [{"role": "user", "content": ""}]),
-            tools=[tool.function for tool in tools.values()],
-            tool_choice=_choice(self.tool_choice),
-            parallel_tool_calls=self.parallel_tool_calls,
-            schema=self.text.format.demanded(),
-            reasoning=self.reasoning.effort,
-            chat_template_kwargs=self.chat_template_kwargs,
-        )
+        conversation = Conversation(self.tools or (), served.recent.resolve(items), served.ignored)
+        chat = self.fitted(self._chat(conversation), llm, self.text.verbosity)
+        if thresholds := [one.compact_threshold for one in self.context_management or () if one.compact_threshold]:
+            check_uncompacted(chat, llm, min(thresholds))
+        sampling = self.sampling(llm)
+        if self.prompt_cache_options.prewarm or not self.generate:
+            sampling["max_tokens"] = 0
         wanted = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
-        sampling = self.sampling(max_tokens=self.max_output_tokens)
-        return Job([chat], ResponseReply(llm, self, tools), sampling, self.top_logprobs if wanted else None)
+        reply = ResponseReply(served, self, conversation.offers)
+        return Job([chat], reply, sampling, self.top_logprobs if wanted else None)
 
-
-def _choice(choice: Any) -> Any:
-    match choice:
-        case {"type": "allowed_tools", "tools": list(tools)}:
-            return choice | {"tools": [one for one in map(_choice, tools) if one != "auto"]}
-        case {"type": "function" | "custom", "name": _}:
-            return {"name": flat_name(choice)}
-        case {"type": str(kind)} if kind not in ("function", "custom"):  # a hosted tool
-            return "auto"
-    return choice
+    def _chat(self, conversation: Conversation) -> ChatRequest:
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages = system + (conversation.messages or [{"role": "user", "content": ""}])
+        try:
+            updated = None if conversation.format is None else Format.model_validate(conversation.format)
+        except pydantic.ValidationError:
+            raise ApiError(400, "A configuration_update has a bad text.format. Write it like the request's.") from None
+        form = self.form({"text.format": updated or self.text.format})
+        choice = read_choice(self.tool_choice, conversation.offers)
+        return ChatRequest(
+            messages=messages,
+            tools=[offer.function for offer in conversation.offers.values()],
+            deferred_tools=conversation.deferred,
+            tool_choice=without_withdrawn(choice, conversation.offers, conversation.withdrawn),
+            parallel_tool_calls=self.parallel_tool_calls,
+            schema=form.schema,
+            pattern=form.pattern,
+            strict=form.strict,
+            reasoning=self.effort(conversation.effort),
+            reasoning_budget=self.budget(),
+            chat_template_kwargs=self.template_variables(),
+            prefill=self.continues(messages[-1]),
+        )
 
 
 class ResponseReply(Reply):
-    def __init__(self, llm: LLM, body: ResponsesBody, tools: Mapping[str, Offered]) -> None:
+    def __init__(self, served: Served, body: ResponsesBody, tools: Mapping[str, Offered]) -> None:
+        llm = served.llm
         super().__init__(llm)
-        self._tools, self._ledger, self._numbers = tools, Ledger(llm.tokenizer), count()
+        self._tools = tools
+        self._ledger = Ledger(llm.tokenizer)
+        self._numbers = count()
+        self._recent = served.recent if body.store else None
+        self._hides_reasoning = body.hides_reasoning
         self._seals = "reasoning.encrypted_content" in (body.include or ())
         self._output: list[Json] = []  # finished items
         self._item: Json | None = None  # the open one, of reasoning or text
         self._texts: list[str] = []
-        self._entries: list[Json] = []
+        self._spans: list[range] = []  # of the tokens behind those texts
         sampling = llm.sampling.updated({"temperature": body.temperature, "top_p": body.top_p})
         self._response = {
             "id": new_id("resp_"),
@@ -105,6 +128,7 @@ class ResponseReply(Reply):
             "max_output_tokens": body.max_output_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
+            "truncation": body.truncation,
             "metadata": body.metadata or {},
         }
 
@@ -115,7 +139,10 @@ class ResponseReply(Reply):
     def add(self, choice: int, event: Event) -> Frames:
         self._ledger.add(event)
         for part in event.parts:
-            yield from self._call(part) if isinstance(part, Call) else self._say(part)
+            if isinstance(part, Call):
+                yield from self._call(part)
+            elif isinstance(part, Text) or not self._hides_reasoning:
+                yield from self._say(part)
 
     def ping(self) -> Frames:
         yield self._event("in_progress", response=self._response)
@@ -167,8 +194,8 @@ class ResponseReply(Reply):
             yield self._of_item("content_part.added", self._item, content_index=0, part=self._content(self._item))
         self._texts.append(part.text)
         if isinstance(part, Text):
-            entries = self._ledger.entries(part)
-            self._entries += entries
+            entries = self._ledger.entries([part.span])
+            self._spans.append(part.span)
             yield self._of_item("output_text.delta", self._item, content_index=0, delta=part.text, logprobs=entries)
         else:
             yield self._of_item("reasoning_text.delta", self._item, content_index=0, delta=part.text)
@@ -177,13 +204,15 @@ class ResponseReply(Reply):
         text = "".join(self._texts)
         if item["type"] == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._entries}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._ledger.entries(self._spans)}
 
     def _close(self, status: str = "completed") -> Frames:
         if (item := self._item) is None:
             return
         content = self._content(item)
-        self._item, self._texts, self._entries = None, [], []
+        self._item = None
+        self._texts = []
+        self._spans = []
         fields = {key: content[key] for key in ("text", "logprobs") if key in content}
         yield self._of_item(f"{content['type']}.done", item, content_index=0, **fields)
         yield self._of_item("content_part.done", item, content_index=0, part=content)
@@ -193,17 +222,27 @@ class ResponseReply(Reply):
 
     def _call(self, call: Call) -> Frames:
         yield from self._close()
-        tool = self._tools.get(call.name)
-        kind, prefix, key, value = "function_call", "fc_", "arguments", call.arguments
-        if tool and tool.custom:
-            text = content_text(json.loads(call.arguments).get("input", call.arguments))
-            kind, prefix, key, value = "custom_tool_call", "ctc_", "input", text
-        item = {"id": new_id(prefix), "type": kind, "call_id": call.id, **(tool.names if tool else {"name": call.name})}
+        tool = self._tools.get(call.name) or Offered({}, names={"name": call.name})
+        if tool.kind == "function":
+            yield from self._named_call(call, tool, "function_call", "fc_", "arguments", call.arguments)
+        elif tool.kind == "custom":
+            yield from self._named_call(call, tool, "custom_tool_call", "ctc_", "input", custom_input(call.arguments))
+        else:
+            fields = call_fields(tool.kind, json.loads(call.arguments))
+            item = {"id": new_id("tc_"), "type": f"{tool.kind}_call", "call_id": call.id, **fields}
+            yield self._of_item("output_item.added", item | {"status": "in_progress"})
+            yield from self._done(item | {"status": "completed"})
+
+    def _named_call(self, call: Call, tool: Offered, kind: str, prefix: str, key: str, value: str) -> Frames:
+        item = {"id": new_id(prefix), "type": kind, "call_id": call.id, **tool.names}
         yield self._of_item("output_item.added", item | {key: "", "status": "in_progress"})
         yield self._of_item(f"{kind}_{key}.delta", item, delta=value)
         yield self._of_item(f"{kind}_{key}.done", item, name=item["name"], **{key: value})
         yield from self._done(item | {key: value, "status": "completed"})
 
     def _done(self, item: Json) -> Frames:
+        if self._recent is not None:
+            texts = [{"type": part["type"], "text": part["text"]} for part in item.get("content", ())]
+            self._recent.add(item | {"content": texts})  # without logprobs
         yield self._of_item("output_item.done", item)
         self._output.append(item)

@@ -2,14 +2,24 @@
 
 import json
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.responses import Response
 
 Json = dict[str, Any]
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_SEPARATORS = (",", ":")
+_MARK = secrets.token_hex(16)  # stands for a lazy list; it is never sent, so no client's text can spell it
+_encode = json.JSONEncoder(separators=_SEPARATORS).encode
+
+
+@dataclass(frozen=True)
+class LazyList:
+    """A list in a reply whose values exist only while they are encoded."""
+
+    values: Callable[[], Iterable[Any]]
 
 
 def new_id(prefix: str) -> str:
@@ -20,19 +30,28 @@ def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | No
     return Response(_encode(body), status, headers, "application/json")
 
 
-def frame(data: Json | str) -> str:
-    """One event. It is named if its data has a `type`."""
-    if isinstance(data, str):
-        return f"data: {data}\n\n"
-    name = f"event: {data['type']}\n" if "type" in data else ""
-    return f"{name}data: {_encode(data)}\n\n"
-
-
 def json_pieces(body: Json) -> Iterator[str]:
-    """Encodes a body bit by bit. Each piece is quick to make, however long the whole is."""
-    yield _encode(body)
+    """Encodes a body bit by bit. Each piece is quick to make, however long its lazy lists are."""
+    lists: list[LazyList] = []
+
+    def mark(value: LazyList) -> str:
+        lists.append(value)
+        return _MARK
+
+    first, *rest = json.dumps(body, separators=_SEPARATORS, default=mark).split(f'"{_MARK}"')
+    yield first
+    for lazy, after in zip(lists, rest, strict=True):
+        yield "["
+        for index, value in enumerate(lazy.values()):
+            yield ("," if index else "") + _encode(value)
+        yield "]" + after
 
 
 def frame_pieces(data: Json | str) -> Iterator[str]:
-    """Encodes one event bit by bit, as `json_pieces` does a body."""
-    yield frame(data)
+    """Encodes one event bit by bit, as `json_pieces` does a body. It is named if its data has a `type`."""
+    if isinstance(data, str):
+        yield f"data: {data}\n\n"
+        return
+    yield f"event: {data['type']}\ndata: " if "type" in data else "data: "
+    yield from json_pieces(data)
+    yield "\n\n"

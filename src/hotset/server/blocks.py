@@ -1,0 +1,148 @@
+"""Anthropic's messages and their content blocks, as chat messages."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hotset.server.anthropic_tools import member_name, read_tool
+from hotset.server.errors import ApiError
+from hotset.server.fields import Ignored
+from hotset.server.hosted import document_text, outline, unseal
+from hotset.server.offers import Offered, add_offer
+from hotset.server.wire import Json
+from hotset.text.messages import content_text
+
+# Claude Code puts this line first. It differs between conversations, or even requests, and would spoil every prefix.
+_BILLING = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*")
+# Endings of the types of blocks that Anthropic's servers write.
+_HOSTED = ("_tool_use", "_tool_result", "_tool_listing", "browser_state")
+
+
+class Transcript:
+    """Reads a request's tools and turns, in order."""
+
+    def __init__(self, tools: Sequence[Json], system: Any, turns: Sequence[Json], ignored: Ignored) -> None:
+        self.messages: list[Json] = []
+        self.offers: dict[str, Offered] = {}
+        self.hosted: list[Any] = []  # the names of tools that nobody here would run
+        self.deferred: set[str] = set()  # tools that the messages describe, and the template does not list
+        self.withdrawn: set[str] = set()  # tools that stay in the prompt, and may no longer be called
+        self.effort: Any = None  # as the latest system turn set it
+        self._ignored = ignored
+        for tool in tools:
+            names = self._offer(tool)
+            self.deferred.update(names if tool.get("defer_loading") else ())
+        # At the top of the prompt a tool that is loaded later would cost the whole cache. But some tool must do the
+        # loading, and a hosted search would not run.
+        if self.hosted or len(self.deferred) == len(self.offers):
+            self.deferred = set()
+        blocks = system if isinstance(system, list) else [system]
+        if text := "\n\n".join(filter(None, (_BILLING.sub("", self._text(block)) for block in blocks))):
+            self.messages.append({"role": "system", "content": text})
+        self._start = len(self.messages)
+        last_user = max((at for at, turn in enumerate(turns) if turn.get("role") == "user"), default=0)
+        for at, turn in enumerate(turns):
+            self._read(turn, f"messages.{at}", past=at < last_user)
+
+    def _offer(self, tool: Json) -> list[str]:
+        offers = read_tool(tool)
+        if not offers:
+            self.hosted.append(tool.get("name"))
+            self._ignored.note("the hosted tool", tool.get("type"))
+        for offer in offers:
+            add_offer(self.offers, offer)
+        return [offer.function["name"] for offer in offers]
+
+    def _read(self, turn: Json, where: str, past: bool) -> None:
+        role = turn.get("role")
+        content = turn.get("content")
+        if role not in ("user", "assistant", "system"):
+            raise ApiError(400, f"{where}.role is {role!r:.40}. Use user, assistant or system.")
+        if not isinstance(content, str | list | None):
+            raise ApiError(400, f"{where}.content must be a string or a list of blocks.")
+        blocks: list[Any] = content if isinstance(content, list) else [content]
+        if role == "assistant":
+            self._read_reply(blocks)
+        elif role == "system":
+            self._read_system(turn, blocks, past)
+        else:
+            self._read_user(blocks)
+
+    def _read_system(self, turn: Json, blocks: list[Any], past: bool) -> None:
+        match turn:
+            case {"output_config": {"effort": str(effort)}}:
+                self.effort = effort
+        if past and turn.get("clear_at") == "next_user_message":
+            blocks = [block for block in blocks if _kind(block) in ("tool_addition", "tool_removal")]
+        if text := self._text(blocks):
+            self.messages.append({"role": "system", "content": text})
+
+    def _read_user(self, blocks: list[Any]) -> None:
+        results = [block for block in blocks if _kind(block) == "tool_result"]
+        for block in results:
+            failed = block.get("is_error") or block.get("status") == "failed"
+            label = "[error] " if failed else "[still running] " if block.get("status") == "running" else ""
+            text = label + self._text(block.get("content"))
+            self.messages.append({"role": "tool", "content": text, "tool_call_id": block.get("tool_use_id")})
+        if (rest := [block for block in blocks if _kind(block) != "tool_result"]) or not results:
+            self.messages.append({"role": "user", "content": self._text(rest)})
+
+    def _read_reply(self, blocks: list[Any]) -> None:
+        reply: Json = {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []}
+        for block in blocks:
+            kind = _kind(block)
+            if kind == "thinking":
+                reply["reasoning_content"] += content_text(block.get("thinking")) or unseal(block.get("signature"))
+            elif kind == "redacted_thinking":
+                self._ignored.note("another server's", kind)
+            elif kind == "tool_use":
+                name = member_name(block.get("toolset_name"), block.get("name"))
+                reply["tool_calls"].append({"id": block.get("id"), "name": name, "arguments": block.get("input")})
+            elif kind == "compaction" and block.get("content"):  # it stands for all that came before
+                summary = f"[summary of the conversation so far]\n{self._text(block['content'])}"
+                self.messages[self._start :] = [{"role": "user", "content": summary}]
+            elif kind.endswith(_HOSTED):
+                reply["content"] += f"\n{self._text(block)}\n"
+            elif kind not in ("compaction", "fallback"):
+                reply["content"] += self._text(block)
+        if reply["content"] or reply["tool_calls"] or not any(_kind(block) == "compaction" for block in blocks):
+            self.messages.append(reply)
+
+    def _text(self, block: Any) -> str:
+        """Gives all the text of a block, or of a list of them."""
+        match block:
+            case {"citations": {"enabled": True}}:
+                self._ignored.note("the request field", "citations")
+        match block:
+            case list() if all(isinstance(inner, str) or _kind(inner) for inner in block):
+                return "\n".join(map(self._text, block))
+            case {"type": "document"}:
+                return document_text(block)
+            case {"type": "search_result", "content": inner}:
+                return "\n".join(map(self._text, (block.get("title"), block.get("source"), inner)))
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                return self._announce(name)
+            case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
+                return self._announce(name)
+            case {"type": "tool_addition", "tool": {"definition": dict(tool)}}:
+                known = set(self.offers)
+                names = self._offer(tool)
+                self.deferred |= set(names) - known
+                return "\n".join(map(self._announce, names))
+            case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
+                self.withdrawn.add(name)
+                return f"[the tool {name} is no longer available]"
+            case dict() if _kind(block).endswith(_HOSTED):
+                return outline(block)
+        return content_text(block)
+
+    def _announce(self, name: str) -> str:
+        self.withdrawn.discard(name)
+        definition = f"\n{json.dumps(self.offers[name].function, ensure_ascii=False)}" if name in self.deferred else ""
+        return f"[the tool {name} is available]{definition}"
+
+
+def _kind(block: Any) -> str:
+    kind = block.get("type") if isinstance(block, dict) else None
+    return kind if isinstance(kind, str) else ""
