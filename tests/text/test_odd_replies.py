@@ -86,6 +86,12 @@ def test_an_object_that_says_more_or_less_than_a_call_is_text(body):
     assert read("json", written) == ("", written, [])
 
 
+@pytest.mark.parametrize(("name", "arguments"), [("tool_name", "parameters"), ("tool", "input"), ("function", "args")])
+def test_other_words_for_the_name_and_the_arguments_are_taken(name, arguments):
+    written = f'<tool_call>{{"{name}": "functions.run", "{arguments}": {{"timeout": 1}}}}</tool_call>'
+    assert read("json", written) == ("", "", [("run", '{"timeout": 1}')])
+
+
 @pytest.mark.parametrize("style", BARE_CALLS)
 def test_bare_values_that_json_cannot_hold_stay_strings(style):
     tools = [tool("run", x={"type": ["number", "array"]})]

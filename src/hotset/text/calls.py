@@ -16,6 +16,7 @@ from hotset.text.tools import Tool, dump, json_types, member, schema_types
 Tools = Mapping[str, Tool]
 Read = tuple[list[ToolCall], str]  # the calls, and the text that follows them
 
+_NAME_KEYS = ("name", "function", "tool", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _ENVELOPE_KEYS = {"id", "type", "index"}  # they say nothing that is lost when they are dropped
 _AFTER_JSON = re.compile(r"(?:\s*+[]};])*+(?:\s*+,(?=\s*+\{))?")  # closers too many, and separators
@@ -136,7 +137,7 @@ def _json_call(text: str, tools: Tools, bare: bool) -> ToolCall:
         fields = _fields(fields["function"])
     key = next((key for key in _ARGUMENT_KEYS if key in fields), None)
     arguments = _object(fields.pop(key)) if key else "{}"
-    written = fields.pop("name" if "name" in fields else "function", None)
+    written = next((fields.pop(word) for word in _NAME_KEYS if word in fields), None)
     name = load(written) if written else _only_fit(arguments, tools) if key == "arguments" and not bare else None
     if not isinstance(name, str) or fields.keys() - _ENVELOPE_KEYS or (bare and not (key and name in tools)):
         raise ValueError("the object is not a call")

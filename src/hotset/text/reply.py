@@ -348,12 +348,15 @@ class TaggedParser(ReplyParser):
 
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 _ANALYSIS = re.compile(rf"(?:\A|{re.escape(CHANNEL)}|assistant)\s*+analysis")
-# What a header rightly holds: a role, a channel, a recipient and a format, each with its tag.
+# What a header rightly holds besides a recipient: a role, a channel and a format, each with its tag.
 _HEADER = re.compile(
-    rf"(?:{'|'.join(map(re.escape, (START, CHANNEL, CONSTRAIN)))})\s*+(?:to=[^\s<]*+|[a-z_]++|JSON)?"
-    r"(?:\s++(?:to=[^\s<]*+|(?:json|code)\b))*+"
-    r"|\A\s*+(?:(?:assistant|analysis|commentary|final|json|to=[^\s<]*+)\s*+)++(?=<\|)"
+    rf"(?:{'|'.join(map(re.escape, (START, CHANNEL, CONSTRAIN)))})\s*+(?:[a-z_]++|JSON)?(?:\s++(?:json|code)\b)*+"
+    r"|\A\s*+(?:(?:assistant|analysis|commentary|final|json)\s*+)++(?=<\|)"
 )
+
+
+def _stray_text(header: str) -> str:
+    return _HEADER.sub("", _RECIPIENT.sub("", header) + MESSAGE).removesuffix(MESSAGE).strip()
 
 
 class HarmonyParser(ReplyParser):
@@ -408,7 +411,7 @@ class HarmonyParser(ReplyParser):
         self._recipient = name if name in self._tools or name not in ("assistant", "user", "all") else ""
         self._channel = "analysis" if _ANALYSIS.search(header) else "final"
         self._drop_space = self._tokenizer.space_prefix  # SentencePiece starts the text after a tag with one
-        if stray := _HEADER.sub("", header + MESSAGE).removesuffix(MESSAGE).strip():
+        if stray := _stray_text(header):
             self._separate()
             self._write(stray)
         self._claim()
@@ -430,7 +433,7 @@ class HarmonyParser(ReplyParser):
                 self._call([ToolCall(self._recipient, arguments)])
         elif self._channel is None and not any(isinstance(part, Tag) for part in self._header):
             self._say("".join(self._header))  # a reply with no header at all
-        elif self._channel is None and (whole or len(_HEADER.sub("", "".join(self._header)).split()) > 1):
+        elif self._channel is None and (whole or " " in _stray_text("".join(self._header))):
             self._end_header()  # the model left out <|message|>, and no limit merely cut a word of the header
         self._header, self._channel, self._recipient, self._body = [], None, "", []
 
