@@ -1,6 +1,5 @@
 """Anthropic's messages and their content blocks, as chat messages."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from hotset.server.anthropic_tools import member_name, read_tool
 from hotset.server.errors import ApiError
 from hotset.server.fields import Ignored
 from hotset.server.hosted import document_text, outline, unseal
-from hotset.server.offers import Offered, add_offer
+from hotset.server.offers import Toolbox
 from hotset.server.wire import Json
 from hotset.text.messages import content_text
 
@@ -24,19 +23,15 @@ class Transcript:
 
     def __init__(self, tools: Sequence[Json], system: Any, turns: Sequence[Json], ignored: Ignored) -> None:
         self.messages: list[Json] = []
-        self.offers: dict[str, Offered] = {}
+        self.toolbox = Toolbox()
         self.hosted: list[Any] = []  # the names of tools that nobody here would run
-        self.deferred: set[str] = set()  # tools that the messages describe, and the template does not list
-        self.withdrawn: set[str] = set()  # tools that stay in the prompt, and may no longer be called
         self.effort: Any = None  # as the latest system turn set it
         self._ignored = ignored
         for tool in tools:
-            names = self._offer(tool)
-            self.deferred.update(names if tool.get("defer_loading") else ())
-        # At the top of the prompt a tool that is loaded later would cost the whole cache. But some tool must do the
-        # loading, and a hosted search would not run.
-        if self.hosted or len(self.deferred) == len(self.offers):
-            self.deferred = set()
+            self._offer(tool, bool(tool.get("defer_loading")))
+        # Some tool must do the loading, and a hosted search would not run.
+        if self.hosted or len(self.toolbox.deferred) == len(self.toolbox.offers):
+            self.toolbox.deferred.clear()
         blocks = system if isinstance(system, list) else [system]
         if text := "\n\n".join(filter(None, (_BILLING.sub("", self._text(block)) for block in blocks))):
             self.messages.append({"role": "system", "content": text})
@@ -45,14 +40,12 @@ class Transcript:
         for at, turn in enumerate(turns):
             self._read(turn, f"messages.{at}", past=at < last_user)
 
-    def _offer(self, tool: Json) -> list[str]:
+    def _offer(self, tool: Json, deferred: bool) -> list[str]:
         offers = read_tool(tool)
         if not offers:
             self.hosted.append(tool.get("name"))
             self._ignored.note("the hosted tool", tool.get("type"))
-        for offer in offers:
-            add_offer(self.offers, offer)
-        return [offer.function["name"] for offer in offers]
+        return [self.toolbox.add(offer, deferred) for offer in offers]
 
     def _read(self, turn: Json, where: str, past: bool) -> None:
         role = turn.get("role")
@@ -89,25 +82,28 @@ class Transcript:
             self.messages.append({"role": "user", "content": self._text(rest)})
 
     def _read_reply(self, blocks: list[Any]) -> None:
-        reply: Json = {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []}
+        thoughts = []
+        texts = []
+        calls = []
         for block in blocks:
             kind = _kind(block)
             if kind == "thinking":
-                reply["reasoning_content"] += content_text(block.get("thinking")) or unseal(block.get("signature"))
+                thoughts.append(content_text(block.get("thinking")) or unseal(block.get("signature")))
             elif kind == "redacted_thinking":
                 self._ignored.note("another server's", kind)
             elif kind == "tool_use":
                 name = member_name(block.get("toolset_name"), block.get("name"))
-                reply["tool_calls"].append({"id": block.get("id"), "name": name, "arguments": block.get("input")})
+                calls.append({"id": block.get("id"), "name": name, "arguments": block.get("input")})
             elif kind == "compaction" and block.get("content"):  # it stands for all that came before
                 summary = f"[summary of the conversation so far]\n{self._text(block['content'])}"
                 self.messages[self._start :] = [{"role": "user", "content": summary}]
             elif kind.endswith(_HOSTED):
-                reply["content"] += f"\n{self._text(block)}\n"
+                texts.append(f"\n{self._text(block)}\n")
             elif kind not in ("compaction", "fallback"):
-                reply["content"] += self._text(block)
-        if reply["content"] or reply["tool_calls"] or not any(_kind(block) == "compaction" for block in blocks):
-            self.messages.append(reply)
+                texts.append(self._text(block))
+        if texts or calls or not any(_kind(block) == "compaction" for block in blocks):
+            reply = {"content": "".join(texts), "reasoning_content": "".join(thoughts), "tool_calls": calls}
+            self.messages.append({"role": "assistant", **reply})
 
     def _text(self, block: Any) -> str:
         """Gives all the text of a block, or of a list of them."""
@@ -122,25 +118,17 @@ class Transcript:
             case {"type": "search_result", "content": inner}:
                 return "\n".join(map(self._text, (block.get("title"), block.get("source"), inner)))
             case {"type": "tool_reference", "tool_name": str(name)}:
-                return self._announce(name)
+                return self.toolbox.announce(name)
             case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
-                return self._announce(name)
+                return self.toolbox.announce(name)
             case {"type": "tool_addition", "tool": {"definition": dict(tool)}}:
-                known = set(self.offers)
-                names = self._offer(tool)
-                self.deferred |= set(names) - known
-                return "\n".join(map(self._announce, names))
+                return "\n".join(map(self.toolbox.announce, self._offer(tool, deferred=True)))
             case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
-                self.withdrawn.add(name)
+                self.toolbox.allow(lambda other, offer: other == name, False)
                 return f"[the tool {name} is no longer available]"
             case dict() if _kind(block).endswith(_HOSTED):
                 return outline(block)
         return content_text(block)
-
-    def _announce(self, name: str) -> str:
-        self.withdrawn.discard(name)
-        definition = f"\n{json.dumps(self.offers[name].function, ensure_ascii=False)}" if name in self.deferred else ""
-        return f"[the tool {name} is available]{definition}"
 
 
 def _kind(block: Any) -> str:

@@ -100,7 +100,7 @@ _UNSUPPORTED: dict[str, dict[str, Neutral]] = {
     "the template is fixed when the server starts. Use --chat-template": {"chat_template": _empty},
     "a prompt here is text or token ids. Send those": {"prompt_embeds": _empty},
     "that is for /v1/completions, where the client writes the prompt. Use that route, or leave it out": {
-        **dict.fromkeys(("suffix", "truncate_prompt_tokens", "add_special_tokens", "preserved_tokens"), _empty),
+        **dict.fromkeys(("suffix", "truncate_prompt_tokens", "add_special_tokens"), _empty),
         "skip_special_tokens": _among(True),
     },
     "this route has no such field. Use the route that it belongs to, or leave it out": {

@@ -22,6 +22,7 @@ _OPAQUE = (
     "fingerprint",
 )
 _MEDIA = ("image", "input_image", "computer_screenshot", "input_audio", "input_video", "input_file", "file")
+_MAX_LABEL = 40  # characters; a list's name is repeated for each value
 _PICTURE = {"type": "image"}
 
 
@@ -48,7 +49,7 @@ def _lines(name: str, value: Any) -> Iterator[str]:
             pass
         case list():
             for inner in value:
-                yield from _lines(name, inner)
+                yield from _lines(name[:_MAX_LABEL], inner)
         case {"type": "text" | "output_text" | "input_text", "text": str(text)}:
             yield text
         case {"type": str(kind)} if kind in _MEDIA:

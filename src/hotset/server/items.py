@@ -1,13 +1,12 @@
 """The Responses API's input items, as chat messages."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from hotset.server.errors import ApiError
 from hotset.server.fields import Ignored, unsupported
 from hotset.server.hosted import outline, unseal
-from hotset.server.offers import Offered
+from hotset.server.offers import Toolbox
 from hotset.server.openai_tools import BUILT_IN_CALLS, call_arguments, flat_name, read_tools
 from hotset.server.wire import Json
 from hotset.text.messages import content_text
@@ -20,17 +19,19 @@ class Conversation:
 
     def __init__(self, tools: Sequence[Any], items: Sequence[Json], ignored: Ignored) -> None:
         self.messages: list[Json] = []
-        self.offers = read_tools(tools, ignored)
-        self.deferred: set[str] = set()  # tools that the messages describe, and the template does not list
-        self.withdrawn: set[str] = set()  # tools that stay in the prompt, and may no longer be called
+        self.toolbox = Toolbox()
         self.effort: Any = None  # as the latest update set it
         self.format: Any = None  # likewise
         self._ignored = ignored
         self._before: Any = None  # the last item's type
+        self._offer(tools)
         for at, item in enumerate(items):
             kind = content_text(item.get("type")) or "message"
             self._read(kind, item, f"input.{at}")
             self._before = kind
+        for message in self.messages:
+            if message["role"] == "assistant":  # its texts were gathered in pieces
+                message.update({key: "".join(message[key]) for key in ("content", "reasoning_content")})
 
     def _read(self, kind: str, item: Json, where: str) -> None:
         if kind == "message":
@@ -48,7 +49,7 @@ class Conversation:
         elif kind == "tool_search_output":
             self._add_result(item, self._load(_list(item.get("tools"))) or "No tools were found.")
         elif kind == "additional_tools":  # where Codex puts all its tools if the model has the name of a recent GPT
-            self.offers |= read_tools(_list(item.get("tools")), self._ignored)
+            self._offer(_list(item.get("tools")))
         elif kind == "configuration_update":
             self._update(item, where)
         elif kind in ("compaction", "compaction_trigger"):
@@ -65,7 +66,7 @@ class Conversation:
         role = item.get("role")
         text = content_text(item.get("content"))
         if role == "assistant":
-            self._reply(new=self._before == "message")["content"] += text
+            self._reply(new=self._before == "message")["content"].append(text)
         elif role in ("user", "system", "developer"):
             self._add(role, text)
         else:
@@ -75,7 +76,7 @@ class Conversation:
         sealed = item.get("encrypted_content")
         text = content_text(item.get("content") or None) or unseal(sealed) or content_text(item.get("summary") or None)
         if text:
-            self._reply()["reasoning_content"] += text
+            self._reply()["reasoning_content"].append(text)
         elif sealed:
             self._ignored.note("another server's", "encrypted_content")
 
@@ -89,35 +90,33 @@ class Conversation:
         if not isinstance(tools := item.get("tools"), dict):
             return
         if "replace" in tools:
-            self.withdrawn = set(self.offers)
+            self.toolbox.allow(lambda name, offer: True, False)
         for entry in (*_list(tools.get("replace")), *_list(tools.get("add"))):
             match entry:
                 case {"definition": definition}:
                     if text := self._load([definition]):
                         self._add("system", text)
                 case {"reference": dict(reference)}:
-                    self.withdrawn -= self._named(reference)
+                    self._allow(reference, True)
                 case _:
                     raise ApiError(400, f"{where}.tools has an entry with no definition or reference. Give it one.")
         for reference in _list(tools.get("remove")):
-            self.withdrawn |= self._named(reference) if isinstance(reference, dict) else set()
+            self._allow(reference if isinstance(reference, dict) else {"name": reference}, False)
 
-    def _named(self, reference: Json) -> set[str]:
-        """Gives the tools that a reference stands for: one, or a whole namespace."""
+    def _allow(self, reference: Json, allowed: bool) -> None:
+        """A reference stands for one tool, or for a whole namespace."""
+        wanted = flat_name(reference) or reference.get("type")
         if reference.get("type") == "namespace":
-            return {name for name, one in self.offers.items() if one.names.get("namespace") == reference.get("name")}
-        return {flat_name(reference) or content_text(reference.get("type"))} & self.offers.keys()
+            self.toolbox.allow(lambda name, offer: offer.names.get("namespace") == wanted, allowed)
+        else:
+            self.toolbox.allow(lambda name, offer: name == wanted, allowed)
+
+    def _offer(self, tools: Sequence[Any], deferred: bool = False) -> list[str]:
+        return [self.toolbox.add(offer, deferred) for offer in read_tools(tools, self._ignored)]
 
     def _load(self, tools: Sequence[Any]) -> str:
-        """Offers more tools, and describes them. At the top of the prompt they would cost the whole cache."""
-        loaded: dict[str, Offered] = read_tools(tools, self._ignored)
-        self.deferred |= loaded.keys() - self.offers.keys()
-        self.withdrawn -= loaded.keys()
-        self.offers |= loaded
-        return "\n".join(
-            f"[the tool {name} is available]\n{json.dumps(offer.function, ensure_ascii=False)}"
-            for name, offer in loaded.items()
-        )
+        """Offers more tools, and gives the text that tells the model of them."""
+        return "\n".join(map(self.toolbox.announce, self._offer(tools, deferred=True)))
 
     def _add(self, role: str, text: str) -> None:
         self.messages.append({"role": role, "content": text})
@@ -131,7 +130,7 @@ class Conversation:
 
     def _reply(self, new: bool = False) -> Json:
         if new or not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+            self.messages.append({"role": "assistant", "content": [], "reasoning_content": [], "tool_calls": []})
         return self.messages[-1]
 
 

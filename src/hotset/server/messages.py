@@ -16,7 +16,7 @@ from hotset.server.hosted import seal
 from hotset.server.job import Frames, Job, Reply, Served
 from hotset.server.offers import Offered
 from hotset.server.trimming import Edit, count_tokens, edited
-from hotset.server.turns import TurnsBody, without_withdrawn
+from hotset.server.turns import TurnsBody
 from hotset.server.wire import Json, new_id
 from hotset.text.chat import ChatRequest
 from hotset.text.parts import Call, Part, Reasoning
@@ -57,7 +57,8 @@ class MessagesBody(TurnsBody):
         chat, applied = self._chat(transcript, llm)
         sampling = self.sampling(llm)
         max_tokens = llm.sampling.updated(sampling).max_tokens
-        return Job([chat], MessageReply(llm, transcript.offers, max_tokens, self.hides_reasoning, applied), sampling)
+        reply = MessageReply(llm, transcript.toolbox.offers, max_tokens, self.hides_reasoning, applied)
+        return Job([chat], reply, sampling)
 
     def count(self, served: Served) -> int:
         """Counts the tokens of the prompt that this request would have."""
@@ -79,9 +80,9 @@ class MessagesBody(TurnsBody):
         form = self.form({"output_config.format": self.output_config.format or self.output_format})
         chat = ChatRequest(
             messages=transcript.messages,
-            tools=[offer.function for offer in transcript.offers.values()],
-            deferred_tools=transcript.deferred,
-            tool_choice=without_withdrawn(chosen, transcript.offers, transcript.withdrawn),
+            tools=transcript.toolbox.functions,
+            deferred_tools=transcript.toolbox.deferred,
+            tool_choice=transcript.toolbox.narrowed(chosen),
             parallel_tool_calls=self.parallel_tool_calls and not choice.disable_parallel_tool_use,
             schema=form.schema,
             pattern=form.pattern,

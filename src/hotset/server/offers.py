@@ -1,13 +1,15 @@
 """Tools that a client runs, as the plain functions that a model is offered, whatever form the client gave them in."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from hotset.server.errors import ApiError
 from hotset.server.wire import Json
 from hotset.text.messages import content_text
+
+MAX_TOOLS = 4096
 
 TEXT: Json = {"type": "string"}
 INTEGER: Json = {"type": "integer"}
@@ -51,9 +53,12 @@ def custom_function(name: Any, tool: Mapping[str, Any]) -> Json:
     description = content_text(tool.get("description"))
     form = tool.get("format")
     grammar = form.get("grammar", form) if isinstance(form, dict) else None
-    if isinstance(grammar, dict) and grammar.get("definition"):
-        description += f"\n\n`input` follows this grammar:\n{content_text(grammar['definition'])}"
-    return function(name, description, {"type": "object", "properties": {"input": TEXT}, "required": ["input"]})
+    text = TEXT
+    if isinstance(grammar, dict) and (definition := content_text(grammar.get("definition"))):
+        description += f"\n\n`input` follows this grammar:\n{definition}"
+        if grammar.get("syntax") == "regex":
+            text = TEXT | {"pattern": f"^(?:{definition})$"}
+    return function(name, description, {"type": "object", "properties": {"input": text}, "required": ["input"]})
 
 
 def custom_input(arguments: str) -> str:
@@ -61,11 +66,61 @@ def custom_input(arguments: str) -> str:
     return content_text(json.loads(arguments).get("input", arguments))
 
 
-def add_offer(offers: dict[str, Offered], offer: Offered) -> None:
-    """Adds a tool by the name that the model calls it. A later one takes the place of one of its own kind."""
-    name = offer.function["name"]
-    if not isinstance(name, str) or not name:
-        raise ApiError(400, 'A tool has no name. Give it one, like "name": "search".')
-    if name in offers and offers[name].kind != offer.kind:
-        raise ApiError(400, f"Two tools of different types are both called {name!r:.80}. Rename one.")
-    offers[name] = offer
+class Toolbox:
+    """A request's tools by the names that the model calls them, as its history adds and removes them."""
+
+    def __init__(self) -> None:
+        self.offers: dict[str, Offered] = {}
+        self.deferred: set[str] = set()  # the messages describe these, and the template does not list them
+        self._withdrawn: set[str] = set()  # these stay in the prompt, and may no longer be called
+        self._described: set[str] = set()
+        self._changes = 0
+
+    @property
+    def functions(self) -> list[Json]:
+        return [offer.function for offer in self.offers.values()]
+
+    def add(self, offer: Offered, deferred: bool = False) -> str:
+        """Adds a tool and gives its name. It takes the place of any of the same name and kind."""
+        self._count()
+        name = offer.function["name"]
+        if not isinstance(name, str) or not name:
+            raise ApiError(400, 'A tool has no name. Give it one, like "name": "search".')
+        known = self.offers.get(name)
+        if known and known.kind != offer.kind:
+            raise ApiError(400, f"Two tools of different types are both called {name!r:.80}. Rename one.")
+        if known and known != offer:
+            self._described.discard(name)
+        if deferred and not known:
+            self.deferred.add(name)
+        self.offers[name] = offer
+        return name
+
+    def announce(self, name: str) -> str:
+        """Lets a tool be called, and tells the model so. At the top of the prompt it would cost the whole cache."""
+        self._withdrawn.discard(name)
+        text = f"[the tool {name} is available]"
+        if name in self.deferred and name not in self._described:
+            self._described.add(name)
+            text += f"\n{json.dumps(self.offers[name].function, ensure_ascii=False)}"
+        return text
+
+    def allow(self, wanted: Callable[[str, Offered], bool], allowed: bool) -> None:
+        """Says of some tools whether they may be called from now on."""
+        self._count()
+        names = {name for name, offer in self.offers.items() if wanted(name, offer)}
+        self._withdrawn = self._withdrawn - names if allowed else self._withdrawn | names
+
+    def narrowed(self, choice: Any) -> Any:
+        """Gives `tool_choice` without the tools that may no longer be called."""
+        if not self._withdrawn or choice not in (None, "auto", "required"):
+            return choice
+        tools = [{"name": name} for name in self.offers if name not in self._withdrawn]
+        return {"type": "allowed_tools", "mode": choice, "tools": tools}
+
+    def _count(self) -> None:
+        self._changes += 1
+        if self._changes > MAX_TOOLS:
+            raise ApiError(
+                400, f"There are more than the limit of {MAX_TOOLS:,} tools and changes to them. Send fewer."
+            )

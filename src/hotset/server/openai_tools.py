@@ -1,7 +1,7 @@
 """The Responses API's tools that the client runs, and the items in which their calls travel."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hotset.server.errors import ApiError
@@ -10,7 +10,6 @@ from hotset.server.offers import (
     INTEGER,
     TEXT,
     Offered,
-    add_offer,
     custom_function,
     described,
     function,
@@ -20,6 +19,8 @@ from hotset.server.offers import (
 )
 from hotset.server.wire import Json
 from hotset.text.messages import content_text
+
+MAX_NAMESPACE = 256  # characters; the name is repeated in each member's
 
 # The type of a call's item, and the name by which the model knows its tool.
 BUILT_IN_CALLS = {f"{name}_call": name for name in ("shell", "local_shell", "apply_patch", "computer", "tool_search")}
@@ -62,23 +63,24 @@ def flat_name(item: Json) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace and name else name
 
 
-def read_tools(tools: Sequence[Any], ignored: Ignored, namespace: Json | None = None) -> dict[str, Offered]:
-    """Gives the tools by the names that the model calls them. Hosted ones, such as `web_search`, are left out."""
-    offers: dict[str, Offered] = {}
+def read_tools(tools: Sequence[Any], ignored: Ignored, namespace: Json | None = None) -> Iterator[Offered]:
+    """Gives the functions that stand for tools. Hosted ones, such as `web_search`, are left out."""
+    namespace = namespace or {}
     for tool in tools:
         if not isinstance(tool, dict):
             raise ApiError(400, 'A tool is not an object. Write it like {"type": "function", "name": "search"}.')
         kind = tool.get("type") or "function"
         if kind == "namespace" and isinstance(tool.get("tools"), list):
-            for member in read_tools(tool["tools"], ignored, tool).values():
-                add_offer(offers, member)
+            if len(content_text(tool.get("name"))) > MAX_NAMESPACE:
+                raise ApiError(400, f"A namespace's name is over the limit of {MAX_NAMESPACE} characters. Shorten it.")
+            yield from read_tools(tool["tools"], ignored, tool)
         elif kind in ("function", "custom"):
-            add_offer(offers, _own_tool(kind, tool, namespace or {}))
+            yield _own_tool(kind, tool, namespace)
+            namespace = {"name": namespace.get("name")}  # its description goes with the first member alone
         elif built_in := _built_in(kind, tool):
-            add_offer(offers, built_in)
+            yield built_in
         else:
             ignored.note("the hosted tool", kind)
-    return offers
 
 
 def _own_tool(kind: str, tool: Json, namespace: Json) -> Offered:

@@ -19,7 +19,7 @@ from hotset.server.logprobs import Ledger
 from hotset.server.offers import Offered, custom_input
 from hotset.server.openai_tools import call_fields, read_choice
 from hotset.server.trimming import check_uncompacted
-from hotset.server.turns import TurnsBody, Verbosity, without_withdrawn
+from hotset.server.turns import TurnsBody, Verbosity
 from hotset.server.wire import Json, new_id
 from hotset.text.chat import ChatRequest
 from hotset.text.parts import Call, Reasoning, Text
@@ -67,7 +67,7 @@ class ResponsesBody(TurnsBody):
         if self.prompt_cache_options.prewarm or not self.generate:
             sampling["max_tokens"] = 0
         wanted = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
-        reply = ResponseReply(served, self, conversation.offers)
+        reply = ResponseReply(served, self, conversation.toolbox.offers)
         return Job([chat], reply, sampling, self.top_logprobs if wanted else None)
 
     def _chat(self, conversation: Conversation) -> ChatRequest:
@@ -78,12 +78,12 @@ class ResponsesBody(TurnsBody):
         except pydantic.ValidationError:
             raise ApiError(400, "A configuration_update has a bad text.format. Write it like the request's.") from None
         form = self.form({"text.format": updated or self.text.format})
-        choice = read_choice(self.tool_choice, conversation.offers)
+        toolbox = conversation.toolbox
         return ChatRequest(
             messages=messages,
-            tools=[offer.function for offer in conversation.offers.values()],
-            deferred_tools=conversation.deferred,
-            tool_choice=without_withdrawn(choice, conversation.offers, conversation.withdrawn),
+            tools=toolbox.functions,
+            deferred_tools=toolbox.deferred,
+            tool_choice=toolbox.narrowed(read_choice(self.tool_choice, toolbox.offers)),
             parallel_tool_calls=self.parallel_tool_calls,
             schema=form.schema,
             pattern=form.pattern,

@@ -8,6 +8,7 @@ from hotset.llm import LLM
 from hotset.server.errors import ApiError
 from hotset.server.fields import OpenFields, unsupported
 from hotset.server.wire import Json
+from hotset.text.schema import listed
 
 MAX_BIAS_CHARACTERS = 1 << 16  # of text, in the keys of logit_bias or in bad_words
 # Added to each allowed token. No other can then be drawn, and float32 still holds a logit to 1e-3.
@@ -18,7 +19,6 @@ _SPELLINGS = {
     "max_tokens": ("max_completion_tokens", "max_output_tokens", "n_predict", "num_predict", "max_new_tokens"),
     "min_tokens": ("min_new_tokens",),
     "repeat_penalty": ("repetition_penalty",),
-    "stop": ("stop_sequences",),
 }
 # Values that users of other local servers write for no limit and for a fresh seed.
 _UNSET = {"max_tokens": (-1, -2), "seed": (-1,)}
@@ -80,6 +80,8 @@ class SamplingFields(OpenFields):
     def sampling(self, llm: LLM) -> Json:
         """Gives the settings by the engine's names. None leaves one at the server's default."""
         settings = {name: self._setting(name) for name in Sampling.options()}
+        if self.stop_sequences is not None:
+            settings["stop"] = [*listed(self.stop), *listed(self.stop_sequences)]
         settings["logit_bias"] = self._biases(llm)
         if self.samplers:
             settings |= _in_order(self.samplers, llm.sampling.updated(settings))

@@ -129,14 +129,16 @@ def _without_results(chat: ChatRequest, llm: LLM, edit: Edit) -> tuple[list[Json
     messages: Sequence[Any] = chat.messages
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     old = calls[: max(0, len(calls) - _value(edit.keep, 3))]
-    cleared = {str(call["id"]) for call in old if call["name"] not in (edit.exclude_tools or ())}
+    excluded = set(edit.exclude_tools or ())
+    cleared = {str(call["id"]) for call in old if str(call["name"]) not in excluded}
     by_uses = edit.trigger is not None and edit.trigger.type == "tool_uses"
     if not cleared or (len(calls) if by_uses else count_tokens(chat, llm)) <= _value(edit.trigger, 100_000):
         return [], 0
 
+    named = set(edit.clear_tool_inputs if isinstance(edit.clear_tool_inputs, list) else ())
+
     def shortened(call: Json) -> Json:
-        inputs = edit.clear_tool_inputs
-        wanted = inputs if isinstance(inputs, bool) else call["name"] in inputs
+        wanted = edit.clear_tool_inputs is True or str(call["name"]) in named
         return call | {"arguments": {}} if wanted and str(call["id"]) in cleared else call
 
     def without(message: Json) -> Json:

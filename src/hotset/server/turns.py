@@ -1,6 +1,6 @@
 """What the three APIs that take a conversation share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -56,14 +56,3 @@ def with_note(chat: ChatRequest, note: str) -> ChatRequest:
     roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
     at = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
     return replace(chat, messages=[*messages[:at], {"role": "system", "content": note}, *messages[at:]])
-
-
-def without_withdrawn(choice: Any, offered: Collection[str], withdrawn: Collection[str]) -> Any:
-    """Narrows `tool_choice` to the tools that may still be called."""
-    if not withdrawn or choice not in (None, "auto", "required"):
-        return choice
-    return {
-        "type": "allowed_tools",
-        "mode": choice,
-        "tools": [{"name": one} for one in offered if one not in withdrawn],
-    }
