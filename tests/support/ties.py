@@ -24,7 +24,7 @@ def tokens_without_ties(plan, length, margin=0.01):
     while True:
         backend.leads = []
         backend.run(sequence_window(plan, tokens.tolist(), 0, length))
-        tied = np.reshape(backend.leads, (-1, length)).min(axis=0) < margin
+        tied = (np.reshape(backend.leads, (-1, length)) < margin).any(axis=0)
         if not tied.any():
             return tokens
         tokens[tied] = rng.integers(0, 320, tied.sum())

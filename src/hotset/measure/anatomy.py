@@ -133,8 +133,8 @@ def beaten_probes(terms: Sequence[Term]) -> list[str]:
         if term.limit and term.ceiling_ms is None:
             names.setdefault(term.limit, []).append(term.name)
     return [
-        f"No ceiling is given for {', '.join(beat)}: the run beat the probe of {limit}. Either it is at that limit, "
-        "or the probe met other load, or the run was served from a cache."
+        f"No ceiling is given for {', '.join(beat)}: the run beat the probe of {limit}. It may be at that limit, "
+        "have met less competition than the probe did, or have been served from a cache."
         for limit, beat in names.items()
     ]
 

@@ -57,19 +57,23 @@ def test_a_failed_allocation_shrinks_the_hot_set(kind, case, caplog):
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
 
 
-def open_shrunk(card, case, monkeypatch, **options):
+def open_shrunk(case, monkeypatch, **options):
     """An LLM that planned to have every expert on the GPU, which then has room for half."""
     driver = importlib.import_module("hotset.backends.cuda.driver")
-    device = driver.Driver(card)
-    allocate = device.allocate
+    open_driver = driver.Driver
 
-    def refusing(size):
-        if 0.5 * case.plan.expert_bytes < size < 1.01 * case.plan.expert_bytes:
-            raise OutOfMemoryError("The test refused this memory.")
-        return allocate(size)
+    def open_refusing(card):
+        def refusing(size):
+            if 0.5 * case.plan.expert_bytes < size < 1.01 * case.plan.expert_bytes:
+                raise OutOfMemoryError("The test refused this memory.")
+            return allocate(size)
 
-    device.allocate = refusing
-    monkeypatch.setattr(driver, "Driver", lambda card: device)
+        device = open_driver(card)
+        allocate = device.allocate
+        device.allocate = refusing
+        return device
+
+    monkeypatch.setattr(driver, "Driver", open_refusing)
     return LLM(case.path, device="cuda", ctx=64, prefix_cache=0, pool_workers=0, warm_start="off", **options)
 
 
@@ -82,7 +86,7 @@ def test_a_hot_set_that_shrinks_keeps_to_the_ram_that_is_free_or_asked_for(
     others = RESERVE + plan_card(case.plan, card_in_use, model_context=64).host_bytes
     monkeypatch.setattr("hotset.engine.devices.available_memory", lambda: others + int(free * size))
     monkeypatch.setattr("hotset.engine.memory.wave_bytes", lambda plan, rows: 0)
-    with open_shrunk(card_in_use, case, monkeypatch, expert_ram=asked and int(asked * size)) as llm:
+    with open_shrunk(case, monkeypatch, expert_ram=asked and int(asked * size)) as llm:
         assert llm.device.memory.card.host_expert_bytes == 0
         disk = llm.engine.visit(lambda backend: backend._on.disk)
         held = len(disk.hot_set.owner) / len(disk.hot_set.scores) if disk else 1
@@ -94,7 +98,7 @@ def test_a_hot_set_that_shrinks_with_no_ram_left_is_refused(card_in_use, case, m
     others = RESERVE + plan_card(case.plan, card_in_use, model_context=64).host_bytes
     monkeypatch.setattr("hotset.engine.devices.available_memory", lambda: others + 1000)
     with pytest.raises(HotsetError, match="too big for this machine's memory"):
-        open_shrunk(card_in_use, case, monkeypatch)
+        open_shrunk(case, monkeypatch)
 
 
 def test_whatever_the_driver_answers_to_pinning_the_ring_is_used(kind, case, caplog):
