@@ -7,10 +7,8 @@ from itertools import count
 
 import pytest
 
-from hotset import LLM
 from hotset.backends.base import Capacity
 from hotset.backends.cuda.probes import Floor
-from hotset.engine.calibration import save_calibration
 from hotset.engine.stats import Tally
 from hotset.measure import calibrate
 from hotset.measure.ab import compare_arms
@@ -80,20 +78,16 @@ def test_ab_says_so_and_its_json_keeps_the_verdict(say, tiny, trial, monkeypatch
     assert (report["verdict"], report["inconclusive"]) == ("no difference", noise > 0.1)
 
 
-def test_an_inconclusive_calibration_says_so_and_leaves_the_last_result(say, tiny, trial, monkeypatch):
+def test_an_inconclusive_calibration_says_so(say, tiny, trial, monkeypatch):
     def runner(arm, workload, number):
         lucky = arm.options.get("spec_min_p") == 0.25
         return trial(arm.options, 100 * ((2, 2, 2, 0.5, 2, 0.5)[next(turns) % 6] if lucky else 1), drafted=1)
 
     turns = count()
-    with LLM(tiny, device="cpu") as llm:
-        saved = save_calibration(ModelFile.open(tiny), llm.device, {"spec_min_p": 0.5})
-    before = saved.read_bytes()
     monkeypatch.setattr(calibrate, "Search", partial(calibrate.Search, runner=runner))
     printed = say("calibrate", "-m", tiny)
-    assert "inconclusive" in printed
-    assert "nothing beat the defaults" not in printed
-    assert saved.read_bytes() == before
+    assert "inconclusive: anything from" in printed
+    assert "result inconclusive: the defaults stand" in printed
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,10 @@ def calibrate(
     file, _, device = plan_only(model_or_default(model), options)
     arm = Arm(str(file.path), options | {"device": device.name})
     found = Search(arm, Workload(*size, (192, 96)), seconds).run()
-    # A search that was cut short, disturbed or too noisy, and found nothing, says nothing against the last result.
-    unsure = found.untried or found.withheld or any(test.get("inconclusive") for test in found.tests)
-    path = save_calibration(file, device, found.settings) if found.settings or not unsure else None
+    # A search that was cut short or disturbed, and found nothing, says nothing against the last result.
+    path = (
+        save_calibration(file, device, found.settings) if found.settings or not found.untried + found.withheld else None
+    )
     if as_json:
         print(json.dumps(asdict(found) | {"saved": path and str(path)}))
         return
@@ -58,6 +59,8 @@ def calibrate(
         rows.append(("out of time", f"{', '.join(found.untried)}; try --budget {found.seconds_needed:.0f}"))
     if found.withheld:
         rows.append(("not kept", f"{', '.join(found.withheld)}: won beside other load; pass it yourself if that stays"))
-    rows.append(("result", as_flags(found.settings) or ("nothing beat the defaults" if path else "none")))
+    noisy = any(test.get("inconclusive") for test in found.tests)
+    nothing = "inconclusive: the defaults stand; try a larger --budget" if noisy else "nothing beat the defaults"
+    rows.append(("result", as_flags(found.settings) or (nothing if path else "none")))
     rows.append(("saved", str(path) if path else "nothing; any earlier result stands"))
     print_report(columns(tests) if found.tests else "", table(rows), warnings=found.warnings)
