@@ -73,7 +73,8 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
     }
     __syncthreads();
     if (i == 255) {  // a thread that stands for no pair, so that the fence delays no job
-      __threadfence_system();  // even if nothing is wanted, since the host tallies every record
+      // Even if nothing is wanted, since the host tallies every record.
+      __threadfence_system();
       store_relaxed(&mail->asked, round << WANT_BITS | wants);
     }
   }
