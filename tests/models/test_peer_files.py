@@ -12,23 +12,28 @@ from tokenizers import Tokenizer
 
 from hotset.weights.convert import convert
 from hotset.weights.gguf import ModelFile
-from support.checkpoints import MODEL_TYPES, make_checkpoint
+from support.checkpoints import MODEL_TYPES, VARIANTS, make_checkpoint
 from support.logits import cpu_backend, draft_logits, file_logits, row_errors
 
 pytestmark = pytest.mark.peer
 
 LICENCE = Path(__file__).parents[2] / "LICENSE"
+NEEDED_TOKENS = {
+    "glm4_moe": ["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"],
+    "solar_open": ["<|endoftext|>", "<unk>", "<|startoftext|>"],
+}
 
 
-@pytest.fixture(scope="module", params=MODEL_TYPES)
+@pytest.fixture(scope="module", params=[*MODEL_TYPES, *VARIANTS])
 def checkpoint(request, peer, granite_folder, tmp_path_factory):
     """With Granite's tokenizer, since llama.cpp's converter takes only those that it knows."""
-    made = make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, vocab_size=49_160)
+    model_type, settings = VARIANTS.get(request.param, (request.param, {}))
+    made = make_checkpoint(tmp_path_factory.mktemp(request.param), model_type, vocab_size=49_160, **settings)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(granite_folder / name, made.folder)
-    if request.param == "glm4_moe":
+    if added := NEEDED_TOKENS.get(model_type):
         tokenizer = Tokenizer.from_file(str(made.folder / "tokenizer.json"))
-        tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"])
+        tokenizer.add_special_tokens(added)
         tokenizer.save(str(made.folder / "tokenizer.json"))
     return made
 

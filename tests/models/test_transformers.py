@@ -11,7 +11,7 @@ from hotset.backends.reference import ReferenceBackend
 from hotset.host.errors import HotsetError
 from hotset.weights.convert import convert
 from hotset.weights.gguf import ModelFile
-from support.checkpoints import EXPERTS, MODEL_TYPES, edit_config, edit_tensors, make_checkpoint
+from support.checkpoints import EXPERTS, MODEL_TYPES, VARIANTS, edit_config, edit_tensors, make_checkpoint
 from support.logits import cpu_backend, draft_logits, file_logits, row_errors
 
 TOLERANCE = 2e-3
@@ -26,6 +26,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 FUSED = ("granitemoe", "qwen3_moe", "mixtral", "kolibri1")
 WITH_MTP = [name for name, settings in MODEL_TYPES.items() if "num_mtp_layers" in settings]
 CASES = {name: (name, {}) for name in MODEL_TYPES} | {
+    **VARIANTS,
     "not-renormalised": ("qwen3_moe", {"norm_topk_prob": False}),
     "tied": ("llama", {"tie_word_embeddings": True}),
     "sharded": ("mixtral", {"save": {"max_shard_size": "300KB"}}),
@@ -82,7 +83,7 @@ def test_draft_logits_match(case, backend, chunk):
     assert row_errors(logits, checkpoint.drafts).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("case", MODEL_TYPES, indirect=True)
+@pytest.mark.parametrize("case", [*MODEL_TYPES, "llama-biases", "granite-shared"], indirect=True)
 def test_every_tensor_matters(case, tmp_path):
     """Otherwise a match would say nothing about that tensor's place in the plan."""
     checkpoint, path = case

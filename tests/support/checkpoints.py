@@ -104,6 +104,19 @@ MODEL_TYPES = {
         "num_mtp_layers": 1,
     },
 }
+# Kin of those, and their options: a model type and its settings.
+VARIANTS = {
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen3-biases": ("qwen3_moe", {"attention_bias": True}),
+    "granite-shared": (
+        "granitemoeshared",
+        MODEL_TYPES["granitemoe"] | {"shared_intermediate_size": 160, "attention_bias": True},
+    ),
+    "solar-open": (
+        "solar_open",
+        {"n_routed_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_intermediate_size": 64, "head_dim": 64},
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,7 @@ def make_checkpoint(folder, model_type, *, save=None, **settings):
     torch.set_num_threads(1)  # on a busy machine its threads spin for far longer than the work takes
     transformers.logging.disable_progress_bar()
     # A copy, because a config changes the dicts that it is given.
-    settings = json.loads(json.dumps(_SHAPE | MODEL_TYPES[model_type] | settings))
+    settings = json.loads(json.dumps(_SHAPE | MODEL_TYPES.get(model_type, {}) | settings))
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
     generator = np.random.default_rng(0)
     mtp = MtpModel(model, 1).eval() if settings.get("num_mtp_layers") else None

@@ -115,7 +115,7 @@ def indexed(shard):
         (configured(model_type="gpt2"), "family is 'gpt2'"),
         (configured(quantization_config={"quant_method": "awq"}), "already quantised, by 'awq'"),
         (configured(hidden_act="gelu"), "hidden_act = 'gelu'"),
-        (configured(attention_bias=True), "attention_bias"),
+        (configured(attention_bias=True), "lacks the tensor layers.0.self_attn.q_proj.bias"),
         (configured(rope_scaling={"rope_type": "dynamic", "factor": 2}), "type 'dynamic'"),
         (configured(hidden_size=None), "hidden_size is missing"),
         (configured(intermediate_size=64), r"gate_proj.weight has shape \[96, 128\], where config.json"),

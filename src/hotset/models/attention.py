@@ -1,13 +1,11 @@
 """Attention layers: full, sliding, gated and sparse."""
 
 from dataclasses import replace
-from itertools import accumulate
 
 from hotset.host.errors import HotsetError
 from hotset.models.decoder import WIDEST_HEAD, Branch, Decoder
 from hotset.plan import ops
 from hotset.plan.ops import PAGE_TOKENS, Buffer
-from hotset.weights.tensor import Tensor
 
 
 def sliding_layers(model: Decoder, period: int | None = None) -> list[int]:
@@ -28,13 +26,12 @@ def attention(
     rope: ops.Rope,
     *,
     head_norms: bool = False,
-    biased: bool = False,
     gated: bool = False,
     sinks: bool = False,
     window: int = 0,
     block: int = 0,
 ) -> None:
-    """`biased` allows biases. With a `block` of positions, an indexer chooses the blocks that a row sees."""
+    """Biases are used if the file has them. With a `block` of positions, an indexer chooses which a row sees."""
     builder, prefix = model.builder, branch.name("attn")
     if model.quantised_kv and model.head % 32:
         raise HotsetError(f"--kv q8_0 needs heads of a multiple of 32 values, and these have {model.head}. Use f16.")
@@ -50,8 +47,8 @@ def attention(
     weights = model.stacked(f"{prefix}_qkv", heights, model.hidden)
     norms = [model.norm(f"{prefix}_{part}_norm", width=heads.width) for part in "qk" if head_norms]
     output = builder.tensor(f"{prefix}_output", model.hidden, attended.width)
-    biases = _biases(model, heights, f"{prefix}_qkv") if biased else ()
-    last_biases = _biases(model, {f"{prefix}_output": model.hidden}) if biased else ()
+    biases = model.biases(heights, f"{prefix}_qkv")
+    last_biases = model.biases({f"{prefix}_output": model.hidden})
     sink = builder.tensor(f"{prefix}_sinks", heads.queries) if sinks else None
     builder.add(
         ops.Project(branch.source, qkv, weights, branch.norm, biases=biases),
@@ -59,17 +56,6 @@ def attention(
         ops.Attend(qkv, attended, heads, builder.number("attention.scale", heads.width**-0.5), sink, blocks),
         ops.Project(attended, branch.target, (output,), None, branch.scale, branch.accumulate, last_biases),
     )
-
-
-def _biases(model: Decoder, heights: dict[str, int], merged: str = "") -> tuple[Tensor, ...]:
-    builder = model.builder
-    if builder.has(merged, ".bias"):
-        whole = builder.tensor(merged, sum(heights.values()), suffix=".bias")
-        starts = (whole.offset + whole.format.nbytes(start) for start in accumulate(heights.values(), initial=0))
-        return tuple(replace(whole, shape=(n,), offset=at) for n, at in zip(heights.values(), starts, strict=False))
-    if not any(builder.has(name, ".bias") for name in heights):
-        return ()
-    return tuple(builder.tensor(name, height, suffix=".bias") for name, height in heights.items())
 
 
 def _index(model: Decoder, branch: Branch, heads: ops.Heads, rope: ops.Rope, block: int) -> tuple[ops.Heads, Buffer]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from hotset.models.rope import read_rope
@@ -82,6 +82,18 @@ class Decoder:
             return tuple(self.builder.tensor(name, height, columns) for name, height in heights.items())
         whole = self.builder.tensor(merged, sum(heights.values()), columns)
         return tuple(whole.rows(*span) for span in pairwise(accumulate(heights.values(), initial=0)))
+
+    def biases(self, heights: dict[str, int], merged: str = "") -> tuple[Tensor, ...]:
+        """A bias for each of these matrices, or none. A file may hold them end to end as `merged`."""
+        builder = self.builder
+        if builder.has(merged, ".bias"):
+            whole = builder.tensor(merged, sum(heights.values()), suffix=".bias")
+            starts = (whole.offset + whole.format.nbytes(start) for start in accumulate(heights.values(), initial=0))
+            return tuple(replace(whole, shape=(n,), offset=at) for n, at in zip(heights.values(), starts, strict=False))
+        given = [f"{name}.bias" for name in heights if builder.has(name, ".bias")]
+        if 0 < len(given) < len(heights):
+            raise builder.unsupported(f"{given[0]} without a bias for each of {', '.join(heights)}")
+        return tuple(builder.tensor(name, height, suffix=".bias") for name, height in heights.items() if given)
 
     def branch(self, layer: int, norm: str, scale: float = 1.0) -> Branch:
         """The usual kind, which is normed on its way in and added to the residual."""

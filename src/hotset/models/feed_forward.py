@@ -9,6 +9,7 @@ from hotset.weights.tensor import Tensor
 
 
 def feed_forward(model: Decoder, branch: Branch) -> None:
+    """A dense SwiGLU, with biases if the file has them."""
     _dense(model, branch, "", model.builder.count("feed_forward_length"))
 
 
@@ -25,6 +26,8 @@ def mixture(
 ) -> None:
     """`biased` is for the router and the experts alike. A sigmoid router always has a bias, for its choice alone."""
     builder, prefix = model.builder, branch.name("ffn")
+    if not (shared or branch.accumulate):  # the Experts op can only add to its target
+        raise builder.unsupported("routed experts that start their branch afresh, with no shared expert")
     router = builder.tensor(f"{prefix}_gate_inp", model.experts, model.hidden)
     top = builder.count("expert_used_count", most=model.experts)
     width = builder.count("expert_feed_forward_length", 0, least=0) or builder.count("feed_forward_length")
@@ -58,11 +61,14 @@ def mixture(
 
 
 def _dense(model: Decoder, branch: Branch, suffix: str, width: int, row_scales: Buffer | None = None) -> None:
-    gate, up, down = _swiglu(model, branch.name("ffn"), suffix, width)
+    prefix = branch.name("ffn")
+    gate, up, down = _swiglu(model, prefix, suffix, width)
+    first = () if suffix else model.biases({f"{prefix}_gate": width, f"{prefix}_up": width})
+    last = () if suffix else model.biases({f"{prefix}_down": model.hidden})
     inner = Buffer("gate_up", 2 * width)
     model.builder.add(
-        ops.Project(branch.source, inner, (gate, up), branch.norm),
-        ops.Project(inner, branch.target, (down,), ops.SwiGlu(), branch.scale, branch.accumulate, (), row_scales),
+        ops.Project(branch.source, inner, (gate, up), branch.norm, biases=first),
+        ops.Project(inner, branch.target, (down,), ops.SwiGlu(), branch.scale, branch.accumulate, last, row_scales),
     )
 
 

@@ -15,7 +15,7 @@ def wire(model: Decoder) -> None:
 
     def add_layer(layer: int) -> None:
         head_norms = builder.has(f"blk.{layer}.attn_q_norm")  # the large models have them, and Air has not
-        attention(model, model.branch(layer, "attn_norm"), rope, head_norms=head_norms, biased=True)
+        attention(model, model.branch(layer, "attn_norm"), rope, head_norms=head_norms)
         branch = model.branch(layer, "post_attention_norm")
         if layer < dense:
             feed_forward(model, branch)

@@ -10,8 +10,9 @@ ACTIVATION = ClampedSwiGlu(limit=7.0, slope=1.702)
 
 def wire(model: Decoder) -> None:
     rope = model.rope(adjacent=False, truncate=False)
+    model.builder.require("rope.freq_base_swa", model.builder.number("rope.freq_base", 10_000))
     model.embed()
     for layer, window in enumerate(sliding_layers(model, period=2)):
-        attention(model, model.branch(layer, "attn_norm"), rope, biased=True, sinks=True, window=window)
+        attention(model, model.branch(layer, "attn_norm"), rope, sinks=True, window=window)
         mixture(model, model.branch(layer, "post_attention_norm"), biased=True, clamped=ACTIVATION)
     model.finish()

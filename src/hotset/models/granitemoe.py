@@ -1,8 +1,11 @@
-"""Granite MoE: Mixtral's layers, with scales on the embedding, the residual branches and the logits."""
+"""Granite MoE: Mixtral's layers, with scales on the embedding, the residual branches and the logits.
+
+A layer may also have a shared expert.
+"""
 
 from hotset.models.attention import attention
 from hotset.models.decoder import Decoder
-from hotset.models.feed_forward import mixture
+from hotset.models.feed_forward import feed_forward, mixture
 
 
 def wire(model: Decoder) -> None:
@@ -11,5 +14,9 @@ def wire(model: Decoder) -> None:
     model.embed(scale=number("embedding_scale", 1))
     for layer in range(model.layers):
         attention(model, model.branch(layer, "attn_norm", residual), rope)
-        mixture(model, model.branch(layer, "ffn_norm", residual))
+        branch = model.branch(layer, "ffn_norm", residual)
+        if model.experts:
+            mixture(model, branch, shared=model.builder.has(branch.name("ffn_up_shexp")))
+        else:
+            feed_forward(model, branch)
     model.finish(scale=1 / number("logit_scale", 1))

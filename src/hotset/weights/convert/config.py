@@ -18,6 +18,7 @@ MODEL_TYPES = {
     "glm4_moe": "glm4moe",
     "gpt_oss": "gpt-oss",
     "granitemoe": "granitemoe",
+    "granitemoeshared": "granitemoe",
     "kolibri1": "kolibri1",
     "llama": "llama",
     "mistral": "llama",
@@ -25,6 +26,7 @@ MODEL_TYPES = {
     "qwen3_5_moe": "qwen35moe",
     "qwen3_moe": "qwen3moe",
     "qwen4_exp": "qwen4exp",
+    "solar_open": "glm4moe",
 }
 
 Settings = dict[str, Any]  # scalars, lists of them, and arrays of uint64
@@ -37,6 +39,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "mixtral": {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
     "qwen3_5_moe": {"head_dim": 256, "partial_rotary_factor": 0.25},
     "qwen4_exp": {"head_dim": 256},
+    "solar_open": {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "head_dim": 128, "first_k_dense_replace": 0},
 }
 MOST_LAYERS = 4096
 
@@ -78,10 +81,10 @@ class Config:
         one_width = self.family in ("llama", "granitemoe", "gpt-oss")
         self.width = self.count("intermediate_size" if one_width else "moe_intermediate_size")
         self.recurs = self.family in ("qwen35moe", "qwen4exp")
-        self.biased = bool(self.get("attention_bias"))
-        self.head_norms = not one_width and (self.family != "glm4moe" or bool(self.get("use_qk_norm")))
+        self.biased = self.flag("attention_bias")
+        self.head_norms = not one_width and (self.family != "glm4moe" or self.flag("use_qk_norm"))
         self.block = self.count("indexer_compress_ratio") if self.family == "qwen4exp" else 0
-        self.tied = bool(self._values.get("tie_word_embeddings"))
+        self.tied = self.flag("tie_word_embeddings")
         self.weight_bytes = 4 if self._values.get("dtype", self._values.get("torch_dtype")) == "float32" else 2
         if "quantization_config" in self._values:
             self.weight_bytes = 1
@@ -115,7 +118,7 @@ class Config:
             if (used := self.count("num_experts_per_tok")) > self.experts:
                 raise self.invalid("num_experts_per_tok", f"at most the {self.experts} experts that there are")
             settings |= {"expert_count": self.experts, "expert_used_count": used}
-        slides = self._type in ("mistral", "mixtral") or self._values.get("use_sliding_window")
+        slides = self._type in ("mistral", "mixtral") or self.flag("use_sliding_window")
         if slides and "sliding_window" in self._values:
             settings["attention.sliding_window"] = self.count("sliding_window")
         return settings | FAMILY_KEYS[self.family](self)
@@ -145,18 +148,17 @@ class Config:
             if name in self._values:
                 scaling[f"yarn_{key}"] = self.number(name)
         if "truncate" in self._values or self.family == "gpt-oss":  # whose GGUFs mean false if they are silent
-            scaling["yarn_truncate"] = bool(self.get("truncate", True))
+            scaling["yarn_truncate"] = self.flag("truncate", True)
         return scaling
 
     def _check_implemented(self) -> None:
         check_quantisation(self._source, self._values.get("quantization_config"))
         self.require("hidden_act", "silu", "swish")
-        self.require("mlp_bias", False)
+        if self.experts:
+            self.require("mlp_bias", False)
         self.require("mscale_all_dim", 0)
         self.require("mlp_only_layers", [])
         self.require("decoder_sparse_step", 1)
-        if self.family not in ("gpt-oss", "glm4moe"):
-            self.require("attention_bias", False)
         if not (self.recurs or self.family == "glm4moe") or self._rope_type == "llama3":
             self.require("partial_rotary_factor", 1)
 
@@ -178,6 +180,11 @@ class Config:
         if not isinstance(kinds, list) or len(kinds) != self.layers or any(kind not in known for kind in kinds):
             raise self.invalid("layer_types", f"{name} or full_attention for each layer")
         return [kind == name for kind in kinds]
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        if (value := self.get(key, default)) not in (False, True):
+            raise self.invalid(key, "true or false")
+        return bool(value)
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)

@@ -8,16 +8,19 @@ if TYPE_CHECKING:
 
 
 def _granite(config: "Config") -> "Settings":
-    return {
+    settings: Settings = {
         "embedding_scale": config.number("embedding_multiplier", 1),
         "residual_scale": config.number("residual_multiplier", 1),
         "attention.scale": config.number("attention_multiplier", 1),
         "logit_scale": config.number("logits_scaling", 1),
     }
+    if shared := config.count("shared_intermediate_size", 0, least=0):
+        settings["expert_shared_feed_forward_length"] = shared
+    return settings
 
 
 def _qwen3(config: "Config") -> "Settings":
-    return {"expert_feed_forward_length": config.width, "expert_weights_norm": bool(config.get("norm_topk_prob"))}
+    return {"expert_feed_forward_length": config.width, "expert_weights_norm": config.flag("norm_topk_prob")}
 
 
 def _qwen35(config: "Config") -> "Settings":
@@ -50,7 +53,7 @@ def _qwen4(config: "Config") -> "Settings":
         raise config.unsupported("an output_gate_type other than sigmoid")
     config.require("indexer_kv_heads", 1)
     settings: Settings = _qwen35(config) | {
-        "expert_weights_norm": bool(config.get("norm_topk_prob", True)),
+        "expert_weights_norm": config.flag("norm_topk_prob", True),
         "hyper_connection.count": config.count("hc_count", 4),
         "hyper_connection.low_rank": config.count("hc_lowrank", 320),
         "attention.indexer.head_count": config.count("indexer_n_heads"),
@@ -96,7 +99,7 @@ def _kolibri(config: "Config") -> "Settings":
         "expert_shared_count": 1,
         "expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size"),
         "expert_gating_func": 2,  # sigmoid
-        "expert_weights_norm": bool(config.get("norm_topk_prob")),
+        "expert_weights_norm": config.flag("norm_topk_prob"),
     }
 
 
@@ -116,7 +119,7 @@ def _glm(config: "Config") -> "Settings":
         "leading_dense_block_count": config.count("first_k_dense_replace", 1, least=0),
         "expert_gating_func": 2,
         "expert_weights_scale": config.number("routed_scaling_factor", 1),
-        "expert_weights_norm": bool(config.get("norm_topk_prob", True)),
+        "expert_weights_norm": config.flag("norm_topk_prob", True),
     }
 
 

@@ -93,8 +93,10 @@ class Layer:
             ("output", "o", (hidden, queries), 0),
         ):
             yield self.matrix(f"attn_{name}", shape, f"self_attn.{part}_proj", head=head)
-            if config.biased and (name != "output" or family == "gpt-oss"):
-                yield self._other(f"attn_{name}.bias", shape[:1], f"self_attn.{part}_proj.bias")
+            bias = f"self_attn.{part}_proj.bias"
+            if config.biased and (name != "output" or family == "gpt-oss" or self.has(bias)):
+                edit = partial(_interleave_halves, head) if head else None
+                yield self._other(f"attn_{name}.bias", shape[:1], bias, edit=edit)
         if config.head_norms:
             yield from (self.norm(f"attn_{p}_norm", f"self_attn.{p}_norm", width=config.head) for p in "qk")
         if family == "gpt-oss":
@@ -148,6 +150,18 @@ class Layer:
     def _swiglu(self, suffix: str, width: int, *modules: str) -> Iterator[Target]:
         for part, shape in _swiglu_shapes(width, self.config.hidden).items():
             yield self.matrix(f"ffn_{part}{suffix}", shape, *(f"{module}.{part}_proj" for module in modules))
+            if self.config.flag("mlp_bias"):
+                yield self._other(
+                    f"ffn_{part}{suffix}.bias", shape[:1], *(f"{one}.{part}_proj.bias" for one in modules)
+                )
+
+    def _fused_shared_expert(self, width: int) -> Iterator[Target]:
+        """Granite keeps the rows of gate above those of up."""
+        hidden = self.config.hidden
+        both = self._take((2 * width, hidden), "shared_mlp.input_linear.weight")
+        yield Target("ffn_gate_shexp.weight", (width, hidden), [both.rows(0, width)])
+        yield Target("ffn_up_shexp.weight", (width, hidden), [both.rows(width, 2 * width)])
+        yield self.matrix("ffn_down_shexp", (hidden, width), "shared_mlp.output_linear")
 
     def _mixture(self) -> Iterator[Target]:
         config, count = self.config, self.config.experts
@@ -165,7 +179,10 @@ class Layer:
             yield self._other(
                 "exp_probs_b.bias", (count,), "mlp.gate.e_score_correction_bias", "moe.router.expert_bias"
             )
-        if width := self.settings.get("expert_shared_feed_forward_length"):
+        width = self.settings.get("expert_shared_feed_forward_length")
+        if width and config.family == "granitemoe":
+            yield from self._fused_shared_expert(width)
+        elif width:
             yield from self._swiglu("_shexp", width, "mlp.shared_expert", "mlp.shared_experts")
         if config.recurs:
             yield self.matrix("ffn_gate_inp_shexp", (1, config.hidden), "mlp.shared_expert_gate")
@@ -212,6 +229,11 @@ def _in_mixture(*endings: str) -> list[str]:
 
 def _swiglu_shapes(width: int, hidden: int) -> dict[str, tuple[int, int]]:
     return {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+
+
+def _interleave_halves(head: int, bias: NDArray[Any]) -> NDArray[Any]:
+    """Orders a bias as `Target.head` orders the rows of its matrix."""
+    return bias.reshape(-1, 2, head // 2).swapaxes(1, 2).ravel()
 
 
 def _every_other_column(first: int, values: NDArray[Any]) -> NDArray[Any]:
