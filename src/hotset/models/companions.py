@@ -6,7 +6,7 @@ from dataclasses import replace
 from hotset.host.errors import HotsetError
 from hotset.plan.builder import Builder
 from hotset.weights.gguf import ModelFile
-from hotset.weights.listing import mtp_layers, table_name
+from hotset.weights.listing import MTP_FOLDERS, mtp_layers, table_name
 
 NGRAM_TABLE = "per_layer_token_embd.weight"
 
@@ -30,7 +30,8 @@ def mtp_beside(main: ModelFile, family: str) -> ModelFile | None:
         return None
     own = main.path.parent
     root = own.parent  # a quant may have a folder to itself
-    found = (path for folder in {root, own} for glob in ("*.gguf", "[mM][tT][pP]/*.gguf") for path in folder.glob(glob))
+    patterns = ["*.gguf", *(f"{name}/*.gguf" for folder in MTP_FOLDERS for name in (folder, folder.upper()))]
+    found = (path for folder in {root, own} for pattern in patterns for path in folder.glob(pattern))
     files = [path.relative_to(root).as_posix() for path in found]
     for name in mtp_layers(files, main.path.relative_to(root).as_posix()):
         with suppress(HotsetError):  # it may be another model's, or still on its way

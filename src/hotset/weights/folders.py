@@ -22,7 +22,7 @@ def model_in(folder: Path) -> Path:
     if len(found) == 1:
         return folder / found[0]
     if found:
-        kind, example = ("GGUF models", choose_gguf(found, None)[0]) if ggufs else ("checkpoints", found[0])
+        kind, example = ("GGUF models", choose_gguf(files, None)[0]) if ggufs else ("checkpoints", found[0])
         raise HotsetError(f"{folder}: the folder holds {len(found)} {kind}. Pass one, such as {folder / example}.")
     if cut := whole_names(files):
         advice = join_advice(str(folder / cut[0]), (str(folder / file) for file in files))

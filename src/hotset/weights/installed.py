@@ -12,7 +12,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from hotset.weights.cache import conversions
-from hotset.weights.listing import choose_gguf, gguf_models, quant_of, shards_of
+from hotset.weights.listing import choose_gguf, gguf_models, is_likely_drafter, quant_of, shards_of
 from hotset.weights.names import HubName
 
 # Where Ollama keeps models when it runs as a service: by its own installer, by distributions' packages, and as a snap.
@@ -46,7 +46,9 @@ def find_installed(text: str, hub_name: HubName | None) -> Installed | None:
     wanted = {text.lower(), _ollama_name(text).lower()}
     if hub_name:
         for source, repo, files in _hub_repos(hub_name.repo):
-            if chosen := choose_gguf(files, hub_name.quant):
+            chosen = choose_gguf(files, hub_name.quant)
+            # A drafter may be all that has been downloaded so far, so it must be named.
+            if chosen and (chosen[0] == hub_name.quant or not is_likely_drafter(chosen[0])):
                 return Installed(repo, source, files[chosen[0]])
         tagged = f"{hub_name.repo}:{hub_name.quant or 'latest'}".lower()
         wanted |= {tagged, f"hf.co/{tagged}", f"huggingface.co/{tagged}"}
@@ -92,7 +94,7 @@ def _hub_models() -> Iterator[Installed]:
         for file in gguf_models(files):
             # The shortest name that picks this file and no other.
             quant = quant_of(file) or file
-            if choose_gguf(files, quant)[:1] != [file]:
+            if choose_gguf(files, quant)[:1] != [file] or is_likely_drafter(file):
                 quant = file
             yield Installed(f"{repo}:{quant}", source, files[file])
 

@@ -11,6 +11,8 @@ _BITS_BY_PREFERENCE = (4, 5, 6, 8, None, 3, 2, 16, 32, 1)
 # Among quants of as many bits, which are written # here.
 _KINDS_BY_PREFERENCE = ("Q#_K_M", "Q#_K_S", "Q#_K", "Q#_0", "Q#_K_XL", "Q#_K_L", "MXFP#", "MXFP#_MOE", "IQ#_XS", "BF#")
 
+MTP_FOLDERS = ("mtp", "draft")  # where an MTP layer may lie, if not beside its model
+
 _QUANT = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|(?:mx|nv)fp4\w*|(?:bf|fp?)(?:16|32))(?![a-z0-9])", re.IGNORECASE)
 # Quants that are named after a format that hotset does not read: ternary ones, repacked ones and ik_llama.cpp's.
 _UNREAD_QUANT = re.compile(r"TQ.*|NVFP4.*|Q1_0.*|Q6_0|Q4_0_[48]_[48]|.*_R\d+|IQ\d_(K|KS|KSS|KT|KL|BN)")
@@ -27,7 +29,11 @@ _MTP = re.compile(r"(?i:(^|/)mtp(/|-[^/]*$))|[-._]mtp[-._][^/]*$")
 def gguf_models(files: Iterable[str]) -> list[str]:
     """The first file of each model, plainest names first. What is likely a drafter counts only if nothing else does."""
     models = [file for file in _first_files(files) if not _NOT_A_MODEL.search(file) or _is_imatrix_pack(file)]
-    return [file for file in models if not _LIKELY_DRAFTER.search(file)] or models
+    return [file for file in models if not is_likely_drafter(file)] or models
+
+
+def is_likely_drafter(file: str) -> bool:
+    return _LIKELY_DRAFTER.search(file) is not None
 
 
 def choose_gguf(files: Iterable[str], quant: str | None) -> list[str]:
@@ -50,7 +56,7 @@ def mtp_layers(files: Iterable[str], model: str) -> list[str]:
 
     def belongs(file: str) -> bool:
         place = PurePosixPath(file).parent
-        place = place.parent if place.name.lower() == "mtp" else place
+        place = place.parent if place.name.lower() in MTP_FOLDERS else place
         return file != model and folder.is_relative_to(place) and _words(file) - {"mtp", "shared"} <= words
 
     return _nearest(filter(belongs, filter(_MTP.search, _first_files(files))), _bits(model) or 8)
@@ -116,7 +122,7 @@ def _named(files: Iterable[str], name: str) -> list[str]:
 
 def _with_quant(models: list[str], quant: str) -> list[str]:
     """Those that mention it: first if it is their own quant, and then in the order of preference."""
-    matches = (file for file in models if _mentions(file, quant))
+    matches = (file for file in models if _mentions(file, quant) or quant_of(file) == quant.upper())
     return sorted(matches, key=lambda file: (not _mentions(quant_of(file) or "", quant), _preference(file)))
 
 

@@ -3,9 +3,11 @@
 Only headers are read here. The `safetensors` package maps whole files, which would all count as resident memory.
 """
 
+import fnmatch
 import json
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,17 @@ _FLOATS = {name: FORMATS[name] for name in ("F32", "F16", "BF16")}
 _TYPES = _FLOATS | {"F8_E4M3": E4M3, "F8_E8M0": E8M0, "U8": E8M0, "I64": Format(27, "I64", 1, 8)}
 
 
-def weight_files(folder: Path) -> list[str]:
-    if (folder / SINGLE).exists():
+def unindexed_weights(files: Iterable[str]) -> list[str]:
+    """The weights among a checkpoint's files, or none if its index must say. A single file outranks an index."""
+    files = set(files)
+    if SINGLE in files:
         return [SINGLE]
+    return [] if INDEX in files else sorted(fnmatch.filter(files, "model-[0-9]*-of-*[0-9].safetensors"))
+
+
+def weight_files(folder: Path) -> list[str]:
+    if weights := unindexed_weights(path.name for path in folder.glob("model*") if path.exists()):
+        return weights
     if not (folder / INDEX).exists():
         raise HotsetError(f"{folder}: the folder has no {SINGLE} or {INDEX}. Download the weights as safetensors.")
     places = read_json(folder / INDEX).get("weight_map")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -62,7 +63,7 @@ def read_json(path: Path) -> Json:
 
 def read_optional(path: Path) -> Json:
     """A missing file reads as empty. A link whose file is gone does not."""
-    return read_json(path) if path.exists() or path.is_symlink() else {}
+    return read_json(path) if os.path.lexists(path) else {}
 
 
 def plain(value: Any, depth: int = 0) -> Any:

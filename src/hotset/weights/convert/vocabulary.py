@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -181,8 +182,10 @@ def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: Json, ids: dict[
 
 def _write_templates(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
     given = read_optional(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
-    templates = {"default": given} if isinstance(given, str) else {one["name"]: one["template"] for one in given}
-    if (folder / "chat_template.jinja").exists():
+    if isinstance(given, list):
+        given = {one["name"]: one["template"] for one in given}
+    templates = {"default": given} if isinstance(given, str) else dict(given)
+    if os.path.lexists(folder / "chat_template.jinja"):
         templates["default"] = _read_template(folder / "chat_template.jinja")
     for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
         templates[path.stem] = _read_template(path)

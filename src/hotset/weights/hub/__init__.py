@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from hotset.host.errors import HotsetError, HubError
 from hotset.host.memory import available_memory, format_size
-from hotset.weights.convert.checkpoint import INDEX, SINGLE, read_safetensors, weight_files
+from hotset.weights.convert.checkpoint import INDEX, read_safetensors, unindexed_weights, weight_files
 from hotset.weights.convert.config import Config
 from hotset.weights.families import check_family
 from hotset.weights.formats import Format
@@ -67,7 +67,7 @@ class Repo:
 
     @property
     def has_checkpoint(self) -> bool:
-        return "config.json" in self.files and (INDEX in self.files or SINGLE in self.files)
+        return "config.json" in self.files and (INDEX in self.files or bool(unindexed_weights(self.files)))
 
     def fetch_gguf(self, quant: str | None, families: Collection[str], check: Check) -> list[Path]:
         """Gives the shards, and any n-gram table. With no quant named, one in an unread format is passed over."""
@@ -97,10 +97,10 @@ class Repo:
         config = Config(folder, self._name)
         check_family(self._name, config.family, families)
         config.settings()  # refuses what the converter does not implement
-        indexed = SINGLE not in self.files
+        unindexed = unindexed_weights(self.files)
         side_files = [file for pattern in SIDE_FILES for file in fnmatch.filter(self.files, pattern)]
-        self._download([*side_files, INDEX] if indexed else side_files, weights=False)
-        weights = weight_files(folder) if indexed else [SINGLE]
+        self._download(side_files if unindexed else [*side_files, INDEX], weights=False)
+        weights = unindexed or weight_files(folder)
         also = {converted[0]: converted[1].nbytes(self._size(weights) // config.weight_bytes)} if converted else {}
         if self._absent(weights):
             from hotset.weights.convert.writer import check_checkpoint  # slow to import

@@ -41,7 +41,7 @@ def cached_listing(repo: str) -> Listing | None:
     snapshots = (snapshot for folder in folders for snapshot in folder.glob("snapshots/*") if snapshot.is_dir())
     for snapshot in sorted(snapshots, key=os.path.getmtime, reverse=True):
         files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-        if any(file.endswith((".gguf", ".safetensors")) for file in files):
+        if any(file.lower().endswith((".gguf", ".safetensors")) for file in files):
             spelled = snapshot.parents[1].name.removeprefix("models--").replace("--", "/", 1)
             return Listing(spelled, snapshot.name, files)
     return None
