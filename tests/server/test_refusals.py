@@ -68,6 +68,7 @@ def test_a_long_prompt_is_refused_in_the_form_that_makes_each_client_compact(ser
         (b'{"a": "\\\\", "b": ' + b"[" * 128 + b"]" * 128 + b"}", "limit of 128 deep"),
         (b"[" * 1_000_000, "limit of 128 deep"),
         (b"[" + b"[]," * 1_000_001 + b"1]", "limit of 2,000,000 values"),
+        (b"{" + b'"a":1,' * 500_000 + b'"a":1}', "limit of 500,000 keys"),
     ],
     ids=lambda value: repr(value[:16]),
 )

@@ -11,10 +11,11 @@ from hotset.server.errors import ApiError
 
 MAX_DEPTH = 128
 MAX_VALUES = 2_000_000  # a parsed value takes some fifty times the bytes that it can be written in
+MAX_KEYS = 500_000  # a key takes several times as long to parse as a value, with the GIL held
 MAX_DIGITS = 400  # of a whole number; the largest double has 309
 
 _PIECE_BYTES = 256 << 10
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
 
 def _stop_at_first_error(schema: Any) -> None:
@@ -91,8 +92,9 @@ def _finite(text: str) -> float:
 
 
 def _check_shape(data: bytes | bytearray) -> None:
-    """Checks the limits from the brackets and commas outside strings, a piece at a time, before anything is built."""
+    """Checks the limits from the punctuation outside strings, a piece at a time, before anything is built."""
     values = 0
+    keys = 0
     depth = 0
     in_string = False
     escape = b""  # a backslash that ended the last piece
@@ -110,6 +112,9 @@ def _check_shape(data: bytes | bytearray) -> None:
         values += int(np.count_nonzero(opens | (marks == ord(","))))
         if values > MAX_VALUES:
             raise ApiError(400, f"The body has more than the limit of {MAX_VALUES:,} values. Send less.")
+        keys += int(np.count_nonzero(marks == ord(":")))
+        if keys > MAX_KEYS:
+            raise ApiError(400, f"The body has more than the limit of {MAX_KEYS:,} keys. Send less.")
         steps = opens.view(np.int8) - closes.view(np.int8)
         if depth + steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
             raise ApiError(400, f"The body is nested more than the limit of {MAX_DEPTH} deep. Flatten it.")
