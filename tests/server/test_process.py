@@ -134,6 +134,17 @@ def test_sigterm_answers_uploads_and_stuck_preparations_and_ends_the_process(sty
         assert "Traceback" not in server.log()
 
 
+def test_sigterm_does_not_wait_for_a_client_that_never_reads(styled):
+    body = asking(CHAT, stream=True, max_tokens=4000, logprobs=True, top_logprobs=100, **ENDLESS)  # 20 MB of reply
+    with process(styled("json"), "--drain", "0", "--pool-workers", "0") as server, closing(server.send(CHAT, body)):
+        until(lambda: "4000 generated" in server.log())
+        assert server.http.get("/health").status_code == 200
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert "1 requests are open" in server.log()
+        assert "Traceback" not in server.log()
+
+
 def test_at_the_limit_of_open_files_health_answers_and_the_log_stays_small(styled):
     with process(styled("json"), "--pool-workers", "0") as server, ExitStack() as stack:
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (64, 64))
