@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hotset.text.content import placeholder
 from support.text import HELLO, MODELS, QUICK, TOOLS, Scripted, echo
 
 ALL = {name: Scripted.named(name) for name in MODELS}
@@ -62,7 +63,7 @@ def test_a_template_that_insists_on_alternation():
 
 def test_unusable_parts_become_placeholders():
     parts = [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"url": "data:"}}, {"type": "file"}]
-    assert "See\n[image omitted]\n[file omitted]" in ALL["json"].prompt([turn("user", parts)])
+    assert f"See\n{placeholder('image')}\n{placeholder('file')}" in ALL["json"].prompt([turn("user", parts)])
 
 
 def test_a_template_that_refuses_a_call_gets_it_as_text():
@@ -98,8 +99,6 @@ def test_reasoning_controls_reach_the_template():
     assert ALL["xml"].prompt(reasoning="high").endswith("<think>\n")
     assert ALL["xml"].prompt(reasoning=True, chat_template_kwargs={"enable_thinking": False}).endswith(closed)
     assert Scripted.named("xml", "{{ messages[0].content }}<think>{{ '\n' }}").prompt(reasoning=False) == "Hi" + closed
-    shows = Scripted.named("json", "{{ messages[0].content }} {{ reasoning_effort }}")  # Kolibri thinks at any effort
-    assert [shows.prompt(reasoning=reasoning) for reasoning in ("none", "minimal")] == ["Hi ", "Hi low"]
     for reasoning, effort in ((None, "medium"), (False, "low"), ("xhigh", "high")):
         assert f"Effort: {effort}" in ALL["harmony"].prompt(reasoning=reasoning)
 

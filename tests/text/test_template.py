@@ -13,8 +13,8 @@ from support.text import HELLO, MODELS, QUICK, TOOLS, Scripted, byte_metadata, c
 ALL = {name: Scripted.named(name) for name in MODELS}
 
 
-def render(source, content="Hi", **options):
-    model = Scripted.named("json", source)
+def render(source, content="", **options):
+    model = Scripted.named("json", source if "messages" in source else source + "{{ messages[0].content }}")
     ids = model.encode([{"role": "user", "content": content}], **options)
     return model.tokenizer.decode(ids, special=True), tags_in(model, ids)
 
@@ -152,5 +152,5 @@ def test_a_template_file_replaces_the_models(tmp_path):
     file, tokenizer, path = model_file(byte_metadata(template="old")), ALL["json"].tokenizer, tmp_path / "new.jinja"
     with pytest.raises(HotsetError, match=r"--chat-template .*new\.jinja cannot be read"):
         ChatTemplate(file, tokenizer, path)
-    path.write_text("\ufeffnew", "utf-8")
-    assert Chat(ChatTemplate(file, tokenizer, path)).prompt(ChatRequest(messages=HELLO)) == tokenizer.encode("new")
+    path.write_text("\ufeffnew {{ messages[0].content }}", "utf-8")
+    assert Chat(ChatTemplate(file, tokenizer, path)).prompt(ChatRequest(messages=HELLO)) == tokenizer.encode("new Hi")

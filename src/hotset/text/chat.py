@@ -1,35 +1,33 @@
 """One request for an assistant turn: its prompt, the parser of its reply, and the grammar that the reply obeys."""
 
+import logging
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 from hotset.host.errors import HotsetError
+from hotset.text.content import OMITTED
+from hotset.text.definitions import answer_format
 from hotset.text.echoes import Echo, Echoes, chained, digest
+from hotset.text.efforts import LEVELS, OWN_NAMES
+from hotset.text.endings import ending
 from hotset.text.grammar import Budget, Compiler, Constraint, Demand, Grammar, NoCalls
-from hotset.text.history import split_think
+from hotset.text.history import BRACKET_THINK, split_think
 from hotset.text.messages import Message, Messages, read_messages
+from hotset.text.renderer import Allowance
 from hotset.text.reply import HarmonyParser, Opening, ReplyParser, TaggedParser
-from hotset.text.schema import Pattern
+from hotset.text.schema import Pattern, Schema, check_limits
 from hotset.text.shield import unshield
-from hotset.text.style import CHANNEL, END, END_THINK, MESSAGE, START, THINK
+from hotset.text.style import END
 from hotset.text.template import ChatTemplate
-from hotset.text.tools import Offer, Schema, Tool, read_tool_choice, read_tools
+from hotset.text.tokenizer import MAX_CHARACTERS
+from hotset.text.tools import Offer, Tool, read_tool_choice, read_tools
 
-# Templates that take an effort know these three.
-_EFFORTS = {
-    "none": "low",
-    "minimal": "low",
-    "low": "low",
-    "medium": "medium",
-    "high": "high",
-    "xhigh": "high",
-    "max": "high",
-}
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,16 +85,7 @@ class Chat:
         """Every refusal comes from here. It may compile a grammar, so keep it off the engine's thread."""
         tools, offer = self._tools(request)
         prompt = self._render(request, tools)
-        ids = prompt.ids()
-
-        def remember(reply: Mapping[str, Any], tokens: list[int]) -> None:
-            self._remember(prompt, read_messages([reply])[0], tokens, tools)
-
-        def fresh() -> PreparedChat:
-            grammar = self._within_budget(self._grammar(request, offer, prompt, tools), request, prompt)
-            return PreparedChat(ids, self._parser(prompt, offer.tools, stop), grammar, remember, fresh)
-
-        return fresh()
+        return self._prepared(request, stop, tools, offer, prompt, prompt.ids())
 
     def constraint(
         self, schema: Schema | None = None, pattern: Pattern | None = None, strict: bool = False
@@ -112,9 +101,25 @@ class Chat:
             self._template.tokenizer.encode("")
             self.prepare(ChatRequest(messages=[Message("user")], schema={"type": "object"}))
 
+    def _prepared(
+        self,
+        request: ChatRequest,
+        stop: Sequence[str],
+        tools: Mapping[str, Tool],
+        offer: Offer,
+        prompt: _Prompt,
+        ids: list[int],
+    ) -> PreparedChat:
+        grammar = self._within_budget(self._grammar(request, offer, prompt, tools), request, prompt)
+        again = partial(self._prepared, request, stop, tools, offer, prompt, ids)
+        remember = partial(self._remember, prompt, tools)
+        return PreparedChat(ids, self._parser(prompt, offer.tools, stop), grammar, remember, again)
+
     def _tools(self, request: ChatRequest) -> tuple[Mapping[str, Tool], Offer]:
         """Those for the prompt, where even the ruled-out ones stay so that tool_choice costs no cached tokens."""
         tools = read_tools(request.tools)
+        for name, tool in tools.items():
+            check_limits(tool.parameters, f"The schema of the tool {name!r:.80}")
         offer = read_tool_choice(request.tool_choice, tools)
         openers = self._template.style.openers
         if not offer.tools and openers and openers[0] not in self._template.tokenizer.tags:
@@ -123,44 +128,109 @@ class Chat:
 
     def _render(self, request: ChatRequest, tools: Mapping[str, Tool]) -> _Prompt:
         template = self._template
-        messages, begun = read_messages(request.messages), Message("assistant")
-        if template.style.thinks:
-            messages = list(map(split_think, messages))
+        messages = read_messages(request.messages)
+        begun = Message("assistant")
         if request.prefill and messages[-1].role == "assistant" and not messages[-1].tool_calls:
-            begun = messages.pop()
-        variables = _variables(request, template.style.kind == "harmony")
-        # Qwen's and GLM's names for it. Unless reasoning is kept, each new user turn changes the older ones.
-        keep = variables.get("preserve_thinking", True) and not variables.get("clear_thinking")
-        variables = {"preserve_thinking": keep, "clear_thinking": not keep} | variables
-
+            begun = split_think(messages.pop(), template.style, unfinished=True)
+        messages = [split_think(message, template.style) for message in messages]
         listed = {name: tool for name, tool in tools.items() if name not in request.deferred_tools}
+        self._refuse_huge([*messages, begun], listed)
+        variables = self._variables(request)
+        self._tell_of_losses(messages)
+        messages = self._with_answer_format(messages, request.schema, bool(tools))
+
+        allowance = Allowance()
         key, echo, text = None, None, None
-        if keep and (head := template.head(messages, listed, variables)) is not None:
+        keeps = variables["preserve_thinking"] and not variables["clear_thinking"]
+        if keeps and (head := template.head(messages, listed, variables, allowance)) is not None:
             keys = list(accumulate(messages, partial(chained, tools=tools), initial=digest(b"", [head])))
             key = keys[-1]
-            echo, text = self._resume(messages, keys[1:], listed, variables)
+            echo, text = self._resume(messages, keys[1:], listed, variables, allowance)
         if text is None:
-            text = template.render(messages, listed, variables)
+            text = template.render(messages, listed, variables, allowance)
         reasoning, answer = map(template.shield.text, (begun.reasoning_content, begun.content))
-        if template.style.kind == "harmony":
-            ending, opening = _harmony_ending(reasoning, answer)
-        else:
-            may_think = variables.get("enable_thinking") is not False
-            ending, opening = _tagged_ending(text, reasoning, answer, template.style.thinks, may_think)
-        self._vet(unshield(text := text + ending))
+        last, opening = ending(template.style, text, reasoning, answer, variables.get("enable_thinking") is not False)
+        self._vet(unshield(text := text + last))
         return _Prompt(echo, array("i", template.shield.encode(text)), key, opening, begun)
 
+    def _refuse_huge(self, messages: Sequence[Message], tools: Mapping[str, Tool]) -> None:
+        """Judges the text that every template shows, before any work is done on it."""
+        texts = [str(tool.definition["function"].get("description") or "") for tool in tools.values()]
+        for message in messages:
+            texts += [message.content.strip(), *(call.arguments for call in message.tool_calls)]
+        self._vet("\n".join(texts))
+        if (length := sum(map(len, texts))) > MAX_CHARACTERS:
+            raise HotsetError(f"The text has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+
+    def _variables(self, request: ChatRequest) -> dict[str, Any]:
+        """Gives the template's variables, and tells the log of the settings that will change nothing."""
+        template = self._template
+        if not isinstance(request.chat_template_kwargs, Mapping | None):
+            raise HotsetError('chat_template_kwargs must be an object, like {"enable_thinking": false}.')
+        given = template.shield.checked(request.chat_template_kwargs or {})
+        for name in ("messages", "tools"):
+            if name in given:
+                raise HotsetError(f"chat_template_kwargs has {name!r}. Send it as the request's own field.")
+        for name in given:
+            if name not in (*OWN_NAMES, "preserve_thinking", "clear_thinking") and not template.mentions(str(name)):
+                template.tell(f"The chat template has no variable {name!r:.60}, so that setting changes nothing.")
+        variables = template.efforts.variables(request.reasoning, given)
+        if (given.get("reasoning_effort") or request.reasoning) in LEVELS and not template.efforts.levels:
+            template.tell("The chat template takes no reasoning effort, so any but none only turns reasoning on.")
+        # Qwen's and GLM's names for it. Unless reasoning is kept, each new user turn changes the older ones.
+        keep = variables.get("preserve_thinking", True) and not variables.get("clear_thinking")
+        return {"preserve_thinking": keep, "clear_thinking": not keep} | variables
+
+    def _tell_of_losses(self, messages: Sequence[Message]) -> None:
+        """Clients send old media again with every turn, so only new media is told of each time."""
+        template = self._template
+        notice = (
+            "A request holds an image, a sound or a file that is not text. The model cannot see it, and is told so."
+        )
+        latest = takewhile(lambda message: message.role != "assistant", reversed(messages))
+        if any(OMITTED in message.content for message in latest):
+            log.warning(notice)
+        elif any(OMITTED in message.content for message in messages):
+            template.tell(notice)
+        replies = [message for message in messages if message.role == "assistant"]
+        if any(reply.name for reply in replies):
+            template.tell("The names of assistant messages are left out of the prompt, or the model would copy them.")
+        shows_reasoning = template.abilities.reasoning or template.style.think == BRACKET_THINK
+        if not shows_reasoning and any(reply.reasoning_content for reply in replies):
+            template.tell("The chat template leaves the reasoning of earlier replies out of the prompt.")
+
+    def _with_answer_format(self, messages: list[Message], schema: Schema | None, tools: bool) -> list[Message]:
+        """It joins the first message. A new system message would push out the template's own, which explains tools."""
+        if schema is None:
+            return messages
+        if not isinstance(schema, Mapping):
+            raise HotsetError('The response format\'s schema must be a JSON object, like {"type": "object"}.')
+        check_limits(schema, "The response format's schema")
+        if (words := answer_format(self._template.shield.checked(schema), tools)) is None:
+            return messages
+        if not messages or messages[0].role not in ("system", "user"):
+            return [Message("user", words), *messages]
+        return [replace(messages[0], content=f"{messages[0].content}\n\n{words}"), *messages[1:]]
+
     def _resume(
-        self, messages: list[Message], keys: list[bytes], tools: Mapping[str, Tool], variables: Mapping[str, Any]
+        self,
+        messages: list[Message],
+        keys: list[bytes],
+        tools: Mapping[str, Tool],
+        variables: Mapping[str, Any],
+        allowance: Allowance,
     ) -> tuple[Echo, str] | tuple[None, None]:
         """The latest remembered reply among the messages, and the text that follows it."""
         for at in reversed(range(len(messages))):
             if echo := self._echoes.get(keys[at]):
-                text = self._template.render_after(at, messages, tools, variables)
+                text = self._template.render_after(at, messages, tools, variables, allowance)
                 return (None, None) if text is None else (echo, text)
         return None, None
 
-    def _remember(self, prompt: _Prompt, reply: Message, tokens: list[int], tools: Mapping[str, Tool]) -> None:
+    def _remember(
+        self, prompt: _Prompt, tools: Mapping[str, Tool], message: Mapping[str, Any], tokens: list[int]
+    ) -> None:
+        reply = read_messages([message])[0]
         if prompt.key is None or not (reply.content or reply.tool_calls):  # it may have been cut in mid-thought
             return
         begun = prompt.begun
@@ -182,7 +252,7 @@ class Chat:
             raise HotsetError(f"The reasoning budget is {budget!r:.40}. Give a whole number of tokens.")
         if not (style.thinks or style.kind == "harmony"):
             return grammar
-        closer = tokenizer.encode(END if style.kind == "harmony" else END_THINK, special=True)
+        closer = tokenizer.encode(END if style.kind == "harmony" else style.end_think, special=True)
         return Budget(grammar, self._parser(prompt, {}, ()), budget, closer, tokenizer)
 
     def _grammar(
@@ -191,11 +261,7 @@ class Chat:
         tokenizer, style = self._template.tokenizer, self._template.style
         if not tools and request.schema is None and request.pattern is None:
             return None
-        if request.schema is not None:
-            if not isinstance(request.schema, Mapping):
-                raise HotsetError('The response format\'s schema must be a JSON object, like {"type": "object"}.')
-            self._template.shield.value(request.schema)  # refuses deep nesting, and what JSON cannot hold
-        elif request.pattern is None and not offer.tools and style.kind != "harmony":
+        if request.schema is None and request.pattern is None and not offer.tools and style.kind != "harmony":
             return NoCalls([tokenizer.tags[tag] for tag in style.openers if tag in tokenizer.tags], tokenizer.size)
         parallel = request.parallel_tool_calls and not offer.once
         offered = list(offer.tools.values())
@@ -205,40 +271,3 @@ class Chat:
     @cached_property
     def _compiler(self) -> Compiler:
         return Compiler(self._template.tokenizer, self._template.style)
-
-
-def _variables(request: ChatRequest, harmony: bool) -> dict[str, Any]:
-    """The template's. Harmony cannot turn reasoning off, and to other templates any effort turns it on."""
-    if not isinstance(request.chat_template_kwargs, Mapping | None):
-        raise HotsetError('chat_template_kwargs must be an object, like {"enable_thinking": false}.')
-    reasoning, given = request.reasoning, dict(request.chat_template_kwargs or {})
-    if not isinstance(reasoning, bool | None) and not (isinstance(reasoning, str) and reasoning in _EFFORTS):
-        raise HotsetError(f"The reasoning effort is {reasoning!r:.40}. Use one of {', '.join(_EFFORTS)}.")
-    if reasoning in (False, "none") or given.get("enable_thinking") is False:
-        return {"enable_thinking": False, "thinking": False} | ({"reasoning_effort": "low"} if harmony else {}) | given
-    effort = {"reasoning_effort": _EFFORTS[reasoning]} if isinstance(reasoning, str) else {}
-    return ({"enable_thinking": True, "thinking": True} if reasoning else {}) | effort | given
-
-
-def _tagged_ending(text: str, reasoning: str, answer: str, thinks: bool, may_think: bool) -> tuple[str, Opening]:
-    """What goes after the template's generation prompt. Supplied text is shielded, so it cannot end in a tag."""
-    opened, closed = text.rstrip().endswith(THINK), text.rstrip().endswith(END_THINK)
-    answering = Opening.MID_ANSWER if answer else Opening.ANSWER
-    if closed:
-        return answer, answering
-    if not (opened or thinks):
-        return answer, Opening.MID_ANSWER if answer else Opening.FRESH
-    block = ("" if opened else THINK + "\n") + reasoning
-    if answer or (opened and not may_think):  # some templates open the block whatever they are told
-        return f"{block}\n{END_THINK}\n\n{answer}", answering
-    if reasoning:
-        return block, Opening.MID_THOUGHT
-    return "", Opening.THINKING if opened else Opening.FRESH
-
-
-def _harmony_ending(reasoning: str, answer: str) -> tuple[str, Opening]:
-    analysis = f"{CHANNEL}analysis{MESSAGE}{reasoning}" if reasoning else ""
-    if not answer:
-        return analysis, Opening.MID_THOUGHT if reasoning else Opening.FRESH
-    between = f"{END}{START}assistant" if reasoning else ""
-    return f"{analysis}{between}{CHANNEL}final{MESSAGE}{answer}", Opening.MID_ANSWER

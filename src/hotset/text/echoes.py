@@ -43,12 +43,12 @@ class Echo:
 
 def chained(key: bytes, message: Message, tools: Mapping[str, Tool]) -> bytes:
     """The key of a conversation with one more message. It ignores what clients change in a reply that they store."""
-    fields = [message.role, message.content]
+    fields = [message.role, message.content, message.name]
     if message.role == "assistant":
         calls = [field for call in message.tool_calls for field in (call.name, _canonical(call, tools))]
         fields = [message.role, message.content.strip(), message.reasoning_content.strip(), *calls]
     elif message.role == "tool":
-        fields += [message.tool_call_id, message.name]
+        fields += [message.tool_call_id]
     return digest(key, fields)
 
 

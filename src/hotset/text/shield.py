@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from hotset.host.errors import HotsetError
+from hotset.text.sandbox import MARKS
 from hotset.text.tokenizer import Tokenizer, any_of, without_surrogates
 
 MAX_DEPTH = 64  # of lists and objects in a message, a tool or a variable
 
 # Printable, caseless and not white space, so repr(), upper and trim leave them be. Where the supplied text holds
 # one of the two itself, it is spelled as _ESCAPE and a digit.
-_MARK, _ESCAPE = MARKS = "\U0001d0c5", "\U0001d0c6"
+_MARK, _ESCAPE = MARKS
 
 # Templates look these up or compare with them, even if a vocabulary has a tag such as <function>.
 _KEYWORDS = {
@@ -56,6 +57,11 @@ class Shield:
         if isinstance(value, list | tuple):
             return [self.value(item, depth + 1) for item in value]
         raise HotsetError(f"A message, tool or variable holds a {type(value).__name__}. Pass only what JSON can hold.")
+
+    def checked(self, value: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Gives the value itself, unless it is nested too deeply or holds what JSON cannot."""
+        self.value(value)
+        return value
 
     def starts_with_tag(self, rendered: str) -> bool:
         return self._tags.match(rendered) is not None
