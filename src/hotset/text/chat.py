@@ -72,9 +72,13 @@ class _Prompt:
 class Chat:
     """One for a model. Thread-safe; what it returns belongs to one request."""
 
-    def __init__(self, template: ChatTemplate, vet: Callable[[str], object] = len) -> None:
-        """`vet` sees a prompt's text before it is tokenised, and may refuse it."""
-        self._template, self._vet = template, vet
+    def __init__(
+        self, template: ChatTemplate, vet: Callable[[str], object] = len, vet_count: Callable[[int], object] = int
+    ) -> None:
+        """Either check may refuse a prompt early: `vet` sees its text, and `vet_count` the least tokens it can have."""
+        self._template = template
+        self._vet = vet
+        self._vet_count = vet_count
         self._echoes = Echoes()
 
     def prompt(self, request: ChatRequest) -> list[int]:
@@ -117,6 +121,8 @@ class Chat:
 
     def _tools(self, request: ChatRequest) -> tuple[Mapping[str, Tool], Offer]:
         """Those for the prompt, where even the ruled-out ones stay so that tool_choice costs no cached tokens."""
+        lists = [one for one in (request.messages, request.tools) if isinstance(one, list | tuple)]
+        self._vet_count(sum(map(len, lists)) - len(request.deferred_tools))  # each takes a token at least
         tools = read_tools(request.tools)
         for name, tool in tools.items():
             check_limits(tool.parameters, f"The schema of the tool {name!r:.80}")
@@ -137,17 +143,24 @@ class Chat:
         self._refuse_huge([*messages, begun], listed)
         variables = self._variables(request)
         self._tell_of_losses(messages)
-        messages = self._with_answer_format(messages, request.schema, bool(tools))
+        words = self._answer_format(request.schema, bool(tools))
+        told = _told_first(messages, words)
 
         allowance = Allowance()
         key, echo, text = None, None, None
         keeps = variables["preserve_thinking"] and not variables["clear_thinking"]
         if keeps and (head := template.head(messages, listed, variables, allowance)) is not None:
-            keys = list(accumulate(messages, partial(chained, tools=tools), initial=digest(b"", [head])))
+            keys = _keys(told, tools, head)
             key = keys[-1]
-            echo, text = self._resume(messages, keys[1:], listed, variables, allowance)
+            at, echo = self._latest(keys)
+            resumed = told
+            if words and (plain := self._latest(_keys(messages, tools, head)))[0] > at:
+                at, echo = plain  # the schema is new, and should not cost the cached conversation
+                resumed = _told_last(messages, words)
+            text = template.render_after(at, resumed, listed, variables, allowance) if echo else None
         if text is None:
-            text = template.render(messages, listed, variables, allowance)
+            echo = None
+            text = template.render(told, listed, variables, allowance)
         reasoning, answer = map(template.shield.text, (begun.reasoning_content, begun.content))
         last, opening = ending(template.style, text, reasoning, answer, variables.get("enable_thinking") is not False)
         self._vet(unshield(text := text + last))
@@ -199,33 +212,20 @@ class Chat:
         if not shows_reasoning and any(reply.reasoning_content for reply in replies):
             template.tell("The chat template leaves the reasoning of earlier replies out of the prompt.")
 
-    def _with_answer_format(self, messages: list[Message], schema: Schema | None, tools: bool) -> list[Message]:
-        """It joins the first message. A new system message would push out the template's own, which explains tools."""
+    def _answer_format(self, schema: Schema | None, tools: bool) -> str | None:
         if schema is None:
-            return messages
+            return None
         if not isinstance(schema, Mapping):
             raise HotsetError('The response format\'s schema must be a JSON object, like {"type": "object"}.')
         check_limits(schema, "The response format's schema")
-        if (words := answer_format(self._template.shield.checked(schema), tools)) is None:
-            return messages
-        if not messages or messages[0].role not in ("system", "user"):
-            return [Message("user", words), *messages]
-        return [replace(messages[0], content=f"{messages[0].content}\n\n{words}"), *messages[1:]]
+        return answer_format(self._template.shield.checked(schema), tools)
 
-    def _resume(
-        self,
-        messages: list[Message],
-        keys: list[bytes],
-        tools: Mapping[str, Tool],
-        variables: Mapping[str, Any],
-        allowance: Allowance,
-    ) -> tuple[Echo, str] | tuple[None, None]:
-        """The latest remembered reply among the messages, and the text that follows it."""
-        for at in reversed(range(len(messages))):
-            if echo := self._echoes.get(keys[at]):
-                text = self._template.render_after(at, messages, tools, variables, allowance)
-                return (None, None) if text is None else (echo, text)
-        return None, None
+    def _latest(self, keys: list[bytes]) -> tuple[int, Echo | None]:
+        """Finds the latest remembered reply, and its place among the messages."""
+        for at in reversed(range(len(keys) - 1)):
+            if echo := self._echoes.get(keys[at + 1]):
+                return at, echo
+        return -1, None
 
     def _remember(
         self, prompt: _Prompt, tools: Mapping[str, Tool], message: Mapping[str, Any], tokens: list[int]
@@ -271,3 +271,23 @@ class Chat:
     @cached_property
     def _compiler(self) -> Compiler:
         return Compiler(self._template.tokenizer, self._template.style)
+
+
+def _keys(messages: Sequence[Message], tools: Mapping[str, Tool], head: str) -> list[bytes]:
+    """One for each beginning of the conversation, from the empty one on."""
+    return list(accumulate(messages, partial(chained, tools=tools), initial=digest(b"", [head])))
+
+
+def _told_first(messages: list[Message], words: str | None) -> list[Message]:
+    """Adds to the first message. A new system message would push out the template's own, which explains tools."""
+    if words is None:
+        return messages
+    if not messages or messages[0].role not in ("system", "user"):
+        return [Message("user", words), *messages]
+    return [replace(messages[0], content=f"{messages[0].content}\n\n{words}"), *messages[1:]]
+
+
+def _told_last(messages: list[Message], words: str) -> list[Message]:
+    if messages[-1].role != "user":
+        return [*messages, Message("user", words)]
+    return [*messages[:-1], replace(messages[-1], content=f"{messages[-1].content}\n\n{words}")]

@@ -49,6 +49,13 @@ class _Arguments(dict[str, Any]):
 
     _written: str  # the underscore hides it from templates
 
+    def __add__(self, text: str) -> str:
+        """Some templates expect the text, as OpenAI's API has it."""
+        return self._written + text
+
+    def __radd__(self, text: str) -> str:
+        return text + self._written
+
 
 def _revive(value: dict[str, Any]) -> dict[str, Any]:
     if WRITTEN not in value:

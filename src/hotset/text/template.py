@@ -1,11 +1,13 @@
 """A conversation as text, by the model's own chat template."""
 
+import json
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -220,12 +222,22 @@ class ChatTemplate:
 
     def _run(self, turns: list[Turn], tools: list[Turn] | None, variables: Variables, allowance: Allowance) -> str:
         context = {"add_generation_prompt": True, "documents": None, **variables, **self._token_names}
+        if self._wants_functions:
+            context = {
+                "functions": json.dumps(tools or [], indent=2, ensure_ascii=False),
+                "datetime": _today(),
+            } | context
         try:
             return renderer.render(self._source.text, context | {"messages": turns, "tools": tools}, allowance)
         except TemplateError as error:
             if tools is None and error.status == sandbox.MISTYPED:  # some loop over the tools without looking
                 return self._run(turns, [], variables, allowance)
             raise
+
+    @cached_property
+    def _wants_functions(self) -> bool:
+        """Firefunction's template takes the tools as text, and the date, under names of its own."""
+        return re.search(r"\+ functions\b", self._source.text) is not None
 
     @cached_property
     def _token_names(self) -> dict[str, str]:
@@ -275,6 +287,10 @@ class ChatTemplate:
 
 _ANOTHER = "pass another template with --chat-template."
 _SEND_LESS = f"Send less, or {_ANOTHER}"
+
+
+def _today() -> str:
+    return datetime.now().astimezone().strftime("%b %d %Y")
 
 
 def _shortened(messages: Sequence[Message]) -> list[Message]:
