@@ -12,19 +12,20 @@ from tokenizers import Tokenizer
 
 from hotset.weights.convert import convert
 from hotset.weights.gguf import ModelFile
-from support.checkpoints import MODEL_TYPES, VARIANTS, make_checkpoint
+from support.checkpoints import MODEL_TYPES, VARIANTS, edit_config, make_checkpoint
 from support.logits import cpu_backend, draft_logits, file_logits, row_errors
 
 pytestmark = pytest.mark.peer
 
 LICENCE = Path(__file__).parents[2] / "LICENSE"
+NOT_THEIRS = {"qwen3-biases"}  # llama.cpp has no bias for the output of that family's attention
 NEEDED_TOKENS = {
     "glm4_moe": ["[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"],
     "solar_open": ["<|endoftext|>", "<unk>", "<|startoftext|>"],
 }
 
 
-@pytest.fixture(scope="module", params=[*MODEL_TYPES, *VARIANTS])
+@pytest.fixture(scope="module", params=[*MODEL_TYPES, *sorted(VARIANTS.keys() - NOT_THEIRS)])
 def checkpoint(request, peer, granite_folder, tmp_path_factory):
     """With Granite's tokenizer, since llama.cpp's converter takes only those that it knows."""
     model_type, settings = VARIANTS.get(request.param, (request.param, {}))
@@ -35,6 +36,9 @@ def checkpoint(request, peer, granite_folder, tmp_path_factory):
         tokenizer = Tokenizer.from_file(str(made.folder / "tokenizer.json"))
         tokenizer.add_special_tokens(added)
         tokenizer.save(str(made.folder / "tokenizer.json"))
+        listed = tokenizer.get_added_tokens_decoder().items()
+        decoder = {index: {"content": token.content, "special": token.special} for index, token in listed}
+        edit_config(made.folder, "tokenizer_config.json", added_tokens_decoder=decoder)
     return made
 
 

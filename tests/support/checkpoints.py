@@ -114,7 +114,14 @@ VARIANTS = {
     ),
     "solar-open": (
         "solar_open",
-        {"n_routed_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_intermediate_size": 64, "head_dim": 64},
+        {
+            "n_routed_experts": EXPERTS,
+            "num_experts_per_tok": TOP_K,
+            "moe_intermediate_size": 64,
+            "head_dim": 64,
+            # llama.cpp's converter takes GLM's 0.5 if the config is silent.
+            "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 1.0},
+        },
     ),
 }
 

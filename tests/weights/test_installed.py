@@ -125,6 +125,29 @@ def test_what_cannot_run_says_why(home, capsys):
     assert capsys.readouterr().out.count(" no: ") == len(causes)
 
 
+def test_the_list_says_what_run_will_do(home, capsys):
+    root, library = home / ".ollama/models", "registry.ollama.ai/library"
+    bare = {"tokenizer.chat_template": None}
+    nameless = [
+        token.replace("im_", "x_") for token in ModelFile.open(tiny(home / "m")).metadata["tokenizer.ggml.tokens"]
+    ]
+    pull(root, f"{library}/chatml/1b", metadata=bare)
+    pull(root, f"{library}/base/1b", metadata=bare | {"tokenizer.ggml.tokens": nameless})
+    pull(root, f"{library}/novel/1b", metadata={"tokenizer.ggml.pre": "novel"})
+    models = listed(capsys)
+    assert models["base:1b"]["chat_problem"].startswith("has no chat template")
+    assert invoke(["models"]) == 0
+    runs = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
+    for name, verdict, statuses in (
+        ("chatml:1b", "yes", [0, 0]),
+        ("base:1b", "--raw only: has no chat template", [2, 0]),
+        ("novel:1b", "no: pre-tokenizer 'novel' is not supported", [2, 2]),
+    ):
+        assert runs[name].rstrip().endswith(verdict)
+        command = ["run", "-m", name, "--device", "cpu", "--max-tokens", "1", "Hi"]
+        assert [invoke(command), invoke([*command, "--raw"])] == statuses
+
+
 def test_an_empty_machine(capsys):
     assert listed(capsys) == {}
     with pytest.raises(HotsetError, match="hotset models"):

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 
 def models(as_json: JsonFlag = False) -> None:
-    """List the GGUF models in the Hugging Face, llama.cpp and Ollama caches. -m takes each name, offline."""
+    """List the GGUF models that Hugging Face, llama.cpp, LM Studio and Ollama keep. -m takes each name, offline."""
     from hotset.weights.installed import installed_models
 
     found = [describe(model) for model in installed_models()]
     if as_json:
         print(json.dumps({"models": found}))
     elif not found:
-        print("No GGUF model is in the Hugging Face, llama.cpp, Ollama or hotset caches.", file=sys.stderr)
+        print("No GGUF model is in the Hugging Face, llama.cpp, LM Studio, Ollama or hotset caches.", file=sys.stderr)
     else:
         print(columns([("NAME", "SOURCE", "FAMILY", "SIZE", "RUNS"), *map(row, found)]))
 
@@ -29,11 +29,14 @@ def models(as_json: JsonFlag = False) -> None:
 def describe(model: "Installed") -> dict[str, Any]:
     """Checks the header as loading would, and reads no weights."""
     from hotset.models import FAMILIES, load_model
+    from hotset.text.source import chat_problem
+    from hotset.text.tokenizer import Tokenizer
     from hotset.weights.families import check_family
     from hotset.weights.gguf import ModelFile
     from hotset.weights.header import peek_family
 
-    family, size, problem = None, None, model.problem
+    family = size = cannot_chat = None
+    problem = model.problem
     try:
         if problem is None:
             size = model.path.stat().st_size
@@ -43,16 +46,21 @@ def describe(model: "Installed") -> dict[str, Any]:
             file = ModelFile.open(model.path)
             size = file.size
             family = load_model(file).family
+            Tokenizer(file)
+            cannot_chat = chat_problem(file)
     except HotsetError as error:
         problem = str(error).removeprefix(f"{model.path}: ")
     except OSError as error:
         problem = f"cannot read it ({error.strerror})."
     place = {"name": model.name, "source": model.source, "path": str(model.path)}
-    return place | {"family": family, "bytes": size, "problem": problem}
+    return place | {"family": family, "bytes": size, "problem": problem, "chat_problem": cannot_chat}
 
 
 def row(model: dict[str, Any]) -> list[str]:
     size = "" if model["bytes"] is None else format_size(model["bytes"])
-    runs = f"no: {model['problem'].partition('. ')[0].removesuffix('.')}" if model["problem"] else "yes"
+    runs = "yes"
+    if cause := model["problem"] or model["chat_problem"]:
+        verdict = "no" if model["problem"] else "--raw only"
+        runs = f"{verdict}: {cause.partition('. ')[0].removesuffix('.')}"
     cells = (model["name"], model["source"], (model["family"] or "")[:40], size, runs)
     return [cell if cell.isprintable() else ascii(cell) for cell in cells]
