@@ -7,7 +7,7 @@ from typing import Any
 from hotset.server.anthropic_tools import member_name, read_tool
 from hotset.server.errors import ApiError
 from hotset.server.fields import Ignored
-from hotset.server.hosted import document_text, outline, unseal
+from hotset.server.hosted import outline, unseal
 from hotset.server.offers import Toolbox
 from hotset.server.wire import Json
 from hotset.text.messages import content_text
@@ -76,7 +76,7 @@ class Transcript:
         for block in results:
             failed = block.get("is_error") or block.get("status") == "failed"
             label = "[error] " if failed else "[still running] " if block.get("status") == "running" else ""
-            text = label + self._text(block.get("content"))
+            text = label + self._text(block.get("content"), data=True)
             self.messages.append({"role": "tool", "content": text, "tool_call_id": block.get("tool_use_id")})
         if (rest := [block for block in blocks if _kind(block) != "tool_result"]) or not results:
             self.messages.append({"role": "user", "content": self._text(rest)})
@@ -105,18 +105,16 @@ class Transcript:
             reply = {"content": "".join(texts), "reasoning_content": "".join(thoughts), "tool_calls": calls}
             self.messages.append({"role": "assistant", **reply})
 
-    def _text(self, block: Any) -> str:
-        """Gives all the text of a block, or of a list of them."""
+    def _text(self, block: Any, data: bool = False) -> str:
+        """Gives all the text of a block, or of a list of them. `data` says that it is a tool's result."""
         match block:
             case {"citations": {"enabled": True}}:
                 self._ignored.note("the request field", "citations")
         match block:
             case list() if all(isinstance(inner, str) or _kind(inner) for inner in block):
-                return "\n".join(map(self._text, block))
-            case {"type": "document"}:
-                return document_text(block)
-            case {"type": "search_result", "content": inner}:
-                return "\n".join(map(self._text, (block.get("title"), block.get("source"), inner)))
+                return "\n".join(self._text(inner, data) for inner in block)
+            case {"type": "search_result", "content": list(inner), "source": source}:
+                return "\n".join(map(self._text, (block.get("title"), source, inner)))
             case {"type": "tool_reference", "tool_name": str(name)}:
                 return self.toolbox.announce(name)
             case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
@@ -128,7 +126,7 @@ class Transcript:
                 return f"[the tool {name} is no longer available]"
             case dict() if _kind(block).endswith(_HOSTED):
                 return outline(block)
-        return content_text(block)
+        return content_text(block, data=data)
 
 
 def _kind(block: Any) -> str:

@@ -21,7 +21,7 @@ _OPAQUE = (
     "signature",
     "fingerprint",
 )
-_MEDIA = ("image", "input_image", "computer_screenshot", "input_audio", "input_video", "input_file", "file")
+_MEDIA = ("image", "input_image", "computer_screenshot", "input_audio", "input_video", "input_file", "document")
 _MAX_LABEL = 40  # characters; a list's name is repeated for each value
 _PICTURE = {"type": "image"}
 
@@ -54,8 +54,6 @@ def _lines(name: str, value: Any) -> Iterator[str]:
             yield text
         case {"type": str(kind)} if kind in _MEDIA:
             yield content_text(value)
-        case {"type": "document"}:
-            yield document_text(value)
         case {"type": "image_generation_call", "result": str()}:
             yield from _lines(name, value | {"result": _PICTURE})
         case {"file_type": "image" | "pdf", "content": str()}:
@@ -70,15 +68,3 @@ def _lines(name: str, value: Any) -> Iterator[str]:
                     yield from _lines(key, inner)
         case _:
             yield f"{name}: {content_text(value)}"
-
-
-def document_text(block: Json) -> str:
-    """Gives one of Anthropic's documents with its title and context. One that is not text is a placeholder."""
-    match block.get("source"):
-        case {"type": "text", "data": inner} | {"type": "content", "content": inner}:
-            text = content_text(inner)
-        case {"type": "base64", "media_type": str(kind), "data": str(data)} if kind.startswith("text/"):
-            text = content_text({"type": "input_file", "file_data": f"data:{kind};base64,{data}"})
-        case source:
-            text = content_text({"type": "document", "source": source})
-    return "\n".join(filter(None, (content_text(block.get("title")), content_text(block.get("context")), text)))
