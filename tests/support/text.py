@@ -100,6 +100,22 @@ MODELS = {
     ),
     "alternating": (_ALTERNATING, ("</s>",), ()),
 }
+_MISTRAL = ("</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[AVAILABLE_TOOLS]")
+# name: the family, the control tokens, the other added tokens, and what the file has in place of a template
+BUILT_IN = {
+    "qwen3moe": ("qwen3moe", _IM, _QWEN, None),
+    "qwen35moe": ("qwen35moe", _IM, _QWEN, None),
+    "qwen4exp": ("qwen4exp", _IM, _QWEN, ""),
+    "kolibri1": ("kolibri1", _IM, _QWEN, None),
+    "glm4moe": ("glm4moe", *MODELS["glm"][1:], None),
+    "granitemoe": ("granitemoe", *MODELS["granite"][1:], "granite"),
+    "gpt-oss": ("gpt-oss", *MODELS["harmony"][1:], None),
+    "chatml": ("llama", _IM, (), "chatml"),
+    "llama3": ("llama", ("<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"), (), None),
+    "mistral-v7": ("llama", (*_MISTRAL, "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[ARGS]"), (), "mistral-v7-tekken"),
+    "mistral-v3": ("llama", _MISTRAL, (), "mistral-v3-tekken"),
+    "mistral-v1": ("llama", ("</s>",), (), "mistral-v1"),
+}
 MERGES = ("? Ċ", "> Ċ", "> [", "Ġ E", "v e", "ĠE ve", "Ċ Ċ", '" }', '{ "', "Ġ Ġ")
 
 
@@ -164,6 +180,12 @@ class Scripted:
     def named(cls, name, template=None):
         source, control, added = MODELS[name]
         return cls(model_file(byte_metadata(control, added, template or source)))
+
+    @classmethod
+    def built_in(cls, name):
+        """A model whose file has no Jinja template."""
+        family, *vocabulary = BUILT_IN[name]
+        return cls(model_file(byte_metadata(*vocabulary) | {"general.architecture": family}))
 
     def prepare(self, messages=HELLO, stop=(), **request):
         return self.chat.prepare(ChatRequest(messages=messages, **request), stop)

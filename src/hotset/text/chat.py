@@ -11,7 +11,7 @@ from typing import Any
 
 from hotset.host.errors import HotsetError
 from hotset.text.content import OMITTED
-from hotset.text.definitions import answer_format
+from hotset.text.definitions import REMINDER, answer_format
 from hotset.text.echoes import Echo, Echoes, chained, digest
 from hotset.text.efforts import LEVELS, OWN_NAMES
 from hotset.text.endings import ending
@@ -83,12 +83,12 @@ class Chat:
 
     def prompt(self, request: ChatRequest) -> list[int]:
         """The prompt alone, for counting tokens."""
-        return self._render(request, self._tools(request)[0]).ids()
+        return self._render(request, *self._tools(request)).ids()
 
     def prepare(self, request: ChatRequest, stop: Sequence[str] = ()) -> PreparedChat:
         """Every refusal comes from here. It may compile a grammar, so keep it off the engine's thread."""
         tools, offer = self._tools(request)
-        prompt = self._render(request, tools)
+        prompt = self._render(request, tools, offer)
         return self._prepared(request, stop, tools, offer, prompt, prompt.ids())
 
     def constraint(
@@ -124,15 +124,13 @@ class Chat:
         lists = [one for one in (request.messages, request.tools) if isinstance(one, list | tuple)]
         self._vet_count(sum(map(len, lists)) - len(request.deferred_tools))  # each takes a token at least
         tools = read_tools(request.tools)
-        for name, tool in tools.items():
-            check_limits(tool.parameters, f"The schema of the tool {name!r:.80}")
         offer = read_tool_choice(request.tool_choice, tools)
         openers = self._template.style.openers
         if not offer.tools and openers and openers[0] not in self._template.tokenizer.tags:
             return {}, offer  # a call that is spelled out has no token to forbid
         return tools, offer
 
-    def _render(self, request: ChatRequest, tools: Mapping[str, Tool]) -> _Prompt:
+    def _render(self, request: ChatRequest, tools: Mapping[str, Tool], offer: Offer) -> _Prompt:
         template = self._template
         messages = read_messages(request.messages)
         begun = Message("assistant")
@@ -145,6 +143,7 @@ class Chat:
         self._tell_of_losses(messages)
         words = self._answer_format(request.schema, bool(tools))
         told = _told_first(messages, words)
+        remind = self._reminded if request.schema is not None and offer.tools and not offer.required else list
 
         allowance = Allowance()
         key, echo, text = None, None, None
@@ -157,10 +156,10 @@ class Chat:
             if words and (plain := self._latest(_keys(messages, tools, head)))[0] > at:
                 at, echo = plain  # the schema is new, and should not cost the cached conversation
                 resumed = _told_last(messages, words)
-            text = template.render_after(at, resumed, listed, variables, allowance) if echo else None
+            text = template.render_after(at, remind(resumed), listed, variables, allowance) if echo else None
         if text is None:
             echo = None
-            text = template.render(told, listed, variables, allowance)
+            text = template.render(remind(told), listed, variables, allowance)
         reasoning, answer = map(template.shield.text, (begun.reasoning_content, begun.content))
         last, opening = ending(template.style, text, reasoning, answer, variables.get("enable_thinking") is not False)
         self._vet(unshield(text := text + last))
@@ -219,6 +218,14 @@ class Chat:
             raise HotsetError('The response format\'s schema must be a JSON object, like {"type": "object"}.')
         check_limits(schema, "The response format's schema")
         return answer_format(self._template.shield.checked(schema), tools)
+
+    def _reminded(self, messages: list[Message]) -> list[Message]:
+        """Follows results with a reminder. Not as the user's turn, after which templates drop the reasoning so far."""
+        if not messages or messages[-1].role != "tool":
+            return messages
+        if self._template.abilities.later_system and self._template.abilities.user_after_results:
+            return [*messages, Message("system", REMINDER)]
+        return [*messages[:-1], replace(messages[-1], content=f"{messages[-1].content}\n\n{REMINDER}")]
 
     def _latest(self, keys: list[bytes]) -> tuple[int, Echo | None]:
         """Finds the latest remembered reply, and its place among the messages."""

@@ -9,7 +9,11 @@ from urllib.parse import unquote_to_bytes
 
 from hotset.host.errors import HotsetError
 
-OMITTED = " omitted: you cannot see it. Tell the user so, and do not guess what it holds.]"  # ends each placeholder
+# Ends each placeholder. Told less firmly, Granite still makes up what an image shows.
+OMITTED = (
+    " omitted: you cannot see it, because you read only text. "
+    "Reply that you cannot see it, and do not guess what it holds.]"
+)
 
 _TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal", "thinking", "reasoning")
 _MEDIA = {
@@ -20,7 +24,18 @@ _MEDIA = {
 _FILES = ("file", "input_file", "document", "resource", "container_upload")
 
 # A tool's own data may have a "type" too. It is a part only if it has no keys but these.
-_NOTES = {"type", "id", "cache_control", "annotations", "citations", "logprobs", "_meta", "providerOptions"}
+_NOTES = {
+    "type",
+    "id",
+    "cache_control",
+    "annotations",
+    "citations",
+    "logprobs",
+    "_meta",
+    "providerOptions",
+    "prompt_cache_breakpoint",
+    "transformations",
+}
 _PAYLOADS = {*_MEDIA, *_FILES, "source", "data", "base64", "url", "file_id", "file_data", "file_url"}
 _LABELS = {"detail", "filename", "title", "context", "mimeType", "mime_type", "mediaType", "media_type", "source_type"}
 

@@ -9,6 +9,10 @@ from hotset.text.tools import Tool
 
 Json = dict[str, Any]
 
+# Follows tools' results when the answer must be JSON. A model that would answer in prose finds that masked, and
+# without this Granite takes the other way out, and makes the same call for ever.
+REMINDER = "If these results are enough, give your final answer now, as JSON."
+
 _SCALARS = {"string": "string", "integer": "number", "number": "number", "boolean": "boolean", "null": "null"}
 _SILENT = {"title", "$schema", "$id", "$comment", "discriminator"}  # they tell the model nothing
 _STRUCTURE = {"type", "enum", "const", "anyOf", "oneOf", "items", "prefixItems", "properties", "required"}

@@ -127,6 +127,8 @@ def _levels(render: Callable[[Variables], str | None], name: str, source: str) -
     known = [level for level in texts if texts[level] != unknown]
     if not known:
         return ()
+    if _mentions(source, "no_think") and unknown == render(_ON | {name: "no_think"}):
+        return tuple(known)
     defaults = [level for level in named if level not in known] or _COMMON
     return tuple(level for level in texts if level in known or level in defaults)
 

@@ -88,7 +88,8 @@ class History:
                 turns[0]["content"] += "\n\n" + turns.pop(1)["content"]
         roles = [turn["role"] for turn in turns if turn["role"] != "system"]
         needs_opening = roles[:1] == ["assistant"] and not can.any_opening
-        if needs_opening or not (any(map(_is_question, turns)) or (can.no_user and turns)):
+        asks = any(map(_is_question, turns)) if can.repeats else "user" in roles
+        if needs_opening or not (asks or (can.no_user and turns)):
             turns.insert(int(bool(turns) and turns[0]["role"] == "system"), {"role": "user", "content": ""})
         return turns, list(map(self._definition, tools.values())) if tools and can.tools else None
 

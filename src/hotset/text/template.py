@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hotset.host.errors import HotsetError
 from hotset.text import excerpts, renderer, sandbox
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 Tools = Mapping[str, Tool]
 Variables = Mapping[str, Any]
+_Text = TypeVar("_Text", bound=str | None)
 
 _PROBE_SECONDS = 0.5  # of CPU time, for a conversation of a few words
 _MAX_NOTICES = 256
@@ -69,26 +70,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance) -> str:
         """Gives shielded text. If the template refuses the conversation or drops part of it, it gets a plainer one."""
-        context = self.shield.value(variables)
-        refusals: list[TemplateError] = []
-        lossy: list[tuple[str, str]] = []
-        for abilities in dict.fromkeys(self._fallbacks()):
-            history = History(self.style, abilities, self.shield)
-            try:
-                text = history.finish(self._run_long(*history.fit(messages, tools), context, allowance))
-            except TemplateError as error:
-                if error.overran:
-                    raise self._explained(error) from None
-                refusals.append(error)
-                continue
-            if (lost := first_lost(unshield(text), messages, tools)) is None:
-                return text
-            lossy.append((text, lost))
-        if not lossy:
-            raise self._explained(refusals[0])
-        text, lost = lossy[0]
-        self.tell(f"{self._name} drops or rewrites {lost}. If the model needs it, pass another with --chat-template.")
-        return text
+        return self._told(*self._best(messages, tools, variables, allowance))
 
     def head(self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance) -> str | None:
         """What the template makes of the tools and variables. None if it moves them, or other text, as a chat grows."""
@@ -102,7 +84,7 @@ class ChatTemplate:
     ) -> str | None:
         """The prompt from the tag that ends the reply `messages[at]`. None if there is no telling where that is."""
         before = _shortened(messages[:at]) if self._forgets else messages[:at]
-        return self._after([*before, *messages[at:]], len(before), tools, variables, allowance)
+        return self._told(*self._after([*before, *messages[at:]], len(before), tools, variables, allowance))
 
     @cached_property
     def style(self) -> Style:
@@ -125,6 +107,34 @@ class ChatTemplate:
         self.check()
         return probe_efforts(partial(self._try, [{"role": "user", "content": "a"}], None), self._source.text)
 
+    def _best(
+        self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
+    ) -> tuple[str, str | None]:
+        """Gives the text, and what it lacks if no form of the conversation comes through whole."""
+        context = self.shield.value(variables)
+        refusals: list[TemplateError] = []
+        lossy: list[tuple[str, str]] = []
+        for abilities in dict.fromkeys(self._fallbacks()):
+            history = History(self.style, abilities, self.shield)
+            try:
+                text = history.finish(self._run_long(*history.fit(messages, tools), context, allowance))
+            except TemplateError as error:
+                if error.overran:
+                    raise self._explained(error) from None
+                refusals.append(error)
+                continue
+            if (lost := first_lost(unshield(text), messages, tools)) is None:
+                return text, None
+            lossy.append((text, lost))
+        if not lossy:
+            raise self._explained(refusals[0])
+        return lossy[0]
+
+    def _told(self, text: _Text, lost: str | None) -> _Text:
+        if lost:
+            self.tell(f"{self._name} drops or rewrites {lost}. If that matters, {_ANOTHER}")
+        return text
+
     def _fallbacks(self) -> Iterator[Abilities]:
         can = self.abilities
         yield can
@@ -138,20 +148,20 @@ class ChatTemplate:
 
     def _after(
         self, messages: Sequence[Message], at: int, tools: Tools, variables: Variables, allowance: Allowance
-    ) -> str | None:
+    ) -> tuple[str | None, str | None]:
         calls = messages[at].tool_calls if self.abilities.calls else ()
         if len(calls) > 1 and not self.abilities.parallel_calls:
-            return None
+            return None, None
         marked = tuple(ToolCall(call.name, dump({"key": _STAND_IN}), call.id) for call in calls)
         reply = Message("assistant", "" if calls else _STAND_IN, tool_calls=marked)
-        whole = self.render([*messages[:at], reply, *messages[at + 1 :]], tools, variables, allowance)
+        whole, lost = self._best([*messages[:at], reply, *messages[at + 1 :]], tools, variables, allowance)
         _, found, text = whole.rpartition(_STAND_IN)
         if calls:
             if not (closers := self._after_arguments.match(text)):
-                return None
+                return None, None
             text = text[closers.end() :]
         text = text.lstrip()
-        return text if found and self.shield.starts_with_tag(text) else None
+        return text if found and self.shield.starts_with_tag(text) else None, lost
 
     @cached_property
     def _after_arguments(self) -> re.Pattern[str]:
@@ -166,7 +176,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
     ) -> str | None:
         try:
-            return self.render(messages, tools, {**variables, "add_generation_prompt": False}, allowance)
+            return self._best(messages, tools, {**variables, "add_generation_prompt": False}, allowance)[0]
         except TemplateError:
             return None
 
