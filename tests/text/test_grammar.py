@@ -160,15 +160,15 @@ def test_a_supplied_beginning_counts_towards_the_schema():
 UNUSABLE = [{"type": "wrong"}, {"$ref": "#/$defs/missing"}, {"type": "string", "pattern": "("}, {"enum": []}]
 
 
-@pytest.mark.parametrize("schema", [*UNUSABLE, "object", {"type": "array", "uniqueItems": True}])
+@pytest.mark.parametrize("schema", [*UNUSABLE, "object"])
 def test_an_unusable_response_schema_is_refused(schema):
     with pytest.raises(HotsetError, match="response format"):
         JSON.prepare(schema=schema, tools=TOOLS)
 
 
 def test_a_refusal_says_what_is_wrong_with_a_pattern():
-    with pytest.raises(HotsetError, match="used: failed to compile JSON schema: regex parse error: look-around"):
-        JSON.prepare(schema={"type": "string", "pattern": "(?!x)"})
+    with pytest.raises(HotsetError, match=r"pattern at '#/items' cannot be compiled, since a \( is never closed"):
+        JSON.prepare(schema={"items": {"type": "string", "pattern": "(x"}})
 
 
 def test_keywords_that_rule_nothing_out_are_no_cause_for_refusal():

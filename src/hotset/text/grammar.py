@@ -1,41 +1,31 @@
-"""Which tokens may come next, when a reply must be JSON or must call tools correctly. Reasoning stays free."""
+"""Which tokens may come next, when a reply must be of some form or must call tools correctly. Reasoning stays free."""
 
 import copy
-import re
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import cached_property
+from itertools import takewhile
 from typing import Protocol, Self
 
-import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
+from hotset.text.compiler import Compiler, Demand, cause
+from hotset.text.frames import Slot
 from hotset.text.reply import Opening, ReplyParser
-from hotset.text.rules import ANY_OBJECT, Rules
-from hotset.text.schema import Pattern
-from hotset.text.style import (
-    CALL,
-    CHANNEL,
-    END,
-    END_THINK,
-    FUNCTION,
-    HARMONY,
-    MESSAGE,
-    START,
-    THINK,
-    Scanner,
-    Style,
-    Tag,
-)
+from hotset.text.schema import Pattern, Schema
+from hotset.text.style import CALL, CHANNEL, END, FUNCTION, HARMONY, MESSAGE, START, Scanner, Style, Tag
 from hotset.text.tokenizer import Tokenizer, without_surrogates
-from hotset.text.tools import Schema, Tool
+
+__all__ = ["Budget", "Compiler", "Constraint", "Demand", "Grammar", "Mask", "NoCalls"]
 
 Mask = NDArray[np.uint32]  # [ceil(vocabulary / 32)], a row of Window.masks
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Masks are computed on the engine's thread. A reply's may take this much CPU time each, and the allowance besides.
+MASK_SECONDS = 0.1
+ALLOWANCE_SECONDS = 2.0
 
 
 class Constraint(Protocol):
@@ -53,97 +43,6 @@ class Constraint(Protocol):
     def fork(self) -> Self: ...
 
 
-@dataclass(frozen=True)
-class Demand:
-    tools: Sequence[Tool]  # that may be called
-    must_call: bool
-    parallel: bool
-    schema: Schema | None  # of the answer
-    strict: bool = False  # refuse the answer's schema if a keyword of it cannot be enforced
-    pattern: Pattern | None = None  # of the answer, in place of a schema
-
-    @property
-    def binding(self) -> bool:
-        """Whether free text is ruled out."""
-        return self.must_call or self.schema is not None or self.pattern is not None
-
-
-class _Vocabulary:
-    """A tokenizer as llguidance wants to see it."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id = min(tokenizer.end_tokens)
-        self.tokens = [tokenizer.piece(token) for token in range(tokenizer.size)]
-        self.special_token_ids = sorted({*tokenizer.tags.values(), *tokenizer.end_tokens})
-        special = set(self.special_token_ids)
-        self._bytes = {piece[0]: at for at, piece in enumerate(self.tokens) if len(piece) == 1 and at not in special}
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Ids for exactly these bytes, with no space put first and nothing normalised."""
-        lead = "\n" if self._tokenizer.space_prefix else ""
-        ids = self._tokenizer.encode(lead + text.decode(errors="replace"))
-        for skip in range(3):
-            if b"".join(self.tokens[token] for token in ids[skip:]) == text:
-                return ids[skip:]
-        return [self._bytes[byte] for byte in text if byte in self._bytes]
-
-
-class Compiler:
-    """One for a model. Its tables take a moment to build, and an agent sends the same tools with every request."""
-
-    def __init__(self, tokenizer: Tokenizer, style: Style) -> None:
-        if not tokenizer.end_tokens:
-            raise HotsetError("This model has no end token, so its replies cannot be held to a format or to tools.")
-        self.tokenizer, self.style = tokenizer, style
-        self.spell = _Vocabulary(tokenizer)
-        try:
-            wrapper = llguidance.TokenizerWrapper(self.spell)
-            self._table = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
-        except ValueError as error:
-            raise HotsetError(f"This model's vocabulary cannot be held to a format or to tools: {error}") from error
-        self._compile = lru_cache(maxsize=16)(self._new_matcher)
-
-    def matcher(self, demand: Demand) -> llguidance.LLMatcher:
-        matcher = self._try(demand)
-        if matcher.is_error() and demand.schema is not None:
-            alone = self._try(Demand((), False, False, demand.schema))
-            if alone.is_error():
-                raise HotsetError(f"The response format's JSON schema cannot be used: {_cause(alone)}. Simplify it.")
-        if matcher.is_error():
-            matcher = self._try(replace(demand, tools=[self._usable(tool) for tool in demand.tools]))
-        if matcher.is_error():  # too much together
-            matcher = self._try(replace(demand, tools=[replace(tool, parameters=ANY_OBJECT) for tool in demand.tools]))
-        if matcher.is_error():
-            raise HotsetError(f"The tools cannot be enforced: {_cause(matcher)}. Send fewer of them.")
-        return matcher.deep_copy()
-
-    def _usable(self, tool: Tool) -> Tool:
-        text = self._text(Demand([tool], True, False, None))
-        return (
-            replace(tool, parameters=ANY_OBJECT) if llguidance.LLMatcher.validate_grammar(text, self._table) else tool
-        )
-
-    def _try(self, demand: Demand) -> llguidance.LLMatcher:
-        return self._compile(self._text(demand))
-
-    def _text(self, demand: Demand) -> str:
-        rules = Rules(self.style, self.tokenizer.tags)
-        return without_surrogates(rules.reply(demand.tools, demand.parallel, demand.schema, not demand.must_call))
-
-    def _new_matcher(self, text: str) -> llguidance.LLMatcher:
-        return llguidance.LLMatcher(self._table, text, log_level=0, limits=_LIMITS)
-
-
-def _cause(matcher: llguidance.LLMatcher) -> str:
-    """Without the place in the grammar's text, which the user never sees. A regex's fault comes lines later."""
-    first, *rest = matcher.get_error().strip().splitlines()
-    lines = [re.sub(r"\Aat \d+\(\d+\): ", "", first), *(line[7:] for line in rest if line.startswith("error: "))]
-    return " ".join(lines)[:300].rstrip(".")
-
-
 class _Phase(Enum):
     UNDECIDED = auto()  # the model may yet open a think block
     THINKING = auto()
@@ -153,15 +52,24 @@ class _Phase(Enum):
 
 
 class Grammar:
-    """If a token breaks it, or llguidance reaches a limit, `error` says so and nothing more is forbidden."""
+    """If a token breaks it, or a mask is too much work, `error` says so and nothing more is forbidden.
 
-    def __init__(self, compiler: Compiler, demand: Demand, opening: Opening, answer: str = "") -> None:
-        """`answer` is the supplied beginning of the answer."""
+    A mask that is too much work also raises HotsetError, if the reply's form was demanded.
+    """
+
+    def __init__(
+        self, compiler: Compiler, demand: Demand, opening: Opening, answer: str = "", raw: bool = False
+    ) -> None:
+        """`answer` is the supplied beginning of the answer. With `raw`, the model's style does not apply."""
         self.error: str | None = None
         self._compiler, self._demand = compiler, demand
-        self._tokenizer, self._style = compiler.tokenizer, compiler.style
+        self._tokenizer = compiler.tokenizer
+        self._style = Style("json") if raw else compiler.style
         self._harmony = self._style.kind == "harmony"
-        self._matcher = compiler.matcher(demand)
+        self._matcher = compiler.matcher(demand, raw)
+        self._begun = False  # whether the matcher has had a token
+        self._seconds_left = ALLOWANCE_SECONDS
+        self._line_breaks = 0  # that may yet come around the reasoning, and are no part of a pattern
         self._scanner = Scanner(self._tokenizer, self._style, calls=bool(demand.tools), starts_text=False)
         self._phase = _Phase.BOUND if demand.binding and not self._harmony else _Phase.FREE
         if opening.thinking and not self._harmony:
@@ -170,9 +78,12 @@ class Grammar:
             self._bind(Tag(START), "assistant")
         elif opening is Opening.FRESH and (self._style.thinks or not demand.binding):
             self._phase = _Phase.UNDECIDED
-        elif opening is Opening.MID_ANSWER and demand.schema is not None and not demand.must_call:
-            header = (Tag(START), "assistant", Tag(CHANNEL), "final", Tag(MESSAGE)) if self._harmony else ()
-            self._bind(*header, answer)
+            self._line_breaks = int(self._style.kind == "glm" and demand.pattern is not None)
+        elif opening is Opening.MID_ANSWER and demand.binding and not demand.must_call:
+            pieces = takewhile(lambda piece: piece is not Slot.JSON, self._style.answer)
+            header = [Tag(piece) for piece in pieces if isinstance(piece, str)]
+            harmony = [Tag(START), "assistant", Tag(CHANNEL), "final", Tag(MESSAGE)]
+            self._bind(*(harmony if self._harmony else header), answer)
             if self.error:
                 raise HotsetError("The last assistant message does not begin as the response format asks. Remove it.")
 
@@ -181,7 +92,7 @@ class Grammar:
         cls, compiler: Compiler, schema: Schema | None = None, pattern: Pattern | None = None, strict: bool = False
     ) -> Self:
         """Makes the grammar of a raw completion, which has no reasoning and no calls."""
-        return cls(compiler, Demand((), False, False, schema, strict, pattern), Opening.ANSWER)
+        return cls(compiler, Demand((), False, False, schema, strict, pattern), Opening.ANSWER, raw=True)
 
     @property
     def breach(self) -> str | None:
@@ -193,20 +104,36 @@ class Grammar:
             return None
         if self._phase in (_Phase.THINKING, _Phase.FREE):
             return self._unfinished
+        started = time.thread_time()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self._words].copy()
-        if self._matcher.is_error():
+        spent = time.thread_time() - started
+        self._seconds_left = min(self._seconds_left + MASK_SECONDS, ALLOWANCE_SECONDS) - spent
+        if self._matcher.is_error() or self._seconds_left < 0:
             self._give_up()
+            if binding:
+                raise HotsetError(
+                    f"The reply could not be held to its form: {self.error}. Simplify the schema or grammar."
+                )
             return None
-        if self._phase is _Phase.UNDECIDED and THINK in self._tokenizer.tags:
-            mask |= _bits([self._tokenizer.tags[THINK]], self._tokenizer.size)
+        if self._phase is _Phase.UNDECIDED and self._style.think in self._tokenizer.tags:
+            mask |= _bits([self._tokenizer.tags[self._style.think]], self._tokenizer.size)
+        if self._line_breaks:
+            breaks = [self._compiler.spell(b"\n" * (count + 1))[0] for count in range(self._line_breaks)]
+            mask |= _bits(breaks, self._tokenizer.size)
         return mask
 
     def accept(self, token: int) -> None:
         tags = self._tokenizer.tags
+        if self._line_breaks:
+            piece = self._tokenizer.piece(token)
+            if piece and piece in b"\n" * self._line_breaks:
+                self._line_breaks -= len(piece)
+                return
+            self._line_breaks = 0
         if token in self._tokenizer.end_tokens:
             self._phase = _Phase.OFF
         elif self._phase is _Phase.BOUND or (
-            self._phase is _Phase.UNDECIDED and self._demand.binding and token != tags.get(THINK)
+            self._phase is _Phase.UNDECIDED and self._demand.binding and token != tags.get(self._style.think)
         ):
             waiting = self._phase is _Phase.UNDECIDED and self._tokenizer.piece(token).isspace()
             self._consume([token])
@@ -232,21 +159,29 @@ class Grammar:
                 if tag == END:
                     self._bind()
             elif self._phase is _Phase.THINKING:
-                if tag == END_THINK and self._demand.binding:
-                    return self._bind(*parts[at + 1 :])
-                self._phase = _Phase.FREE if tag == END_THINK else _Phase.THINKING
-            elif tag == THINK and self._phase is _Phase.UNDECIDED:
+                if tag == self._style.end_think and self._demand.binding:
+                    return self._bind_answer("".join(parts[at + 1 :]))
+                self._phase = _Phase.FREE if tag == self._style.end_think else _Phase.THINKING
+            elif tag == self._style.think and self._phase is _Phase.UNDECIDED:
                 self._phase = _Phase.THINKING
             elif tag in self._style.openers:
-                opener = [Tag(CALL), "\n", FUNCTION] if tag == FUNCTION else [Tag(self._style.openers[0])]
+                opener = [Tag(CALL), "\n", FUNCTION] if tag == FUNCTION and self._style.kind == "xml" else [part]
                 return self._bind(*opener, *parts[at + 1 :], *self._scanner.finish())
             elif part.strip():
                 self._phase = _Phase.FREE
         return None
 
+    def _bind_answer(self, text: str) -> None:
+        """Starts the grammar after the reasoning, whose last token also held this text."""
+        if self._demand.pattern is not None:
+            self._line_breaks = 0 if text.strip("\n") else max(2 - len(text), 0)
+            text = text.lstrip("\n")
+        self._bind(text)
+
     def _bind(self, *parts: str) -> None:
         """Starts the grammar, which these parts have already begun."""
-        self._matcher.reset()
+        if self._begun:
+            self._matcher.reset()
         ids: list[int] = []
         for part in parts:
             is_token = isinstance(part, Tag) and part in self._tokenizer.tags
@@ -255,11 +190,13 @@ class Grammar:
 
     def _consume(self, ids: list[int]) -> None:
         self._phase = _Phase.BOUND
+        self._begun |= bool(ids)
         if not self._matcher.consume_tokens(ids):
             self._give_up()
 
     def _give_up(self) -> None:
-        self._phase, self.error = _Phase.OFF, _cause(self._matcher)
+        self._phase = _Phase.OFF
+        self.error = cause(self._matcher) if self._matcher.is_error() else "its masks take too long to compute"
 
     @property
     def _words(self) -> int:

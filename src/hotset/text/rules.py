@@ -1,9 +1,17 @@
-"""Grammars in llguidance's Lark dialect, for JSON answers and for calls in each style."""
+"""The grammar of a whole reply: an answer in a given form, or calls in the model's style."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from hotset.text import gbnf
+from hotset.text.frames import Frame, Maybe, Piece, Slot
+from hotset.text.lark import ANY_TEXT, GrammarError, Lark, either, quote
+from hotset.text.schema import Pattern, root_properties
+from hotset.text.schema_forms import Part
+from hotset.text.schema_objects import Syntax
+from hotset.text.schema_rules import EDGE, Json, Values
 from hotset.text.style import (
     CALL,
     CHANNEL,
@@ -21,181 +29,178 @@ from hotset.text.style import (
     VALUE,
     Style,
 )
-from hotset.text.tools import Schema, Tool
 
-ANY_OBJECT: Schema = {"type": "object"}
-
-_MAX_PROPERTIES = 64  # a rule's parameter has one bit for each
-_DEFINITIONS = ("$defs", "definitions")
-_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", *_DEFINITIONS}
-_IDLE_KEYWORDS = (("propertyNames", {"type": "string"}), ("uniqueItems", False))  # Zod writes the first for a record
-_XML_TEXT = r"xml_text[lazy]: /(?s:.*)<\/parameter>\n/"
-_GLM_TEXT = r"glm_text[lazy]: /(?s:.*)<\/arg_value>/"
+_JSON_PUNCTUATION = re.compile(r"([][{},:]) ?")
 
 
-def _quote(text: str) -> str:
-    """A JSON string is also a Lark literal."""
-    return json.dumps(text, ensure_ascii=False)
+@dataclass(frozen=True)
+class Source:
+    """A schema: a tool's, or with no name the answer's."""
+
+    name: str | None
+    schema: Any
+    strict: bool
+    loose: bool = False  # its patterns, formats and multiples are let go
 
 
 class Rules:
-    """White space is fixed to what templates write. So a model cannot pad for ever, and its echo matches."""
+    """Writes one grammar. `let_go` then has each schema's keywords that the grammar does not enforce."""
 
     def __init__(self, style: Style, tags: Mapping[str, int]) -> None:
-        self._style, self._tags = style, tags
-        self._comma, self._colon = (",", ":") if style.kind == "harmony" else (", ", ": ")
-        self._lines: list[str] = []
-        self._values: dict[str, str] = {}
+        self.let_go: dict[str | None, dict[tuple[str, str], bool]] = {}
+        self._style = style
+        self._tags = tags
+        self._lark = Lark()
+        self._json = Json(self._lark)
 
-    def reply(self, tools: Sequence[Tool], parallel: bool, schema: Schema | None, may_answer: bool) -> str:
-        """What follows the reasoning: calls, or JSON of the schema. For Harmony, any one message."""
-        calls = self._rule(" | ".join(map(self._call, tools))) if tools else None
-        answer = (
-            self._value(_without_idle_keywords(schema), lenient=False) if schema is not None and may_answer else None
-        )
+    def reply(self, tools: Sequence[Source], parallel: bool, answer: Source | Pattern | None, may_answer: bool) -> str:
+        """Gives what follows the reasoning: calls, or the answer. For Harmony, any one message."""
+        edge = self._json.edge
+        arguments = {tool.name or "": self._arguments(tool) for tool in tools}
+        body = None
+        if isinstance(answer, Pattern) and may_answer:
+            body = self._pattern(answer)
+        elif isinstance(answer, Source) and may_answer:
+            body = f"{edge}? {self._values(answer).answer()} {edge}?"
         if self._style.kind == "harmony":
-            start = self._harmony(calls, answer, may_answer)
-        else:
-            start = f"/\\n{{1,2}}/? ({' | '.join(filter(None, (calls and self._calls(calls, parallel), answer)))})"
-        return "\n".join([f"start: {start}", *self._lines, _XML_TEXT, _GLM_TEXT])
-
-    def _rule(self, body: str) -> str:
-        name = f"rule{len(self._lines)}"
-        self._lines.append(f"{name}: {body}")
-        return name
+            return self._lark.text(self._harmony(arguments, body, may_answer))
+        options = [f"{edge}? {self._calls(arguments, parallel)}"] if tools else []
+        if body:
+            options.append(self._pieces(self._style.answer, {Slot.JSON: body}))
+        return self._lark.text(" | ".join(options))
 
     def _tag(self, tag: str) -> str:
-        return f"<[{self._tags[tag]}]>" if tag in self._tags else _quote(tag)
+        return f"<[{self._tags[tag]}]>" if tag in self._tags else quote(tag)
 
-    def _value(self, schema: Any, lenient: bool = True) -> str:
-        options = {"item_separator": self._comma, "key_separator": self._colon, "whitespace_flexible": False}
-        options |= {"coerce_one_of": True, "lenient": lenient}
-        text = json.dumps({**schema, "x-guidance": options})
-        if text not in self._values:
-            self._values[text] = self._rule(f"%json {text}")
-        return self._values[text]
+    def _values(self, source: Source) -> Values:
+        values = Values(self._json, source.schema, source.strict, source.loose)
+        self.let_go[source.name] = values.let_go
+        return values
 
-    def _calls(self, call: str, parallel: bool) -> str:
-        if self._style.kind == "granite":
-            more = f'(", " {call})*' if parallel else ""
-            return f'{self._tag(self._style.openers[0])} "[" {call} {more} "]"'
+    def _pattern(self, pattern: Pattern) -> str:
+        if not isinstance(pattern.source, str):
+            return self._json.bare.one_of(pattern.source)
+        if pattern.kind == "gbnf":
+            return gbnf.translate(self._lark, pattern.source, self._tags)
+        if pattern.kind == "lark":
+            return self._lark.rule(f"%lark {{\n{pattern.source}\n}}")
+        terminal, exact = self._json.bare.matching(pattern.source, whole=True)
+        if not exact:
+            raise GrammarError("it has a backreference, a lookbehind, a word boundary, or an anchor in its middle")
+        return terminal
+
+    def _calls(self, arguments: Mapping[str, str], parallel: bool) -> str:
+        """`arguments` has each tool's rule, by its name."""
+        rule, marks, edge = self._lark.rule, self._json.marks, self._json.edge
+        if self._style.kind == "framed":
+            return either(self._frame(frame, arguments, parallel) for frame in self._style.frames)
         if self._style.kind == "glm":  # 4.5 and 4.6 break the line between tags, and 4.7 does not
-            block, between = self._rule(f"{self._tag(CALL)} {call} {self._tag(END_CALL)}"), '"\\n"?'
+            call = rule(either(f'{quote(name)} "\\n"? {one}' for name, one in arguments.items()))
+            block = rule(f"{self._tag(CALL)} {call}")
+        elif self._style.kind == "xml":
+            call = rule(either(f'{quote(f"{FUNCTION}{name}>")} "\\n" {one}' for name, one in arguments.items()))
+            block = rule(f'{self._tag(CALL)} "\\n" {call} "\\n" {self._tag(END_CALL)}')
+        elif self._style.kind == "json":
+            block = rule(f'{self._tag(CALL)} "\\n" {self._json_call(arguments)} {edge}? {self._tag(END_CALL)}')
         else:
-            block, between = self._rule(f'{self._tag(CALL)} "\\n" {call} "\\n" {self._tag(END_CALL)}'), '"\\n"'
-        return f"{block} ({between} {block})*" if parallel else block
+            call = self._json_call(arguments)
+            more = f"({marks[',']} {call})*" if parallel else ""
+            return f"{either(map(self._tag, self._style.openers))} {edge}? {marks['[']} {call} {more} {marks[']']}"
+        return f"{block} ({edge}? {block})*" if parallel else block
 
-    def _harmony(self, calls: str | None, answer: str | None, may_answer: bool) -> str:
+    def _json_call(self, arguments: Mapping[str, str]) -> str:
+        marks = self._json.marks
+        name_key, key = (f"{quote(quote(word))} {marks[':']}" for word in ("name", "arguments"))
+        names = {name: self._json.quoted(self._json.escaped.one_of([name])) for name in arguments}
+        name_first = self._lark.rule(
+            either(f"{names[name]} {marks[',']} {key} {one}" for name, one in arguments.items())
+        )
+        name_last = self._lark.rule(
+            either(f"{one} {marks[',']} {name_key} {names[name]}" for name, one in arguments.items())
+        )
+        return self._lark.rule(f"{marks['{']} ({name_key} {name_first} | {key} {name_last}) {marks['}']}")
+
+    def _harmony(self, arguments: Mapping[str, str], answer: str | None, may_answer: bool) -> str:
         """The rule of a message whose body is free ends with its header."""
-        channel, message = self._tag(CHANNEL), self._tag(MESSAGE)
+        channel, message, constrain = self._tag(CHANNEL), self._tag(MESSAGE), self._tag(CONSTRAIN)
+        edge = self._json.edge
         messages = [f'{channel} "analysis" {message}']
         if answer:
-            messages.append(f'{channel} "final" (" " {self._tag(CONSTRAIN)} "json")? {message} {answer}')
+            messages.append(f'{channel} "final" (" " {constrain} "json")? {message} {answer}')
         elif may_answer:
             messages.append(f'{channel} ("final" | "commentary") {message}')
-        if calls:
-            messages.append(f'{channel} "commentary to=functions." {calls}')
-        return f'{self._tag(START)} "assistant" ({" | ".join(messages)})'
+        if arguments:
+            calls = (
+                f'{quote(name + " ")} {constrain}? "json" {message} {edge}? {one}' for name, one in arguments.items()
+            )
+            messages.append(f'{channel} "commentary to=functions." {self._lark.rule(either(calls))} {edge}?')
+        return f'{self._tag(START)} "assistant" {either(messages)}'
 
-    def _call(self, tool: Tool) -> str:
-        if self._style.kind == "xml":
-            return f'{_quote(f"{FUNCTION}{tool.name}>")} "\\n" {self._xml_arguments(tool)} {_quote(END_FUNCTION)}'
-        if self._style.kind == "glm":
-            return f'{_quote(tool.name)} "\\n"? {self._glm_arguments(tool)}'
-        arguments = self._json_arguments(tool)
-        if self._style.kind == "harmony":
-            return f'{_quote(tool.name + " ")} {self._tag(CONSTRAIN)} "json" {self._tag(MESSAGE)} {arguments}'
-        name, key = f'"name": {_quote(tool.name)}', '"arguments": '
-        before, after = ("{" + key, f", {name}}}") if self._style.name_last else (f"{{{name}, {key}", "}")
-        return f"{_quote(before)} {arguments} {_quote(after)}"
+    def _frame(self, frame: Frame, arguments: Mapping[str, str], parallel: bool) -> str:
+        is_json = any(isinstance(piece, str) and '"name":' in piece for piece in frame.call)
+        slots = {Slot.ID: f"/[A-Za-z0-9]{{{self._style.id_length}}}/", Slot.TEXT: ANY_TEXT}
+        calls = (
+            self._pieces(frame.call, slots | {Slot.NAME: quote(name), Slot.JSON: one}, is_json)
+            for name, one in arguments.items()
+        )
+        call = self._lark.rule(either(calls))
+        more = f"({self._pieces(frame.between, slots, is_json)} {call})*" if parallel else ""
+        return f"{self._pieces(frame.begin, slots)} {call} {more} {self._pieces(frame.end, slots)}"
 
-    def _json_arguments(self, tool: Tool) -> str:
-        if not _has_plain_properties(tool):
-            return self._value({**tool.parameters, "type": "object"})
+    def _pieces(self, pieces: Iterable[Piece], slots: Mapping[Slot, str], is_json: bool = False) -> str:
+        """With `is_json`, the punctuation in the pieces may have any white space around it."""
+        written = []
+        for piece in pieces:
+            if isinstance(piece, Maybe):
+                written.append(f"({self._pieces(piece.pieces, slots, is_json)}){'*' if piece.repeats else '?'}")
+            elif isinstance(piece, Slot):
+                written.append(slots[piece])
+            elif piece in ("[", "]") or (is_json and piece not in self._tags):
+                written += [self._json.marks.get(one) or quote(one) for one in _JSON_PUNCTUATION.split(piece) if one]
+            else:
+                written.append(self._tag(piece))
+        return " ".join(written)
 
-        def member(key: str) -> str:
-            return f"{_quote(_quote(key) + self._colon)} {self._property(tool, key)}"
+    def _arguments(self, tool: Source) -> str:
+        """Between tags, the rule includes the tag that ends the arguments."""
+        values = self._values(tool)
+        syntax = values.syntax
+        if self._style.kind in ("xml", "glm"):
+            xml = self._style.kind == "xml"
 
-        return f'"{{" {self._any_order(tool, member, _quote(self._comma))} "}}"'
+            def names(parts: list[Part]) -> str | None:
+                keys = values.bare_keys(parts)
+                return keys and self._lark.terminal(rf"{keys} & /[^<>\n]+/")
 
-    def _xml_arguments(self, tool: Tool) -> str:
-        if not _has_plain_properties(tool):
-            return f'({_quote(PARAMETER)} /[^<>\\n]+/ ">\\n" xml_text)*'
+            def member(key: str, parts: list[Part]) -> str | None:
+                if (bare := values.bare(parts)) is None:
+                    return None
+                write = self._xml_member if xml else self._glm_member
+                return self._lark.rule(write(key, bare.text, bare.json))
 
-        def member(key: str) -> str:
-            head, tail = _quote(f"{PARAMETER}{key}>\n"), _quote(f"\n{END_PARAMETER}\n")
-            value = self._bare_value(tool, key)
-            return f"{head} ({value}) {tail}" if value else f"{head} xml_text"
+            closer = quote(END_FUNCTION) if xml else self._tag(END_CALL)
+            syntax = Syntax("", "", closer, lambda name: self._json.bare.one_of([name]), names, member)
+        return values.arguments(syntax, root_properties(tool.schema))
 
-        return self._any_order(tool, member, "")
+    def _xml_member(self, key: str, text: str | None, value: str | None) -> str:
+        head = self._lark.terminal(f'{quote(PARAMETER)} {key} ">\\n"')
+        end = quote(END_PARAMETER + "\n")
+        if value:
+            return f"{head} {self._json.edge}? {value} {self._lark.terminal(f'/{EDGE}/ {end}')}"
+        return f"{head} {self._text_until(text, END_PARAMETER, end, bool(text))}"
 
-    def _glm_arguments(self, tool: Tool) -> str:
+    def _glm_member(self, key: str, text: str | None, value: str | None) -> str:
         end = self._tag(END_VALUE)
+        if value:
+            body = f"{self._json.edge}? {value} {self._json.edge}? {end}"
+        elif END_VALUE in self._tags:
+            body = f"{text or ANY_TEXT} {end}"
+        else:
+            body = self._text_until(text, END_VALUE, end, False)
+        return f'{self._tag(KEY)} {key} {self._tag(END_KEY)} "\\n"? {self._tag(VALUE)} {body} "\\n"?'
 
-        def pair(key: str, value: str | None) -> str:
-            text = f"/(?s:.*)/ {end}" if END_VALUE in self._tags else "glm_text"
-            body = f"({value}) {end}" if value else text
-            return f'{self._tag(KEY)} {key} {self._tag(END_KEY)} "\\n"? {self._tag(VALUE)} {body} "\\n"?'
-
-        if not _has_plain_properties(tool):
-            return "({})*".format(pair(r"/[^<>\n]+/", None))
-        return self._any_order(tool, lambda key: pair(_quote(key), self._bare_value(tool, key)), "")
-
-    def _bare_value(self, tool: Tool, key: str) -> str | None:
-        """A value between tags, where a string has no quotes. None if it may be any text."""
-        types, choices = tool.types(key), tool.properties[key].get("enum")
-        if isinstance(choices, list) and choices and all(isinstance(one, str) and one for one in choices):
-            return " | ".join(map(_quote, choices))
-        if not types or "string" in types:
-            return None
-        # Qwen's templates print scalars as Python does.
-        python = ['"True"', '"False"'] * ("boolean" in types) + ['"None"'] * ("null" in types)
-        return " | ".join([self._property(tool, key), *python])
-
-    def _property(self, tool: Tool, key: str) -> str:
-        schema = {word: value for word, value in tool.properties[key].items() if word not in ("description", "title")}
-        if "$ref" in json.dumps(schema):
-            schema |= {word: tool.parameters[word] for word in _DEFINITIONS if word in tool.parameters}
-        return self._value(schema)
-
-    def _any_order(self, tool: Tool, member: Callable[[str], str], separator: str) -> str:
-        """Each property at most once. In the schema's order, a model that starts with a later one loses the earlier."""
-        required = [key for key in tool.properties if key in tool.parameters.get("required", ())]
-        members = [
-            self._rule(member(key)) for key in required + [key for key in tool.properties if key not in required]
-        ]
-        rest = f"rest{len(self._lines)}"
-        done = f'"" %if is_ones([0:{len(required)}])' if required else '""'
-        more = [f"{separator} {one} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, one in enumerate(members)]
-        self._lines.append(f"{rest}::_: " + " | ".join([done, *more]))
-        firsts = [f"{one} {rest}::{1 << bit:#x}" for bit, one in enumerate(members)]
-        return self._rule(" | ".join(firsts if required else [*firsts, '""']))
-
-
-def _without_idle_keywords(schema: Any) -> Any:
-    """They rule nothing out, but llguidance does not know them and would refuse the schema."""
-    if isinstance(schema, list):
-        return list(map(_without_idle_keywords, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    kept = {word: value for word, value in schema.items() if (word, value) not in _IDLE_KEYWORDS}
-    for word, value in kept.items():
-        if word in ("properties", *_DEFINITIONS) and isinstance(value, Mapping):
-            kept[word] = {name: _without_idle_keywords(one) for name, one in value.items()}
-        elif word in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-            kept[word] = _without_idle_keywords(value)
-    return kept
-
-
-def _has_plain_properties(tool: Tool) -> bool:
-    """Whether the schema is just a list of named properties, so that each can be compiled by itself."""
-    schema, required = tool.parameters, tool.parameters.get("required", [])
-    text = json.dumps(schema)
-    return (
-        0 < len(tool.properties) <= _MAX_PROPERTIES
-        and all(isinstance(one, Mapping) for one in tool.properties.values())
-        and all(word in _PLAIN_KEYWORDS or (word == "additionalProperties" and not schema[word]) for word in schema)
-        and isinstance(required, list)
-        and all(isinstance(key, str) and key in tool.properties for key in required)
-        and text.count('"$ref": "') == sum(text.count(f'"$ref": "#/{word}/') for word in _DEFINITIONS)
-    )
+    def _text_until(self, text: str | None, tag: str, end: str, own_line: bool) -> str:
+        """Gives a rule for text and the spelled tag that ends it."""
+        inside = f"({text} & ~({ANY_TEXT} {quote(tag)} {ANY_TEXT}))" if text else ANY_TEXT
+        line_break = '"\\n"' if own_line else ""
+        return self._lark.rule(f"{inside} {line_break} {end}", "[lazy]")
