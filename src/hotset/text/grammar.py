@@ -16,7 +16,7 @@ from hotset.text.compiler import Compiler, Demand, cause
 from hotset.text.frames import Slot
 from hotset.text.reply import Opening, ReplyParser
 from hotset.text.schema import Pattern, Schema
-from hotset.text.style import CALL, CHANNEL, END, FUNCTION, HARMONY, MESSAGE, START, Scanner, Style, Tag
+from hotset.text.style import CHANNEL, END, FUNCTION, HARMONY, MESSAGE, START, Scanner, Style, Tag
 from hotset.text.tokenizer import Tokenizer, without_surrogates
 
 __all__ = ["Budget", "Compiler", "Constraint", "Demand", "Grammar", "Mask", "NoCalls"]
@@ -165,7 +165,8 @@ class Grammar:
             elif tag == self._style.think and self._phase is _Phase.UNDECIDED:
                 self._phase = _Phase.THINKING
             elif tag in self._style.openers:
-                opener = [Tag(CALL), "\n", FUNCTION] if tag == FUNCTION and self._style.kind == "xml" else [part]
+                opener = [part if self._style.kind == "framed" else Tag(self._style.openers[0])]
+                opener += ["\n", FUNCTION] if tag == FUNCTION and self._style.kind == "xml" else []
                 return self._bind(*opener, *parts[at + 1 :], *self._scanner.finish())
             elif part.strip():
                 self._phase = _Phase.FREE

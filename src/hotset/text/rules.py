@@ -106,7 +106,8 @@ class Rules:
             call = self._json_call(arguments)
             more = f"({marks[',']} {call})*" if parallel else ""
             return f"{either(map(self._tag, self._style.openers))} {edge}? {marks['[']} {call} {more} {marks[']']}"
-        return f"{block} ({edge}? {block})*" if parallel else block
+        between = '"\\n"?' if self._style.kind == "glm" else '"\\n"'
+        return f"{block} ({between} {block})*" if parallel else block
 
     def _json_call(self, arguments: Mapping[str, str]) -> str:
         marks = self._json.marks
@@ -180,7 +181,9 @@ class Rules:
 
             closer = quote(END_FUNCTION) if xml else self._tag(END_CALL)
             syntax = Syntax("", "", closer, lambda name: self._json.bare.one_of([name]), names, member)
-        return values.arguments(syntax, root_properties(tool.schema))
+        listed = root_properties(tool.schema)
+        takes_none = not tool.schema or tool.schema.get("properties") == {}
+        return values.arguments(syntax, listed if listed or takes_none else None)
 
     def _xml_member(self, key: str, text: str | None, value: str | None) -> str:
         head = self._lark.terminal(f'{quote(PARAMETER)} {key} ">\\n"')

@@ -35,16 +35,16 @@ class Objects:
         self._forms = forms
         self._strict = strict
 
-    def rule(self, form: Form, syntax: Syntax, only: Collection[str] = ()) -> str | None:
+    def rule(self, form: Form, syntax: Syntax, only: Collection[str] | None = None) -> str | None:
         """Gives None if no object fits. `only` lists all the keys, unless the schema says that there are others."""
         members = _Members()
         key_parts = [part.inner("propertyNames") for part in form.having("propertyNames")]
         names = dict.fromkeys(name for part in form.having("properties", Mapping) for name in part.schema["properties"])
         names |= form.required
         words = ("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames")
-        closed = bool(only) and not any(map(form.having, words))
+        closed = only is not None and not any(map(form.having, words))
         if closed:
-            names |= dict.fromkeys(only)
+            names |= dict.fromkeys(only or ())
         elif (choices := self._key_choices(key_parts)) is not None and not form.having("patternProperties"):
             names = form.required | choices
             closed = True

@@ -71,7 +71,7 @@ class Values:
     def answer(self) -> str:
         return self._finish(self._value([self._root]))
 
-    def arguments(self, syntax: Syntax, only: Collection[str]) -> str:
+    def arguments(self, syntax: Syntax, only: Collection[str] | None) -> str:
         """Gives the rule of the root as an object."""
         forms = self._forms.of([self._root, _OBJECT])
         for form in forms:
