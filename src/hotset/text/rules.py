@@ -134,7 +134,7 @@ class Rules:
             calls = (
                 f'{quote(name + " ")} {constrain}? "json" {message} {edge}? {one}' for name, one in arguments.items()
             )
-            messages.append(f'{channel} "commentary to=functions." {self._lark.rule(either(calls))} {edge}?')
+            messages.append(f'{channel} "commentary to=functions." {self._lark.rule(either(calls))}')
         return f'{self._tag(START)} "assistant" {either(messages)}'
 
     def _frame(self, frame: Frame, arguments: Mapping[str, str], parallel: bool) -> str:
