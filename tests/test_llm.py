@@ -193,3 +193,9 @@ def test_control_tokens_are_read_shown_and_matched_only_if_special(tmp_path):
         assert llm.generate("x", special=True, stop="<|im_start|>").text == "a"
         for prompt in ("<|im_start|>y", "<|endoftext|><|im_start|>y"):
             assert llm.generate(prompt, special=True, max_tokens=1).stats["prompt_tokens"] == 3
+
+
+def test_more_messages_than_the_context_has_tokens_are_refused_unread(tmp_path):
+    llm, _ = open_scripted(write_tiny(tmp_path / "tiny.gguf"), ctx=64)
+    with llm, pytest.raises(PromptTooLongError, match="has 1000 tokens"):
+        llm.chat([*HI, *[{"role": "nobody"}] * 999])

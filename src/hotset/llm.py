@@ -93,7 +93,8 @@ class LLM:
     @cached_property
     def chats(self) -> Chat:
         vet = partial(_refuse_huge, self._label, self.tokenizer, self.context)
-        return Chat(ChatTemplate(self._file, self.tokenizer, self.config.chat_template), vet)
+        vet_count = partial(_refuse_too_many, self._label, self.context)
+        return Chat(ChatTemplate(self._file, self.tokenizer, self.config.chat_template), vet, vet_count)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """Returns a text's ids, and adds none. Text that spells a control token stays text, unless `special`."""
@@ -245,8 +246,7 @@ class LLM:
             )
         if not ids:
             raise HotsetError("The prompt is empty. Give at least one token.")
-        if len(ids) > self.context:
-            raise PromptTooLongError(self._label, len(ids), self.context)
+        _refuse_too_many(self._label, self.context, len(ids))
         self._check_range("The prompt", ids)
         return list(map(int, ids))
 
@@ -289,6 +289,11 @@ def _watch_chat(chat: PreparedChat, cuts: Set[int], sink: Sink, event: Event) ->
         except Exception:  # it costs only the next turn's cached tokens
             log.exception("A reply could not be remembered")
     _watch_grammar(chat.grammar, sink, event)
+
+
+def _refuse_too_many(label: str, context: int, tokens: int) -> None:
+    if tokens > context:
+        raise PromptTooLongError(label, tokens, context)
 
 
 def _refuse_huge(label: str, tokenizer: Tokenizer, context: int, text: str) -> None:
