@@ -4,8 +4,9 @@ import json
 from functools import cache
 
 from hotset.text import frames
+from hotset.text.harmony import HarmonyParser
 from hotset.text.parts import Call, Reasoning, Text, joined
-from hotset.text.reply import HarmonyParser, Opening, TaggedParser
+from hotset.text.reply import Opening, TaggedParser
 from hotset.text.tools import read_tools
 from support.text import MODELS, TOOLS, Scripted, byte_metadata, model_file
 

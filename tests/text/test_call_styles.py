@@ -8,7 +8,7 @@ from hotset.text.messages import ToolCall
 from hotset.text.parts import PlainReader, Text, joined
 from hotset.text.reply import Opening
 from support.styles import FRAMED, STYLES, call, model, parser, read, with_template
-from support.text import TOOLS
+from support.text import TOOLS, walk
 
 ARGUMENTS = '{"command": "ls"}'
 LS = ("run", ARGUMENTS)
@@ -29,6 +29,18 @@ def test_calls_that_a_frame_spells_are_read_back(style):
     for frame in found.frames:
         written = frame.spell([ToolCall(*LS, found.call_id(str(at))) for at in range(2)])
         assert read(style, written) == ("", "", [LS, LS])
+
+
+@pytest.mark.parametrize("style", FRAMED)
+def test_a_required_call_passes_the_mask_and_whatever_passes_is_a_call(style):
+    request = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False, "reasoning": False}
+    assert model(style).obeys(call(style, {"unit": "c", "city": "Lyon"}, "weather"), **request)
+    if style != "minicpm":  # the mask leaves its parameters free
+        for seed in range(3):
+            _, text, calls = model(style).parse(
+                walk(model(style), model(style).prepare(**request).grammar, seed), **request
+            )
+            assert (text.strip(), [name for name, _ in calls]) == ("", ["weather"])
 
 
 @pytest.mark.parametrize("style", [style for style in STYLES if style not in ("harmony", "functionary", "minicpm")])

@@ -80,7 +80,10 @@ def test_a_rendered_call_is_read_back(real):
 def test_the_mask_lets_a_rendered_call_through(real):
     style, source, model = real
     if style != "harmony":  # its templates order a past call's header otherwise than the model does
-        assert model.obeys(rendered_call(style, source, model), tools=TOOLS)
+        reply = rendered_call(style, source, model)
+        assert model.obeys(reply, tools=TOOLS)
+        if "BEGIN FINAL" not in reply and not model.prepare(tools=TOOLS).parser.thinking:
+            assert model.obeys(reply, tools=TOOLS, tool_choice="required")
 
 
 def test_a_call_and_its_result_go_back_into_the_prompt(real):

@@ -16,10 +16,11 @@ from hotset.text.echoes import Echo, Echoes, chained, digest
 from hotset.text.efforts import LEVELS, OWN_NAMES
 from hotset.text.endings import ending
 from hotset.text.grammar import Budget, Compiler, Constraint, Demand, Grammar, NoCalls
+from hotset.text.harmony import HarmonyParser
 from hotset.text.history import BRACKET_THINK, split_think
 from hotset.text.messages import Message, Messages, read_messages
 from hotset.text.renderer import Allowance
-from hotset.text.reply import HarmonyParser, Opening, ReplyParser, TaggedParser
+from hotset.text.reply import Opening, ReplyParser, TaggedParser
 from hotset.text.schema import Pattern, Schema, check_limits
 from hotset.text.shield import unshield
 from hotset.text.style import END
