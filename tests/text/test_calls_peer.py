@@ -1,11 +1,12 @@
 """A call as each real template renders it is read back as that call. The templates are llama.cpp's copies."""
 
 import json
+from functools import partial
 from os.path import commonprefix
 
 import pytest
+from jinja2.sandbox import SandboxedEnvironment
 
-from hotset.text.sandbox import compile_template
 from support.styles import with_template
 from support.text import HELLO, TOOLS, echo
 
@@ -60,7 +61,9 @@ def rendered_call(style, source, model):
     listed = [{"id": model.template.style.call_id("1"), "type": "function", "function": function}]
     turn = {"role": "assistant", "content": None if style == "deepseek" else "", "tool_calls": listed}
     names = {"tools": TOOLS, "functions": "[]", "datetime": "", "bos_token": "", "eos_token": "</s>"}
-    template = compile_template(source)
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+    template = environment.from_string(source, {"strftime_now": str})
     prompt = template.render(names, messages=HELLO, add_generation_prompt=True)
     whole = template.render(names, messages=[*HELLO, turn], add_generation_prompt=False)
     shared = commonprefix([prompt, whole])  # noqa: RUF071
