@@ -106,8 +106,9 @@ APRIEL = Frame(
     between=(", ",),
     end=("]", maybe("\n"), END_LIST, maybe("\n"), maybe("[END FINAL RESPONSE]"), maybe("\n")),
 )
+_PARAMS = Maybe((PARAM, ' name="', Slot.TEXT, END_PARAM), repeats=True)
 MINICPM = Frame(
-    call=(NAMED_FUNCTION, ' name="', Slot.NAME, '">', Maybe((PARAM, Slot.TEXT, END_PARAM), repeats=True), END_FUNCTION),
+    call=(NAMED_FUNCTION, ' name="', Slot.NAME, '">', _PARAMS, END_FUNCTION),
     between=("\n",),
 )
 SOLAR_HEADER = maybe(SOLAR_BEGIN, "assistant")  # of each message but the first, whose header is in the prompt

@@ -221,7 +221,7 @@ class TaggedParser(ReplyParser):
         elif tag in (frames.SOLAR_BEGIN, frames.RECIPIENT):
             self._header_tag = tag
             self._header = ""
-        elif tag == frames.SOLAR_CONTENT:
+        elif tag == frames.SOLAR_CONTENT and not self._thinking:
             self._set_thinking(False)
         elif tag not in style.fillers or self._thinking:
             self._write(part)
@@ -246,6 +246,7 @@ class TaggedParser(ReplyParser):
         opener = self._header_tag
         words = ["assistant"] if opener == frames.SOLAR_BEGIN else [f"{name}\n" for name in ("all", *self._tools)]
         text = header if tag else header + part
+        text = text if opener else text.lstrip()
         word = next((word for word in words if text.startswith(word)), None)
         if not (word or tag) and any(word.startswith(text) for word in words):
             self._header = text
