@@ -65,6 +65,28 @@ def exactly(value: Decimal) -> str:
     return f"/{sign}({_equal(digits, power)}{_NO_EXPONENT}|{_equal(digits, 0)}[eE]{exponent})/"
 
 
+def multiples(step: Decimal) -> str | None:
+    """Gives a regex literal for a step's multiples with no exponent, if three digits or fewer tell them apart."""
+    digits, power = _scientific(step)
+    width = next((width for width in range(4) if 10**width % int(digits[:9]) == 0), None)
+    if width is None or len(digits) > 3 or abs(power) > 20:
+        return None
+    last = power + 1 - len(digits)  # the power of ten of the step's last digit
+    options = []
+    for ending in range(0, 10**width, int(digits)):
+        # What each place must hold, by its power of ten. Higher places are free, and lower ones hold zeros.
+        places = dict.fromkeys(range(last), "0") | dict.fromkeys(range(last, 0), _DIGITS)
+        places |= {last + at: str(ending // 10**at % 10) for at in range(width)}
+        whole = "".join(places[place] for place in range(last + width - 1, -1, -1))
+        fraction = "0*"
+        may_end = True
+        for place in range(last, 0):
+            may_end &= places[place] in ("0", _DIGITS)
+            fraction = f"({places[place]}{fraction}){'?' * may_end}"
+        options.append(rf"({_DIGITS}*{whole}|{whole.lstrip('0') or '0'})(\.{fraction}){'?' * may_end}")
+    return f"/-?({'|'.join(options)})/"
+
+
 def _next_integer(low: Bound) -> Bound:
     whole = int(low.value)
     return Bound(Decimal(whole if is_between(Decimal(whole), low, None) else whole + 1), True)

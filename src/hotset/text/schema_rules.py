@@ -3,14 +3,15 @@
 import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import llguidance
 
 from hotset.text.lark import NOTHING, GrammarError, Lark, either
 from hotset.text.regex_syntax import UnsupportedError
-from hotset.text.schema_forms import TYPES, Form, Forms, Part, decimal, forbids_types, is_free, type_of
-from hotset.text.schema_numbers import Bound, between, exactly, is_between
+from hotset.text.schema_forms import TYPES, Form, Forms, Part, decimal, forbids_types, is_free
+from hotset.text.schema_numbers import Bound, between, exactly, is_between, multiples
 from hotset.text.schema_objects import Objects, Syntax, sequence
 from hotset.text.schema_strings import FORMATS, JsonSpelling, Spelling
 
@@ -19,7 +20,9 @@ EDGE = r"[ \t\r\n]{1,8}"  # before or after a whole value
 
 _MAX_RECURSION = 16  # values inside values, past which one is put off, to spare Python's stack
 _MAX_DIGITS = 60  # in a bound
+_MAX_STEP = 1_000_000
 _STRING = Part({"type": "string"}, "#")
+_NO_STRING = Part({"type": sorted(TYPES - {"string"})}, "#")
 _OBJECT = Part({"type": "object"}, "#")
 
 
@@ -233,21 +236,21 @@ class Values:
 
     def _number(self, form: Form) -> str | None:
         low, high = (self._usable(form, *pair) for pair in zip(form.bounds(), ("minimum", "maximum"), strict=True))
-        steps = [part for part in form.having("multipleOf") if (decimal(part.schema["multipleOf"]) or 0) > 0]
-        integer = "number" not in form.types or any(part.schema["multipleOf"] == 1 for part in steps)
-        steps = [part for part in steps if not integer or type_of(1 / min(part.schema["multipleOf"], 2)) != "integer"]
-        plain = between(self._lark, low, high, integer)
-        if (
-            plain
-            and steps
-            and not self._loose
-            and (rule := _multiples(steps[0].schema["multipleOf"], low, high, integer))
-        ):
-            plain = self._lark.rule(rule)
-            del steps[0]
-        for part in steps:
-            self._forms.note(part, "multipleOf")
-        return plain
+        integer = "number" not in form.types
+        name = between(self._lark, low, high, integer)
+        for part in form.having("multipleOf"):
+            step = decimal(part.schema["multipleOf"])
+            if name is None or step is None or step <= 0 or (integer and step == 1):
+                continue
+            if self._loose or not name.isupper():
+                self._forms.note(part, "multipleOf")
+            elif regex := multiples(step):
+                name = self._lark.terminal(f"{name} & {regex}")
+            elif len(form.having("multipleOf")) == 1 and (rule := _divided(step, low, high)):
+                name = self._lark.rule(rule)
+            else:
+                self._forms.note(part, "multipleOf")
+        return name
 
     def _usable(self, form: Form, bound: Bound | None, keyword: str) -> Bound | None:
         if bound is None or (len(str(bound.value).strip("-0")) <= _MAX_DIGITS and bound.value.adjusted() < 400):
@@ -281,9 +284,6 @@ class Values:
         return sequence(self._lark, marks["["], marks[","], marks["]"], first, rest, least, most)
 
 
-_NO_STRING = Part({"type": sorted(TYPES - {"string"})}, "#")
-
-
 def _layout(part: Part) -> tuple[list[Part], Part | None]:
     """Gives the schemas of an array's first items, and that of the rest. Before 2020, a list of `items` was a tuple."""
     first, rest = (
@@ -301,9 +301,11 @@ def _schema_of(value: list[Any] | dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
 
 
-def _multiples(step: float, low: Bound | None, high: Bound | None, integer: bool) -> str | None:
-    """Gives a rule of llguidance's own, since only its lexer can divide. None if it cannot take these numbers."""
-    schema: dict[str, Any] = {"type": "integer" if integer else "number", "multipleOf": step}
+def _divided(step: Decimal, low: Bound | None, high: Bound | None) -> str | None:
+    """Gives llguidance's own rule for the multiples of a whole number, since only its lexer can divide."""
+    if step != step.to_integral_value() or step > _MAX_STEP:
+        return None
+    schema: dict[str, Any] = {"type": "integer", "multipleOf": int(step)}
     for bound, words in ((low, ("exclusiveMinimum", "minimum")), (high, ("exclusiveMaximum", "maximum"))):
         if bound and abs(bound.value) < 2**53:
             schema[words[bound.inclusive]] = float(bound.value)
