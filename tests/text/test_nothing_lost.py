@@ -109,6 +109,7 @@ def test_names_reach_the_model_or_the_log(caplog):
     messages = [{"role": role, "content": "Hi", "name": name} for role, name in (("user", "Ann"), ("assistant", "Bo"))]
     assert "user\nAnn: Hi<" in Scripted.named("json").prompt(messages)
     assert "names of assistant messages are left out" in caplog.text
+    assert "weather: Warm" in CHATML.prompt([*HELLO, {"role": "function", "name": "weather", "content": "Warm"}])
     shows = Scripted.named("json", "{{ messages[0].name }}>{{ messages[0].content }}")
     assert shows.prompt(messages[:1]) == "Ann>Hi"
 

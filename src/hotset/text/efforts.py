@@ -17,7 +17,7 @@ _SWITCH_NAMES = ("enable_thinking", "thinking")
 _ON = dict.fromkeys(_SWITCH_NAMES, True)
 _OFF = dict.fromkeys(_SWITCH_NAMES, False)
 # For templates that know neither of those.
-_OTHER_OFF = (
+_OTHER_OFF: tuple[tuple[str, Any], ...] = (
     ("reasoning", False),
     ("disable_reasoning", True),
     ("thinking_mode", "disabled"),
@@ -25,7 +25,7 @@ _OTHER_OFF = (
     ("reasoning_effort", "no_think"),
     ("reasoning_effort", "none"),
 )
-_OTHER_ON = (("reasoning", True), ("thinking_mode", "enabled"))
+_OTHER_ON: tuple[tuple[str, Any], ...] = (("reasoning", True), ("thinking_mode", "enabled"))
 
 OWN_NAMES = (*_SWITCH_NAMES, "reasoning_effort")  # of variables that mean something whatever the template calls them
 

@@ -141,8 +141,6 @@ class History:
 
     def _result(self, content: str, name: str, call_id: str, last: Turn) -> Turn:
         follows_call = last["role"] == "tool" or "tool_calls" in last
-        if name and last["role"] != "assistant" and not follows_call:  # no call shows its name
-            content = f"{name}: {content}"
         if self._can.results and (self._can.stray_results or follows_call):
             names = {"tool_call_id": self._shield.text(self._style.call_id(call_id)), "name": name}
             return {"role": "tool", "content": content} | {key: value for key, value in names.items() if value}
@@ -262,6 +260,8 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
         for at, message in enumerate(sorted(run, key=lambda result: places.get(result.tool_call_id, len(calls)))):
             if at < len(calls) and message.tool_call_id in ("", calls[at].id):  # some templates need both
                 out.append(replace(message, tool_call_id=calls[at].id, name=message.name or calls[at].name))
+            elif are_results and message.name and not calls:  # no call shows its name
+                out.append(replace(message, content=f"{message.name}: {message.content}"))
             else:
                 out.append(message)
     return out

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any, cast
 
 from hotset.host.errors import HotsetError
 from hotset.text import sandbox
@@ -49,14 +49,14 @@ class _Process:
         with ours, theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-S", "-P", sandbox.__file__],
-                stdin=theirs,
-                stdout=theirs,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
                 start_new_session=True,  # out of the reach of Ctrl-C
             )
             ours.settimeout(_PATIENCE)
-            self._stream = ours.makefile("rwb")  # keeps the socket open
+            self._stream = cast("IO[bytes]", ours.makefile("rwb"))  # keeps the socket open
 
     @property
     def alive(self) -> bool:
@@ -73,7 +73,13 @@ class _Process:
             return sandbox.TOO_SLOW
         except (EOFError, OSError):
             allowance.seconds = 0
-            return sandbox.TOO_SLOW if self._child.wait() == -signal.SIGVTALRM else sandbox.TOO_LARGE
+            status = self._child.wait()
+        if status == -signal.SIGVTALRM:
+            return sandbox.TOO_SLOW
+        if status in (-signal.SIGSEGV, -signal.SIGABRT):  # it ran out of stack or memory in native code
+            return sandbox.TOO_LARGE
+        # Not a TemplateError, which a probe would take for a fact about the template.
+        raise HotsetError(f"The process that renders chat templates ended with status {status}. Try again.")
 
     def close(self) -> None:
         self._child.kill()
