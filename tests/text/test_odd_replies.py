@@ -60,6 +60,7 @@ def test_near_json_is_made_valid_and_keeps_its_values(style):
     for written, arguments in [
         (exact + "}", exact + "}"),
         (exact + ",}", exact + "}"),
+        (" {} \t\r\n", "{}"),
         (json.dumps(exact + "}"), exact + "}"),
         ('{"x": "a\n\tb"}', '{"x": "a\\n\\tb"}'),
         ('{"x": "\\d+", "y": true}', '{"x": "\\\\d+", "y": true}'),

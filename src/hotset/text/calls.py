@@ -48,7 +48,7 @@ def read_arguments(text: str, whole: bool) -> str | None:
         return "{}" if whole else None
     with suppress(ValueError):
         arguments, end = repair(text, close=whole)
-        if not text[end:].strip("]} \n"):
+        if not text[end:].strip("]} \t\r\n"):
             return _object(arguments)
     return None
 
