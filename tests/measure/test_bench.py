@@ -155,7 +155,8 @@ def test_planted_a_spinning_rival_is_named(tiny, until, rival):
 
 
 def test_prompts_have_the_length_asked_for_and_differ(tiny, tmp_path):
-    base = write_tiny(tmp_path / "base.gguf", metadata={"tokenizer.chat_template": None})
+    no_chat = {"tokenizer.chat_template": "{{ raise_exception('A base model') }}"}  # with none, it would get ours
+    base = write_tiny(tmp_path / "base.gguf", metadata=no_chat)
     for path in (tiny, base):
         with LLM(path, device="cpu", pool_workers=0) as llm:
             prompts = Prompts(llm)
