@@ -28,6 +28,10 @@ def rules(count, line):
     return "\n".join(line.format(at, at + 1) for at in range(count))
 
 
+def gbnf(count, body, last):
+    return Pattern("gbnf", f"root ::= r0\n{rules(count, 'r{0} ::= ' + body)}\nr{count} ::= {last}")
+
+
 # What each gives as an answer's schema, and as a tool's. None is a grammar, and a text is part of a refusal.
 SCHEMAS = {
     "chain": (lambda: chain(1000, lambda ref: {"properties": {"a": ref}}), "levels deep", "levels deep"),
@@ -50,13 +54,13 @@ SCHEMAS = {
     "repeating regex": (lambda: holding({"pattern": "^((a{1000}){1000}){1000}$", "maxLength": 10}), None, None),
 }
 PATTERNS = {
-    "gbnf chain": (lambda: Pattern("gbnf", "root ::= r0\n" + rules(9000, 'r{} ::= "a" r{}') + "\nr9000 ::= root?"), "too deep"),
+    "gbnf chain": (lambda: gbnf(9000, '"a" r{1}', "root?"), "too deep"),
     "gbnf brackets": (lambda: Pattern("gbnf", "root ::= " + "(" * 9000), "nested more than"),
-    "gbnf doubling": (lambda: Pattern("gbnf", "root ::= r0\n" + rules(60, "r{0} ::= r{1} r{1}") + '\nr60 ::= "ab"'), "too big"),
+    "gbnf doubling": (lambda: gbnf(60, "r{1} r{1}", '"ab"'), "too big"),
     "lark chain": (lambda: Pattern("lark", "start: r0\n" + rules(9000, 'r{}: "a" r{}') + '\nr9000: "a"'), "too deep"),
     "lark schema": (lambda: Pattern("lark", "start: %json " + json.dumps(SCHEMAS["bare chain"][0]())), "too deep"),
     "long regex": (lambda: Pattern("regex", "a" * 600_000), "more than 500,000"),
-}  # fmt: skip
+}
 
 
 def outcome(model, **request):

@@ -1,6 +1,6 @@
 """A mask allows every spelling of each valid value, and no value that breaks an enforced keyword."""
 
-import datetime
+import datetime as dt
 import enum
 import ipaddress
 import json
@@ -73,9 +73,9 @@ FIELDS = [
     (pydantic.UUID4, [ID, ID.upper()], ["0e8f"]),
     (uuid.UUID, [ID], [ID + "0"]),
     (pydantic.HttpUrl, ["https://example.org/a?b=é"], ["no url"]),
-    (datetime.datetime, ["2024-02-29T10:00:00", "2024-01-01T10:00:00.5+02:00"], ["2023-02-29T10:00:00Z"]),
-    (datetime.time, ["23:59:01"], ["24:00:00"]),
-    (datetime.timedelta, ["P3DT4.5S", "-PT1H"], ["P"]),
+    (dt.datetime, ["2024-02-29T10:00:00", "2024-01-01T10:00:00.5+02:00"], ["2023-02-29T10:00:00Z"]),
+    (dt.time, ["23:59:01"], ["24:00:00"]),
+    (dt.timedelta, ["P3DT4.5S", "-PT1H"], ["P"]),
     (ipaddress.IPv6Address, ["::", "fe80::1", "::ffff:1.2.3.4"], ["1::2::3"]),
     (set[int], [[2, 1]], [["a"]]),
     (tuple[int, str], [[1, "a"]], [[1], ["a", 1], [1, "a", 2]]),
@@ -84,7 +84,7 @@ FIELDS = [
     (Annotated[dict[str, int], Field(min_length=1, max_length=2)], [{"a": 1, "": 2}], [{}, {"a": 1, "b": 2, "c": 3}]),
     (
         Annotated[Cat | Dog, Field(discriminator="kind")],
-        [{"kind": "cat", "lives": 9}, {"kind": "dog", "name": None, "lives": 20}],
+        [{"kind": "cat", "lives": 9}, {"kind": "dog", "name": None}],
         [{"kind": "cat"}, {"kind": "cat", "lives": 1, "name": "a"}, {"kind": "dog", "name": 1}],
     ),
     (Tree, [{"size": 1, "children": [{"size": 2.5, "children": [{"size": 0}]}]}], [{"size": 1, "children": [{}]}]),
@@ -157,9 +157,8 @@ def test_schemas_as_generators_write_them_are_enforced_whole(schema, valid, inva
         assert not allows(schema, text := respell(value, rng)), text
 
 
-@pytest.mark.parametrize("schema", [one[0] for one in SCHEMAS[:9] + SCHEMAS[11:-1]])
+@pytest.mark.parametrize("schema", [one[0] for one in SCHEMAS[:-1]])
 def test_no_mask_leads_to_a_dead_end(schema):
-    """Left out are the open objects with required keys, which a random walk never spells."""
     json.loads(MODEL.tokenizer.decode(walk(MODEL, MODEL.chat.constraint(schema), 1)))
 
 
@@ -173,8 +172,16 @@ def test_more_required_keys_than_bits_come_in_any_order_or_under_strict_in_the_s
 def test_white_space_is_bounded_and_a_key_comes_once():
     schema = record(a=INTEGER)
     assert allows(schema, '\n{\n  "a": 1\n}\n')
-    for text in ("{" + " " * 65 + '"a":1}', "\n" * 9 + "{}", "{}" + " " * 9, '{"a":1,"\\u0061":2}', '{"a":1,}'):
+    for text in ("{" + " " * 65 + '"a":1}', "\n" * 5 + "{}", "{}" + " " * 5, '{"a":1,"\\u0061":2}', '{"a":1,}'):
         assert not allows(schema, text)
+
+
+def test_an_answer_has_its_listed_keys_before_any_that_the_schema_is_silent_on():
+    schema = record("ab", a=INTEGER, b=INTEGER, c=INTEGER)
+    assert allows(schema, '{"b":1,"a":1,"other":[],"c":1,"more":2}')
+    assert not allows(schema, '{"a":1,"other":[],"b":1}')
+    assert not allows(record(a=INTEGER), '{"other":[]}')
+    assert allows({**schema, "additionalProperties": True}, '{"other":[],"a":1,"more":2,"b":1}')
 
 
 def test_an_integer_cannot_start_as_a_fraction():

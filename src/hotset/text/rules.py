@@ -73,7 +73,7 @@ class Rules:
         return f"<[{self._tags[tag]}]>" if tag in self._tags else quote(tag)
 
     def _values(self, source: Source) -> Values:
-        values = Values(self._json, source.schema, source.strict, source.loose)
+        values = Values(self._json, source.schema, source.strict, source.loose, leads=source.name is None)
         self.let_go[source.name] = values.let_go
         return values
 

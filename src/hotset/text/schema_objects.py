@@ -26,11 +26,14 @@ class Syntax:
 class _Members:
     required: list[str] = field(default_factory=list)
     optional: list[str] = field(default_factory=list)
-    repeatable: list[str] = field(default_factory=list)
+    repeatable: list[str] = field(default_factory=list)  # those whose keys are not listed
+    listed_first: bool = False  # the repeatable ones wait for a listed key, and for all that are required
 
 
 class Objects:
-    def __init__(self, lark: Lark, forms: Forms, strict: bool) -> None:
+    def __init__(self, lark: Lark, forms: Forms, strict: bool, leads: bool) -> None:
+        """With `leads`, listed keys come first where the schema is silent on others. Else a model makes its own up."""
+        self._leads = leads
         self._lark = lark
         self._forms = forms
         self._strict = strict
@@ -42,7 +45,9 @@ class Objects:
         names = dict.fromkeys(name for part in form.having("properties", Mapping) for name in part.schema["properties"])
         names |= form.required
         words = ("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames")
-        closed = only is not None and not any(map(form.having, words))
+        silent = not any(map(form.having, words))  # on other keys
+        members.listed_first = silent and self._leads
+        closed = silent and only is not None
         if closed:
             names |= dict.fromkeys(only or ())
         elif (choices := self._key_choices(key_parts)) is not None and not form.having("patternProperties"):
@@ -95,7 +100,7 @@ class Objects:
         def member(keys: str | None, without: list[str], parts: list[Part]) -> str | None:
             if keys and without:
                 keys = self._lark.terminal(f"{keys} & ~{either(without)}")
-            return keys and syntax.member(keys, parts)
+            return syntax.member(keys, parts) if keys else None
 
         members = []
         patterned = []
@@ -167,15 +172,17 @@ class Objects:
         if repeatable:
             other = lark.rule(either(repeatable))
             filler = lark.rule(f"({syntax.separator} {other})*")
-            starts.append(f"{other} {after}::0x0")
+            starts += [] if members.listed_first else [f"{other} {after}::0x0"]
         if may_be_empty and not required:
             starts.append(syntax.closer)
         finished = f"and({done[0]}, {done[1]})" if len(done) == 2 else done[0] if done else "true"
         lark.define(f"{next_}::_", " | ".join(options))
-        lark.define(
-            f"{after}::_",
-            f"{filler} {syntax.closer} %if {finished} | {filler} {syntax.separator} {next_}::_ %if {more}",
-        )
+        onward = f"{syntax.separator} {next_}::_"
+        if members.listed_first and filler and done:
+            onward = f"{onward} %if not({finished}) | {filler} {onward} %if and({finished}, {more})"
+        else:
+            onward = f"{filler} {onward} %if {more}"
+        lark.define(f"{after}::_", f"{filler} {syntax.closer} %if {finished} | {onward}")
         return lark.rule(" | ".join(f"{syntax.opener} {start}" for start in starts))
 
 

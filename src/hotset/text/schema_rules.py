@@ -16,7 +16,7 @@ from hotset.text.schema_objects import Objects, Syntax, sequence
 from hotset.text.schema_strings import FORMATS, JsonSpelling, Spelling
 
 SPACE = r"[ \t\r\n]{0,64}"  # on either side of JSON's punctuation
-EDGE = r"[ \t\r\n]{1,8}"  # before or after a whole value
+EDGE = r"[ \t\r\n]{1,4}"  # before or after a whole value
 
 _MAX_RECURSION = 16  # values inside values, past which one is put off, to spare Python's stack
 _MAX_DIGITS = 60  # in a bound
@@ -58,13 +58,13 @@ class Values:
     With `loose`, the keywords that can be too much for llguidance's lexer are let go.
     """
 
-    def __init__(self, terminals: Json, root: Any, strict: bool, loose: bool) -> None:
+    def __init__(self, terminals: Json, root: Any, strict: bool, loose: bool, leads: bool) -> None:
         self._json = terminals
         self._lark = terminals.lark
         self._root = Part(root, "#")
         self._loose = loose
         self._forms = Forms(self._lark, root)
-        self._objects = Objects(self._lark, self._forms, strict)
+        self._objects = Objects(self._lark, self._forms, strict, leads)
         self._names: dict[frozenset[int], tuple[Form, str | None]] = {}  # it holds the form, whose ids are its key
         self._put_off: list[tuple[str, Form]] = []
         self._depth = 0
