@@ -10,6 +10,7 @@ MODEL = Scripted.named("granite")
 SUMS = 'root ::= term ("+" term)*  # a sum\nterm ::= [0-9]+ "0" |\n  "(" root ")"\n'
 CASES = [
     (Pattern("gbnf", 'root ::= word "ing"\nword ::= [a-z]+'), ["singing"], ["ing", "sing ", "\nsing"]),
+    (Pattern("gbnf", 'root ::= "a" root | "b" root? | "c"'), ["b", "ab", "abac", "ba" * 200 + "c"], ["a", "cb", ""]),
     (Pattern("gbnf", SUMS), ["100", "(10+(20))+30"], ["0", "(10"]),
     (Pattern("gbnf", r'root ::= "\x41\u00e9\"" [^\]a-c]{1,2} . ("x" | )'), ['Aé"d\n', 'Aé"😀/ax'], ['Aé"]a']),
     (Pattern("gbnf", "root ::= <|tool_call|> !<|tool_call|>"), ["<|tool_call|>a"], ["<|tool_call|>" * 2]),

@@ -7,10 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import llguidance
 import pytest
 
 from hotset.host.errors import HotsetError
-from hotset.text import grammar
+from hotset.text import grammar, trial
 from hotset.text.schema import Pattern
 from support.text import Scripted
 
@@ -89,6 +90,16 @@ def test_masks_that_take_too_long_fail_their_reply_alone(monkeypatch):
         with pytest.raises(HotsetError, match="masks take too long"):
             slow.mask()
     assert model.obeys("{}", schema={"type": "object"})
+
+
+def test_a_reply_that_uses_up_the_lexer_leaves_the_same_schema_to_others(monkeypatch):
+    monkeypatch.setattr(trial, "limits", lambda: llguidance.LLParserLimits(max_lexer_states=300))
+    model, schema = Scripted.named("granite"), {"type": "string", "maxLength": 1000}
+    other = model.prepare(schema=schema).grammar
+    with pytest.raises(HotsetError, match="too many states"):
+        model.obeys(json.dumps("a" * 999), schema=schema)
+    assert ord('"') in model.allowed(other.mask())
+    assert model.obeys('"a"', schema=schema)
 
 
 def try_all():

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -25,6 +26,7 @@ MAX_PATTERN = 500_000  # characters
 _ANY_OBJECT: Schema = {"type": "object"}
 _SAFE_LINES = 400  # a grammar of ours within both bounds is too small to need a trial
 _SAFE_CHARACTERS = 30_000
+_SORTING_SECONDS = 20  # to find the tools whose schemas cannot be used
 _MAX_LOGGED = 8  # keywords of one schema
 _PATTERN_NAMES = {"gbnf": "GBNF grammar", "lark": "Lark grammar", "regex": "regex", "choice": "list of choices"}
 
@@ -97,16 +99,20 @@ class Compiler:
             text = without_surrogates(json.dumps(key, ensure_ascii=False, default=dict))
         except (TypeError, ValueError, RecursionError) as error:
             raise HotsetError("A schema is nested too deep, or holds what JSON cannot. Send plain JSON.") from error
-        return self._cached(text, demand.parallel, not demand.must_call, raw).deep_copy()
+        # Copies of a matcher share a lexer, whose limits one reply could use up for all. So only the text is kept.
+        return self._new_matcher(self._cached(text, demand.parallel, not demand.must_call, raw))
 
-    def _compile(self, key: str, parallel: bool, may_answer: bool, raw: bool) -> llguidance.LLMatcher:
+    def _new_matcher(self, grammar: str) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._table, grammar, log_level=0, limits=trial.limits())
+
+    def _compile(self, key: str, parallel: bool, may_answer: bool, raw: bool) -> str:
         """Tries everything together, and only if that fails looks for the part to blame."""
         listed, schema, pattern = json.loads(key)
         tools = [Source(**tool) for tool in listed]
         answer = Source(**schema) if schema else Pattern(**pattern) if pattern else None
         style = Style("json") if raw else self.style
 
-        def attempt() -> llguidance.LLMatcher:
+        def attempt() -> str:
             return self._build(style, tools, parallel, answer, may_answer)
 
         if tools:
@@ -115,10 +121,14 @@ class Compiler:
             except GrammarError:
                 pass
         if answer and may_answer:
-            answer, matcher = self._usable_answer(style, answer)
+            answer, grammar = self._usable_answer(style, answer)
             if not tools:
-                return matcher
-        tools = list(map(self._usable_tool, tools))
+                return grammar
+        deadline = time.monotonic() + _SORTING_SECONDS
+        for at, tool in enumerate(tools):
+            if time.monotonic() > deadline:
+                raise HotsetError(f"The tools' schemas take over {_SORTING_SECONDS} s to compile. Send fewer of them.")
+            tools[at] = self._usable_tool(tool)
         try:
             return attempt()
         except GrammarError as error:
@@ -130,7 +140,7 @@ class Compiler:
         except GrammarError as error:
             raise HotsetError(f"The tools cannot be enforced: {error}. Send fewer of them.") from error
 
-    def _usable_answer(self, style: Style, answer: Source | Pattern) -> tuple[Source | Pattern, llguidance.LLMatcher]:
+    def _usable_answer(self, style: Style, answer: Source | Pattern) -> tuple[Source | Pattern, str]:
         try:
             return answer, self._build(style, [], False, answer, True)
         except GrammarError as error:
@@ -154,7 +164,8 @@ class Compiler:
 
     def _build(
         self, style: Style, tools: list[Source], parallel: bool, answer: Source | Pattern | None, may_answer: bool
-    ) -> llguidance.LLMatcher:
+    ) -> str:
+        """Gives the text of a grammar that is known to compile."""
         rules = Rules(style, self.tokenizer.tags)
         try:
             text = rules.reply(tools, parallel, answer, may_answer)
@@ -165,15 +176,15 @@ class Compiler:
             raise TooLargeError(
                 f"it is too deep, or takes over {trial.SECONDS} s or {trial.MEMORY >> 20} MiB to compile"
             )
-        matcher = llguidance.LLMatcher(self._table, text, log_level=0, limits=trial.limits())
+        matcher = self._new_matcher(text)
         if not matcher.is_error():
-            matcher.compute_bitmask()  # finds a grammar that allows nothing, and is kept for each copy
+            matcher.compute_bitmask()  # finds a grammar that allows nothing
         if matcher.is_error():
             raise TooLargeError(cause(matcher))
         for source in (*tools, answer):
             if isinstance(source, Source):
                 self._report(source, rules.let_go.get(source.name, {}))
-        return matcher
+        return text
 
     def _report(self, source: Source, let_go: dict[tuple[str, str], bool]) -> None:
         for (keyword, place), matters in let_go.items():

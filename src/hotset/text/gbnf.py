@@ -34,13 +34,15 @@ class _Translator:
         self._at = 0
         self._names: dict[str, str] = {}  # ours, by the grammar's
         self._bodies: dict[str, str] = {}  # by our name
+        self._optional: dict[str, str] = {}  # what each group that is `x?` holds
         self._has_tokens = False
 
     def root(self) -> str:
         while self._skip():
             if not (head := self._match(_HEAD)):
                 raise self._fault("a rule like name ::= ...")
-            self._bodies[self._name(head[1])] = self._alternatives(0)
+            name = self._name(head[1])
+            self._bodies[name] = self._as_loop(name, self._branches(0))
         root = self._name("root")
         for name, ours in self._names.items():
             if ours not in self._bodies:
@@ -86,7 +88,7 @@ class _Translator:
         self._at += len(text) * found
         return found
 
-    def _alternatives(self, depth: int) -> str:
+    def _branches(self, depth: int) -> list[list[str]]:
         if depth > MAX_NESTING:
             raise GrammarError(f"its brackets are nested more than {MAX_NESTING} deep")
         branches: list[list[str]] = [[]]
@@ -95,10 +97,20 @@ class _Translator:
             if self._take("|"):
                 branches.append([])
             elif branches[-1] and (count := self._match(_COUNT)):
-                branches[-1][-1] = self._group(repeat(self._group(branches[-1][-1]), *self._bounds(count)))
+                inner = branches[-1].pop()
+                branches[-1].append(self._group(repeat(self._group(inner), *self._bounds(count))))
+                if count[0] == "?":
+                    self._optional[branches[-1][-1]] = inner
             else:
                 branches[-1].append(self._atom(depth))
-        return either(" ".join(branch) or '""' for branch in branches)
+        return branches
+
+    def _as_loop(self, name: str, branches: list[list[str]]) -> str:
+        """Writes a rule that ends in itself as a loop. Otherwise each mask would be slower than the last."""
+        again = [one[:-1] for one in branches if one and name in (one[-1], self._optional.get(one[-1]))]
+        last = [one for one in branches if one[-1:] != [name]]
+        last = [one[:-1] if one and self._optional.get(one[-1]) == name else one for one in last]
+        return f"{_choice(again)}* {_choice(last)}" if again and last else _choice(branches)
 
     def _bounds(self, count: re.Match[str]) -> tuple[int, int | None]:
         if count[1] is None:
@@ -120,7 +132,7 @@ class _Translator:
         if self._take("."):
             return self._lark.characters(EVERYTHING)
         if self._take("("):
-            body = self._alternatives(depth + 1)
+            body = _choice(self._branches(depth + 1))
             if not self._take(")"):
                 raise self._fault("a )")
             return self._group(body)
@@ -151,6 +163,10 @@ class _Translator:
         if digits := match[1] or match[2] or match[3]:
             return min(int(digits, 16), LAST_CODE_POINT)
         return ord(match[5] or {"t": "\t", "n": "\n", "r": "\r"}.get(match[4], match[4]))
+
+
+def _choice(branches: list[list[str]]) -> str:
+    return either(" ".join(branch) or '""' for branch in branches)
 
 
 def _is_recursive(uses: Mapping[str, list[str]]) -> bool:

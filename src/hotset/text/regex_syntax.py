@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import Literal
 
@@ -147,7 +147,7 @@ class _Parser:
 
     def _set(self) -> Ranges:
         negated = self._take("^")
-        spans: list[tuple[int, int]] = []
+        spans: set[tuple[int, int]] = set()
         if not negated and self._source.startswith("]", self._at):
             raise UnsupportedError("dialects differ on a ] that starts a class")
         while not self._take("]"):
@@ -159,7 +159,7 @@ class _Parser:
                 if _is_one(last) and last < first:
                     raise GrammarError("a range of characters runs backwards")
                 first = ((first[0][0], last[0][0]),) if _is_one(last) else (*first, (0x2D, 0x2D), *last)
-            spans += first
+            spans.update(first)
         ranges = self._folded(union(spans))
         return complement(ranges) if negated else ranges
 
@@ -204,6 +204,7 @@ def _category(name: str) -> Ranges:
     return ranges
 
 
+@lru_cache(maxsize=64)
 def _category_ranges(name: str) -> Ranges:
     return union(span for category, spans in _categories().items() if category.startswith(name) for span in spans)
 

@@ -102,7 +102,7 @@ class Objects:
                 keys = self._lark.terminal(f"{keys} & ~{either(without)}")
             return syntax.member(keys, parts) if keys else None
 
-        members = []
+        members: list[str | None] = []
         patterned = []
         for part in form.having("patternProperties", Mapping):
             for pattern in part.schema["patternProperties"]:
@@ -201,7 +201,7 @@ def sequence(
         most = len(first) if most is None else min(most, len(first))
     if most is not None and most < least:
         return None
-    items = (first or [rest])[:most]
+    items = (first or [rest or ""])[:most]
     tail = ""
     if rest is not None and (most is None or most > len(items)):
         later = lark.rule(f"{separator} {rest}")

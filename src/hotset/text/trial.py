@@ -24,7 +24,7 @@ def limits() -> llguidance.LLParserLimits:
         initial_lexer_fuel=4_000_000,
         step_lexer_fuel=1_000_000,
         step_max_items=1_000_000,
-        max_lexer_states=100_000,
+        max_lexer_states=250_000,
         verbose_errors=False,
     )
 
