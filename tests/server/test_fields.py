@@ -145,6 +145,8 @@ def test_each_form_of_constraint(computing, path, given, pattern):
         ({"enable_thinking": False, "reasoning_effort": "high"}, False),
         ({"thinking": {"type": "disabled"}}, False),
         ({"thinking": False}, False),
+        ({"thinking": "off"}, False),
+        ({"thinking": {"enabled": False}}, False),
         ({"think": False}, False),
         ({"think": "low"}, True),
         ({"reasoning": False}, False),

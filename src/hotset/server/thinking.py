@@ -22,9 +22,14 @@ class Thinking(OpenFields):
     """Anthropic's, which DeepSeek and GLM take in chat completions."""
 
     type: str = "adaptive"
+    enabled: bool = True
     budget_tokens: int | None = None
     display: str | None = None
     clear_thinking: bool | None = None
+
+    @property
+    def on(self) -> bool:
+        return self.enabled and self.type not in ("disabled", "off", "none")
 
 
 class ThinkingFields(OpenFields):
@@ -56,12 +61,12 @@ class ThinkingFields(OpenFields):
     @classmethod
     def _read_short_thinking(cls, value: Any) -> Any:
         if isinstance(value, bool):
-            return {"type": "enabled" if value else "disabled"}
-        return value
+            return {"enabled": value}
+        return {"type": value} if value in ("enabled", "disabled", "on", "off", "none") else value
 
     def effort(self, own: str | None = None) -> bool | str | None:
         """Gives off, on, an effort, or None if nothing is said. Any field that turns reasoning off wins."""
-        thinking = self.thinking.type != "disabled" if self.thinking else None
+        thinking = self.thinking.on if self.thinking else None
         switches = [
             one for one in (self.enable_thinking, self.reasoning.enabled, thinking, self.think) if one is not None
         ]
@@ -72,7 +77,7 @@ class ThinkingFields(OpenFields):
 
     def budget(self) -> int | None:
         """Gives the most tokens of reasoning. Other servers' fields take -1 for no limit."""
-        if self.thinking and self.thinking.type != "disabled" and self.thinking.budget_tokens is not None:
+        if self.thinking and self.thinking.on and self.thinking.budget_tokens is not None:
             return self.thinking.budget_tokens
         budgets = (
             self.reasoning.max_tokens,
