@@ -27,8 +27,9 @@ TOOLS = [
     {"name": f"{verb}_file", "parameters": {"type": "object", "properties": FILE, "required": ["path", "text"]}}
     for verb in ("write", "append", "search", "patch")
 ]
+BEGUN = '{"name": "Lyon", "country": "France", "region'  # so that both sides write a long object
 CASES = {
-    "JSON mode": ("Describe Lyon as a JSON object with ten keys.", {"schema": {"type": "object"}}),
+    "JSON mode": ("Describe Lyon as a JSON object with ten keys.", {"schema": {"type": "object"}, "prefill": True}),
     "40 keys": ("Make up the parties to a house sale, as JSON.", {"schema": FORM}),
     "tools": ("Write a long poem about rain to poem.txt.", {"tools": TOOLS, "tool_choice": "required"}),
 }
@@ -44,14 +45,18 @@ def work(arguments):
     with LLM(arguments.model, ctx=2048, spec="off", **options) as llm:
         for line in sys.stdin:
             prompt, request = CASES[line.strip()]
-            events = llm.stream([{"role": "user", "content": prompt}], temperature=0, max_tokens=TOKENS, **request)
+            messages = [{"role": "user", "content": prompt}]
+            messages += [{"role": "assistant", "content": BEGUN}] if request.get("prefill") else []
+            events = llm.stream(messages, temperature=0, max_tokens=TOKENS, **request)
             times = [time.perf_counter() for event in events if event.tokens]
+            if len(times) < TOKENS // 2:
+                sys.exit(f"The reply for {line.strip()} has only {len(times)} tokens, which are too few to time.")
             print(json.dumps((times[-1] - times[0]) / (len(times) - 1)), flush=True)
 
 
 def step_seconds(worker, case):
     print(case, file=worker.stdin, flush=True)
-    return json.loads(worker.stdout.readline())
+    return json.loads(worker.stdout.readline() or sys.exit(1))  # the worker has said why
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import resource
 import subprocess
 import sys
@@ -100,6 +101,42 @@ def test_a_reply_that_uses_up_the_lexer_leaves_the_same_schema_to_others(monkeyp
         model.obeys(json.dumps("a" * 999), schema=schema)
     assert ord('"') in model.allowed(other.mask())
     assert model.obeys('"a"', schema=schema)
+
+
+WORDS = """type enum const not if then minimum exclusiveMaximum multipleOf minLength maxLength pattern format items
+prefixItems minItems maxItems contains properties required additionalProperties patternProperties propertyNames
+minProperties maxProperties dependencies anyOf oneOf allOf $ref nullable a"""
+LEAVES = [None, True, False, 0, 2, -1, 0.5, 1e308, "", "a", "#", "#/a", "string", "object", "array", "\\", "\ud800\x00"]
+
+
+def junk(rng, depth):
+    kind = rng.random() if depth else 1
+    if kind < 0.5:
+        return {rng.choice(WORDS.split()): junk(rng, depth - 1) for _ in range(rng.randrange(4))}
+    return [junk(rng, depth - 1) for _ in range(rng.randrange(3))] if kind < 0.7 else rng.choice(LEAVES)
+
+
+@pytest.mark.parametrize("style", ["xml", "glm"])
+def test_any_json_as_a_schema_gives_a_mask_or_a_refusal(style):
+    model, rng = Scripted.named(style), random.Random(style)
+    usable = 0
+    for _ in range(150):
+        schema = {rng.choice(WORDS.split()): junk(rng, 3) for _ in range(4)}
+        message = outcome(model, schema=schema)
+        assert message is None or "schema cannot be used" in message, schema
+        usable += message is None
+        assert outcome(model, tools=[{"name": "f", "parameters": {"properties": {"a": schema}}}]) is None, schema
+    assert usable > 50
+
+
+def test_any_text_as_a_pattern_gives_a_mask_or_a_refusal():
+    model, rng = Scripted.named("granite"), random.Random(0)
+    pieces = [*'ab()[]|*+?^$.\\"-', "(?=", "(?!", "{2}", "{0}", "root", "\\d", "\nb ::= "]
+    for _ in range(300):
+        text = "".join(rng.choices(pieces, k=rng.randrange(7)))
+        for pattern in (Pattern("regex", text), Pattern("gbnf", "root ::= " + text)):
+            message = outcome(model, pattern=pattern)
+            assert message is None or "cannot be used" in message, pattern
 
 
 def try_all():
