@@ -116,7 +116,7 @@ def test_a_chat_takes_tools_and_a_schema(tmp_path):
         assert set(json.loads(called.tool_calls[0].arguments)) == {"city", "unit"}
         history = [*HI, called.message, {"role": "tool", "content": "Warm"}]
         events = list(llm.stream(history, tools=TOOLS, tool_choice="none", schema={"enum": ["yes"]}, reasoning=False))
-    assert "".join(event.text for event in events).strip() == '"yes"'
+    assert json.loads("".join(event.text for event in events)) == "yes"
     assert events[-1].result.stats["cached_tokens"] == called.stats["prompt_tokens"] + len(called.tokens) - 1
 
 

@@ -115,16 +115,16 @@ def test_the_next_turn_finds_no_trace_of_drafts(pair, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_grammar_masks_each_row_as_it_would_one_at_a_time(device, tmp_path, kind):
     def answer(llm):
-        call = reply(llm, prompt, grammar=text.prepare(schema=schema).grammar, max_tokens=150, seed=3)
+        call = reply(llm, prompt, grammar=text.prepare(schema=schema).grammar, max_tokens=900, seed=3)
         return call.result(), call.logprobs
 
     text, prompt = Scripted.named("granite"), random_ids(9)
     schema = {"type": "array", "items": {"enum": ["north", "south", 12, None]}, "minItems": 9, "maxItems": 9}
     ends = {"tokenizer.ggml.eos_token_id": min(text.tokenizer.end_tokens)}
-    path = write_tiny(tmp_path / "tiny.gguf", vocabulary=text.tokenizer.size, metadata=ends)
-    with LLM(path, spec="off", ctx=160, prefix_cache=0, **device) as plain:
+    path = write_tiny(tmp_path / "tiny.gguf", vocabulary=text.tokenizer.size, context=1024, metadata=ends)
+    with LLM(path, spec="off", ctx=1024, prefix_cache=0, **device) as plain:
         wanted, wanted_logprobs = answer(plain)
-    with LLM(path, ctx=160, prefix_cache=0, **device) as drafting:
+    with LLM(path, ctx=1024, prefix_cache=0, **device) as drafting:
         script_drafts(drafting, from_texts(prompt + wanted.tokens), kind)
         result, logprobs = answer(drafting)
     assert (result.tokens, logprobs) == (wanted.tokens, wanted_logprobs)
