@@ -10,7 +10,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS native/*.cpp native/bindings/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/module.cpp native/bindings/*.cpp native/experts/*.cpp native/ops/*.cpp
+     native/runner/*.cpp native/system/*.cpp)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE native src/hotset/backends/cuda/kernels) # the latter for mailbox.h
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -18,7 +18,7 @@ import numpy as np
 from peer import HERE, add_granite_options, granite, make_parser, output_of, tool
 
 FORMATS = ["bf16", "q8_0", "q4_0", "q4_k_m", "iq3_xxs"]
-SOURCES = [HERE / "accuracy.txt", HERE.parent / "LICENSE", HERE.parent / "native/os.cpp", HERE / "walk_model.py"]
+SOURCES = [HERE / "accuracy.txt", HERE.parent / "LICENSE", HERE.parent / "native/system/os.cpp", HERE / "walk_model.py"]
 CHUNKS, CHUNK = 8, 512
 SCORED = slice(CHUNK // 2, CHUNK - 1)  # the rows of a chunk that llama-perplexity saves
 DEPTH = 16  # it saves a logit further than this below the best as if it were this far

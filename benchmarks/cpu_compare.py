@@ -50,14 +50,14 @@ def busy_processes(cpus: Sequence[int | None]) -> Iterator[None]:
 
 
 def time_hotset(model: Path, prompt: int, tokens: int) -> Run:
-    draws = random.Random(0)
+    params = random.Random(0)
     cpus = pool_cpus()
     half = len(cpus) // 2
     with LLM(model, device="cpu", spec="off") as llm:
         endless = dict.fromkeys(llm.tokenizer.end_tokens, -100)
 
         def speeds(length: int) -> tuple[float, float]:
-            ids = draws.choices(range(llm.model.vocabulary), k=length)  # new each time, so none of it is cached
+            ids = params.choices(range(llm.model.vocabulary), k=length)  # new each time, so none of it is cached
             result = llm.generate(ids, max_tokens=tokens + 1, temperature=0, logit_bias=endless)
             return result.stats["decode_tok_s"], result.stats["prefill_tok_s"]
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""How far a card's Experts op is from the reference, wherever each expert is computed.
+"""How far a GPU's Experts op is from the reference, wherever each expert is computed.
 
 The walk model's text stays right even if experts are skipped, so timings need this check beside them. Inputs and
 routing are the reference's own for the model, which should have few layers. Fails if any row is off by more than 2%.
@@ -15,27 +15,27 @@ from pathlib import Path
 import numpy as np
 
 from hotset.backends.base import Backend, Capacity
-from hotset.backends.cuda.backend import CudaBackend
-from hotset.backends.cuda.cards import choose_card
-from hotset.backends.cuda.layout import plan_card
-from hotset.backends.reference import ReferenceBackend
+from hotset.backends.cuda.gpus import choose_gpu
+from hotset.backends.gpu.backend import CudaBackend
+from hotset.backends.gpu.layout import plan_gpu
+from hotset.backends.reference.backend import ReferenceBackend
 from hotset.host.placement import place_threads
 from hotset.models import load_model
+from hotset.plan.batch import Batch, greedy_params
 from hotset.plan.ops import Buffer, Experts, Plan
-from hotset.plan.window import Window, greedy_draws
 from hotset.weights.gguf import ModelFile
 from report import print_table
 
 ROWS, DECODED, LIMIT = 256, 64, 0.02
 Values = dict[Buffer, np.ndarray]
 
-# The share of the experts on the card, and --pcie-frac.
+# The share of the experts on the GPU, and --pcie-frac.
 SETTINGS = {"as timed": (0.25, None), "all hit": (1, None), "misses pulled": (0, 1.0), "misses pooled": (0, 0.0)}
 
 
-def window(rows: int) -> Window:
+def batch(rows: int) -> Batch:
     index = np.arange(rows, dtype=np.int32)
-    return Window(1000 + index, index, 0 * index, index[: ROWS // 32], index[:0], greedy_draws(0))
+    return Batch(1000 + index, index, 0 * index, index[: ROWS // 32], index[:0], greedy_params(0))
 
 
 def experts_alone(plan: Plan) -> tuple[Plan, Values]:
@@ -44,7 +44,7 @@ def experts_alone(plan: Plan) -> tuple[Plan, Values]:
     inputs: Values = {}
     for op in plan.expert_layers:
         before = ReferenceBackend(Plan(plan.ops[: plan.ops.index(op)]), Capacity(ROWS, 1, ROWS // 32))
-        before.run(window(ROWS))
+        before.run(batch(ROWS))
         shared = {role: getattr(op, role) for role in ("source", "ids", "weights", "target")}
         own = {role: replace(buffer, name=f"{role} {op.layer}") for role, buffer in shared.items()}
         inputs |= {own[role]: before.read(buffer, ROWS) for role, buffer in shared.items()}
@@ -54,12 +54,12 @@ def experts_alone(plan: Plan) -> tuple[Plan, Values]:
 
 
 def outputs(backend: Backend, plan: Plan, inputs: Values, rows: int, width: int) -> tuple[np.ndarray, Counter[str]]:
-    """[rows, layers, hidden], from windows of `width`, and their counters."""
+    """[rows, layers, hidden], from batches of `width`, and their counters."""
     results, counters = [], Counter[str]()
     for start in range(0, rows, width):
         for buffer, values in inputs.items():
             backend.write(buffer, values[start : start + width])
-        counters.update(backend.run(window(width)).counters)
+        counters.update(backend.run(batch(width)).counters)
         results.append(np.stack([backend.read(op.target, width) for op in plan.expert_layers], axis=1))
     return np.concatenate(results), counters
 
@@ -69,11 +69,11 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="from `walk_model.py --layers 2`, or granite_slice.py")
     plan, inputs = experts_alone(load_model(ModelFile.open(parser.parse_args().model)).plan)
     wanted, _ = outputs(ReferenceBackend(plan, Capacity(ROWS, 1, 1)), plan, inputs, ROWS, ROWS)
-    card, table, worst = choose_card(), [], []
+    gpu, table, worst = choose_gpu(), [], []
     for name, (cached, pcie_frac) in SETTINGS.items():
         budget = None if cached == 1 else int(cached * plan.expert_bytes)
-        layout = plan_card(plan, card, model_context=ROWS, expert_cache=budget)
-        with closing(CudaBackend(plan, card, layout, place_threads(None, "auto"), pcie_frac=pcie_frac)) as backend:
+        layout = plan_gpu(plan, gpu, model_context=ROWS, expert_cache=budget)
+        with closing(CudaBackend(plan, gpu, layout, place_threads(None, "auto"), pcie_frac=pcie_frac)) as backend:
             for rows, width in ((DECODED, 1), (DECODED, 8), (ROWS, ROWS)):
                 got, counters = outputs(backend, plan, inputs, rows, width)
                 errors = np.linalg.norm(got - wanted[:rows], axis=2) / np.linalg.norm(wanted[:rows], axis=2)
@@ -81,7 +81,7 @@ def main() -> None:
                 hits = f"{counters['expert_hits']:.0f}"
                 table.append([name, str(width), hits, *moved, f"{errors.mean():.2%}", f"{errors.max():.2%}"])
                 worst.append(errors.max())
-    print_table(["experts", "rows a window", "hits", "link MiB", "pool MiB", "mean error", "worst row"], table)
+    print_table(["experts", "rows a batch", "hits", "link MiB", "pool MiB", "mean error", "worst row"], table)
     sys.exit(None if np.max(worst) <= LIMIT else f"A row is off by {np.max(worst):.2%}.")
 
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from hotset import _native
 from hotset.backends.cpu import choose_isa
-from hotset.backends.cpu.loading import lay_out, load_codebooks
 from hotset.host.arena import Arena
 from hotset.host.placement import place_threads
 from hotset.weights.formats import FORMATS
+from hotset.weights.loading import lay_out, load_codebooks
 from report import print_table, spread
 
 DEFAULT_FORMATS = ["Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XXS", "IQ1_S", "Q2_0"]

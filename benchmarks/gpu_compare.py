@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare hotset with llama.cpp on an NVIDIA card, on the walk model, with the same room for experts.
+"""Compare hotset with llama.cpp on an NVIDIA GPU, on the walk model, with the same room for experts.
 
 Each round starts every arm's server in turn, alone, and times it from outside with walk_speed.py. Ratios are against
 the llama.cpp arm that decodes fastest. With --peer and --model given, nothing is built or fetched.
@@ -34,12 +34,12 @@ def parse() -> Namespace:
     add("--prompt", type=int, default=2048)
     add("--tokens", type=int, default=256)
     add("--turns", type=int, nargs="+", default=[], metavar="TOKENS", help="time one conversation: see walk_speed.py")
-    add("--cache", type=int, default=3888, metavar="MIB", help="VRAM for experts; 0 puts them all on the card")
-    add("--vram", metavar="SIZE", help="give hotset this much of the card in all, instead of --cache")
+    add("--cache", type=int, default=3888, metavar="MIB", help="VRAM for experts; 0 puts them all on the GPU")
+    add("--vram", metavar="SIZE", help="give hotset this much of the GPU in all, instead of --cache")
     add("--cpu-shares", nargs="+", default=["0", "0.5", "0.75"], help="one llama.cpp arm for each share of misses")
     add("--peer-flags", default="", help='more flags for llama-server, as in --peer-flags="-t 8"')
     add("--hotset-flags", action="append", help="more flags for hotset; repeat it for several arms")
-    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses the comparison without a card")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses the comparison without a GPU")
     args = parser.parse_args()
     needed = args.prompt + sum(args.turns) + (len(args.turns) + 1) * args.tokens
     args.context = math.ceil(needed / 4096) * 4096
@@ -70,7 +70,7 @@ def peer_arms(args: Namespace) -> dict[str, str]:
 
 @contextmanager
 def watching_vram(run: Run) -> Iterator[None]:
-    """Sets run["vram"] to the most MiB by which any card's use rose. It counts every process, so keep the card idle."""
+    """Sets run["vram"] to the most MiB by which any GPU's use rose. It counts every process, so keep the GPU idle."""
     query = ["nvidia-smi", "--query-gpu=index,memory.used", "--format=csv,noheader,nounits"]
     before = dict(line.split(",") for line in output_of(*query).splitlines())
     with TemporaryFile("w+") as log:
@@ -81,7 +81,7 @@ def watching_vram(run: Run) -> Iterator[None]:
                 poller.terminate()
         log.seek(0)
         samples = [line.split(",") for line in log if line.endswith("\n")]
-    run["vram"] = max((int(used) - int(before[card]) for card, used in samples), default=math.nan)
+    run["vram"] = max((int(used) - int(before[gpu]) for gpu, used in samples), default=math.nan)
 
 
 def time_server(command: str, args: Namespace) -> Run:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Where a card's time goes, kernel by kernel, in a prefill chunk and in decoding. Needs PyTorch for its profiler.
+"""Where a GPU's time goes, kernel by kernel, in a prefill chunk and in decoding. Needs PyTorch for its profiler.
 
 From compute capability 9.0 on, a decoding kernel starts while the one before it runs, so their times overlap.
 """
@@ -15,14 +15,14 @@ from pathlib import Path
 import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
-from hotset.backends.base import Outcome
-from hotset.backends.cuda.backend import CudaBackend
-from hotset.backends.cuda.cards import choose_card
-from hotset.backends.cuda.layout import plan_card
-from hotset.backends.cuda.mailbox import MAX_NARROW
+from hotset.backends.cuda.gpus import choose_gpu
+from hotset.backends.gpu.backend import CudaBackend
+from hotset.backends.gpu.layout import plan_gpu
 from hotset.host.placement import place_threads
 from hotset.models import load_model
-from hotset.plan.window import Window, greedy_draws
+from hotset.plan.batch import Batch, greedy_params
+from hotset.plan.limits import MAX_DECODE_ROWS
+from hotset.plan.outcome import Outcome
 from hotset.weights.gguf import ModelFile
 from report import print_table
 
@@ -58,14 +58,14 @@ def report(title: str, step: Callable[[], Outcome], timed: int, profiled: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="from walk_model.py")
-    parser.add_argument("--cache", type=int, metavar="MIB", help="VRAM for experts; by default all are on the card")
-    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="widths of the windows after the prompt")
+    parser.add_argument("--cache", type=int, metavar="MIB", help="VRAM for experts; by default all are on the GPU")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="widths of the batches after the prompt")
     args = parser.parse_args()
-    plan, card = load_model(ModelFile.open(args.model)).plan, choose_card()
-    layout = plan_card(plan, card, model_context=8192, expert_cache=args.cache and args.cache << 20)
+    plan, gpu = load_model(ModelFile.open(args.model)).plan, choose_gpu()
+    layout = plan_gpu(plan, gpu, model_context=8192, expert_cache=args.cache and args.cache << 20)
     pages, position = np.arange(layout.capacity.pages, dtype=np.int32), 0
 
-    with closing(CudaBackend(plan, card, layout, place_threads(None, "auto"))) as backend:
+    with closing(CudaBackend(plan, gpu, layout, place_threads(None, "auto"))) as backend:
         backend.claim_thread()
 
         def step(rows: int, outputs: int, restart: bool = False) -> Outcome:
@@ -73,13 +73,13 @@ def main() -> None:
             index = np.arange(rows, dtype=np.int32)
             positions = index + (0 if restart else position)
             position = int(positions[-1]) + 1
-            window = Window(1000 + positions, positions, 0 * index, pages, index[-outputs:], greedy_draws(outputs))
-            return backend.run(window)
+            batch = Batch(1000 + positions, positions, 0 * index, pages, index[-outputs:], greedy_params(outputs))
+            return backend.run(batch)
 
         step(PROMPT, 1)
         report(f"{PROMPT} rows", lambda: step(PROMPT, 1, restart=True), 2, 1)
         for rows in args.rows:
-            if rows > MAX_NARROW:
+            if rows > MAX_DECODE_ROWS:
                 report(f"{rows} rows", partial(step, rows, 1), 3, 1)
                 continue
             for _ in range(TIMED // 2):

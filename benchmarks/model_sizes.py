@@ -1,4 +1,4 @@
-"""Print what each model needs in memory, for the table in docs/models.md. Needs no card and no weights.
+"""Print what each model needs in memory, for the table in docs/models.md. Needs no GPU and no weights.
 
 Each is a file of the released shape whose weights are a hole, put through hotset's own memory plan.
 """
@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from hotset.backends.cuda.cards import Card
-from hotset.backends.cuda.layout import CardLayout, plan_card
+from hotset.backends.cuda.gpus import Gpu
+from hotset.backends.gpu.layout import GpuLayout, plan_gpu
 from hotset.engine.config import Config
 from hotset.host.errors import HotsetError
 from hotset.models import Model, load_model
@@ -22,7 +22,7 @@ from support.tiny import QWEN3_30B, write_hollow
 
 GIB = 1 << 30
 CONTEXT = 32_768
-CARD = Card(0, "a card", 89, free=80 * GIB - GIB // 2, total=80 * GIB, processors=60)
+GPU = Gpu(0, "a GPU", 89, free=80 * GIB - GIB // 2, total=80 * GIB, processors=60)
 
 
 def q4_k(name: str) -> str:
@@ -50,21 +50,21 @@ def shape(*sizes: int, **more: int) -> dict[str, int]:
 QWEN35 = {"period": 4, "rotated": 64, "delta_keys": 16, "delta_values": 32, "delta_head": 128}
 MODELS = {
     "Granite 3.1 1B-A400M": ("granitemoe", q4_k, shape(24, 1024, 16, 8, 64, 32, 8, 512, 49_155)),
-    "gpt-oss-20b": ("gpt-oss", mxfp4, shape(24, 2880, 64, 8, 64, 32, 4, 2880, 201_088, window=128)),
+    "gpt-oss-20b": ("gpt-oss", mxfp4, shape(24, 2880, 64, 8, 64, 32, 4, 2880, 201_088, sliding_window=128)),
     "Qwen3-30B-A3B": ("qwen3moe", q4_k, QWEN3_30B),
     "Qwen3.5/3.6-35B-A3B": ("qwen35moe", q4_k, shape(40, 2048, 16, 2, 256, 256, 8, 512, 248_320, **QWEN35)),
     "Mixtral 8x7B": ("mixtral", q4_k, shape(32, 4096, 32, 8, 128, 8, 2, 14_336, 32_000)),
-    "Kolibri 1": ("kolibri1", q4_k, shape(50, 2560, 48, 4, 128, 384, 6, 512, 128_000, period=5, window=513)),
+    "Kolibri 1": ("kolibri1", q4_k, shape(50, 2560, 48, 4, 128, 384, 6, 512, 128_000, period=5, sliding_window=513)),
     "Qwen3.8-Flash-Next": ("qwen4exp", iq3_xxs, asdict(FLASH_NEXT) | {"ngram_rows": 20_000_003}),
-    "gpt-oss-120b": ("gpt-oss", mxfp4, shape(36, 2880, 64, 8, 64, 128, 4, 2880, 201_088, window=128)),
+    "gpt-oss-120b": ("gpt-oss", mxfp4, shape(36, 2880, 64, 8, 64, 128, 4, 2880, 201_088, sliding_window=128)),
     "GLM-4.5-Air": ("glm4moe", q4_k, shape(46, 4096, 96, 8, 128, 128, 8, 1408, 151_552, rotated=64)),
 }
 
 
-def layout(model: Model, vram: float) -> CardLayout | None:
+def layout(model: Model, vram: float) -> GpuLayout | None:
     limits = {"ctx": CONTEXT, "vram": int(vram * GIB), "parallel": Config().parallel}
     try:
-        return plan_card(model.plan, CARD, model_context=model.context, **limits)
+        return plan_gpu(model.plan, GPU, model_context=model.context, **limits)
     except HotsetError:
         return None
 
@@ -88,7 +88,7 @@ def main() -> None:
             [name, *describe(ModelFile.open(write_hollow(Path(folder, "m.gguf"), family, formats=formats, **sizes)))]
             for name, (family, formats, sizes) in MODELS.items()
         ]
-    print_table(["model", "file", "least VRAM", "RAM", "experts on a 12 GiB card", "KV"], rows)
+    print_table(["model", "file", "least VRAM", "RAM", "experts on a 12 GiB GPU", "KV"], rows)
 
 
 if __name__ == "__main__":

@@ -26,8 +26,8 @@ import numpy as np
 from hotset.backends.base import Capacity
 from hotset.backends.cpu import CpuBackend
 from hotset.host.placement import place_threads
-from hotset.plan.ops import Buffer, Plan, Project
-from hotset.plan.window import Window, greedy_draws
+from hotset.plan.batch import Batch, greedy_params
+from hotset.plan.ops import Buffer, Linear, Plan
 from hotset.weights.formats import FORMATS
 from hotset.weights.tensor import Tensor
 from report import interleaved, print_table, ratios, spread
@@ -64,18 +64,18 @@ def make_values(cell: Cell) -> tuple[np.ndarray, np.ndarray]:
 @contextmanager
 def open_hotset(cell: Cell, x: np.ndarray, stored: np.ndarray, threads: int) -> Iterator[Product]:
     source, target, rows = Buffer("x", K), Buffer("y", cell.outputs), np.arange(cell.tokens, dtype=np.int32)
-    window = Window(0 * rows, rows, 0 * rows, rows, rows[:0], greedy_draws(0))
+    batch = Batch(0 * rows, rows, 0 * rows, rows, rows[:0], greedy_params(0))
     with tempfile.NamedTemporaryFile() as file:
         stored.tofile(file.name)
         plan = Plan(
-            (Project(source, target, (Tensor("w", (cell.outputs, K), FORMATS[cell.format], Path(file.name), 0),)),)
+            (Linear(source, target, (Tensor("w", (cell.outputs, K), FORMATS[cell.format], Path(file.name), 0),)),)
         )
         with closing(CpuBackend(plan, Capacity(cell.tokens, 1, 1), place_threads(threads - 1))) as backend:
             backend.claim_thread()
 
             def product() -> np.ndarray:
                 backend.write(source, x)
-                backend.run(window)
+                backend.run(batch)
                 return backend.read(target, cell.tokens)
 
             yield product

@@ -1,13 +1,13 @@
 // Times the pool by itself, with one thread pinned to each CPU given (the first is the host's):
 //
-//   c++ -std=c++20 -O2 -pthread -Inative benchmarks/pool_speed.cpp native/pool.cpp native/os.cpp -o /tmp/pool_speed
-//   /tmp/pool_speed 0 1 2 3
+//   c++ -std=c++20 -O2 -pthread -Inative benchmarks/pool_speed.cpp native/system/pool.cpp native/system/os.cpp -o
+//   /tmp/pool_speed /tmp/pool_speed 0 1 2 3
 //
 // It prints what a job costs beyond its tasks, and the speed of a load shaped like decoding.
 #include <cstdio>
 #include <cstdlib>
 
-#include "pool.hpp"
+#include "system/pool.hpp"
 
 using hotset::Pool;
 using namespace std::chrono_literals;

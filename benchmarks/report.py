@@ -9,8 +9,8 @@ Arm = TypeVar("Arm")
 
 def interleaved(arms: Sequence[Arm], rounds: int) -> Iterator[Arm]:
     """Each arm once a round, in an order that turns around, so that a drift in the machine's speed favours none."""
-    for round_number in range(rounds):
-        yield from reversed(arms) if round_number % 2 else arms
+    for step_number in range(rounds):
+        yield from reversed(arms) if step_number % 2 else arms
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

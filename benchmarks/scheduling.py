@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from hotset import LLM
-from hotset.engine.pages import Lease, PagePool
+from hotset.engine.kv.pages import PagePool, PageTable
 from report import print_table, ratios, spread
 
 CACHED_PROMPTS = 16_000
@@ -29,7 +29,7 @@ def lookup_microseconds() -> list[float]:
     prompts = [random_ids(50, 0) + random_ids(30, seed) for seed in range(1, CACHED_PROMPTS + 201)]
     times = []
     for prompt in prompts:
-        lease = Lease()
+        lease = PageTable()
         began = time.perf_counter()
         pool.find(lease, prompt)
         times.append(1e6 * (time.perf_counter() - began))

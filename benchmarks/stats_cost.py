@@ -12,7 +12,7 @@ from contextlib import closing
 from time import perf_counter
 from timeit import timeit
 
-from hotset.backends.cuda.meter import Meter
+from hotset.backends.gpu.meter import Meter
 from hotset.engine.stats import Stopwatch, Tally
 from hotset.measure.session import Session
 from hotset.measure.workload import Workload
@@ -52,8 +52,8 @@ def main() -> None:
         for number in range(1, args.runs + 1):
             times.clear()
             decode = session.run(number).decode
-            costs.append(1e6 * (sum(times) / decode.rounds + native))
-            rounds.append(1e6 * decode.wall / decode.rounds)
+            costs.append(1e6 * (sum(times) / decode.steps + native))
+            rounds.append(1e6 * decode.wall / decode.steps)
     shares = [100 * cost / whole for cost, whole in zip(costs, rounds, strict=True)]
     print_table(["round, us", "stats, us", "share, %"], [[spread(rounds, 0), spread(costs), spread(shares, 2)]])
 

@@ -138,7 +138,7 @@ def test_sampling_comes_from_the_call_then_the_keywords_then_the_file(tmp_path):
     llm, backend = open_scripted(write_tiny(tmp_path / "own.gguf", metadata=recommended), top_k=9, top_p=0.75)
     with llm:
         llm.generate("a", max_tokens=1, top_p=0.125, top_k=None)
-    assert backend.windows[0].draws[["temperature", "top_k", "top_p", "min_p"]].tolist() == [(0.25, 9, 0.125, 0)]
+    assert backend.batches[0].params[["temperature", "top_k", "top_p", "min_p"]].tolist() == [(0.25, 9, 0.125, 0)]
 
 
 def test_threads_and_several_models_get_the_answers_that_each_would_alone(tiny, llm):

@@ -1,4 +1,4 @@
-#include "disk.hpp"
+#include "experts/disk.hpp"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -7,7 +7,7 @@
 
 #include <utility>
 
-#include "experts.hpp"
+#include "experts/experts.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -18,13 +18,13 @@ namespace {
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
-void construct(Disk* self, Experts& experts, const std::vector<nb::bytes>& paths, bool direct,
-               Array<const float> chances, Array<int32_t> owner, Array<int32_t> uses, float gain, int recent_rows) {
+void construct(Disk* self, Experts& experts, const std::vector<nb::bytes>& paths, bool direct, Array<const float> probs,
+               Array<int32_t> owner, Array<int32_t> uses, float gain, int recent_rows) {
   std::vector<std::string> names;
   for (const nb::bytes& path : paths) names.emplace_back(path.c_str(), path.size());
-  new (self) Disk(
-      experts.directory(), names, direct,
-      {{chances.data(), chances.size()}, {owner.data(), owner.size()}, {uses.data(), uses.size()}, gain, recent_rows});
+  new (self)
+      Disk(experts.directory(), names, direct,
+           {{probs.data(), probs.size()}, {owner.data(), owner.size()}, {uses.data(), uses.size()}, gain, recent_rows});
   experts.read_through(self);
 }
 
@@ -54,7 +54,7 @@ void translate(const std::exception_ptr& thrown, void*) {
 void bind_disk(nb::module_& module) {
   nb::register_exception_translator(translate);
   nb::class_<Disk>(module, "Disk")
-      .def("__init__", construct, "experts"_a, "paths"_a, "direct"_a, "chances"_a.noconvert(), "owner"_a.noconvert(),
+      .def("__init__", construct, "experts"_a, "paths"_a, "direct"_a, "probs"_a.noconvert(), "owner"_a.noconvert(),
            "uses"_a.noconvert(), "gain"_a, "recent_rows"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>(),
            nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>())
       .def_static("room_for", &Disk::room_for)

@@ -1,4 +1,4 @@
-#include "doorbell.hpp"
+#include "experts/doorbell.hpp"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>

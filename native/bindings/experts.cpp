@@ -1,4 +1,4 @@
-#include "experts.hpp"
+#include "experts/experts.hpp"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -6,8 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "codebooks.hpp"
-#include "isa.hpp"
+#include "ops/codebooks.hpp"
+#include "system/isa.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -1,4 +1,4 @@
-// The step of experts/hot_set.py that a card waits for in every round, when the pool has emptied the host's caches.
+// The step of experts/hot_set.py that a GPU waits for in every step, when the pool has emptied the host's caches.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
@@ -6,7 +6,7 @@
 #include <bit>
 #include <vector>
 
-#include "matrix.hpp"
+#include "ops/matrix.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -22,7 +22,7 @@ void rank_victims(Array<const float> scores, Array<const int32_t> owner, size_t 
   require(first + victims.size() <= stop && stop <= owner.size(), "there are not that many slots");
   std::vector<uint64_t> ranks(stop - first);
   for (size_t slot = first; slot < stop; ++slot) {
-    const size_t key = owner(slot);  // the card may be writing it
+    const size_t key = owner(slot);  // the GPU may be writing it
     // No score is negative, so their bits order as they do. An empty slot comes before them all.
     const uint64_t worth = key < scores.size() ? std::bit_cast<uint32_t>(scores(key)) + uint64_t{1} : 0;
     ranks[slot - first] = worth << 32 | slot;

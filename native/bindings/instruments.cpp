@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <map>
 
-#include "bandwidth.hpp"
-#include "trace.hpp"
+#include "system/bandwidth.hpp"
+#include "system/trace.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -1,4 +1,4 @@
-#include "pool.hpp"
+#include "system/pool.hpp"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>

@@ -1,4 +1,4 @@
-# One translation unit an instruction set. Only these get wider flags; native/isa.cpp decides which may run.
+# One translation unit an instruction set. Only these get wider flags; native/system/isa.cpp decides which may run.
 set(kernels ${CMAKE_CURRENT_LIST_DIR})
 target_sources(_native PRIVATE ${kernels}/portable.cpp)
 

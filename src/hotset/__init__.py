@@ -1,4 +1,4 @@
-"""Run mixture-of-experts models that are too big for the graphics card."""
+"""Run mixture-of-experts models that are too big for the GPU."""
 
 from typing import TYPE_CHECKING
 

@@ -51,7 +51,7 @@ class Disk:
         experts: Experts,
         paths: Sequence[bytes],
         direct: bool,
-        chances: NDArray[np.float32],
+        probs: NDArray[np.float32],
         owner: NDArray[np.int32],
         uses: NDArray[np.int32],
         gain: float,
@@ -69,10 +69,10 @@ class Disk:
 class Buffer:
     def __init__(self, address: int, width: int, outputs_only: bool, repeats: int, /) -> None: ...
 
-class Norm:
+class RmsNorm:
     def __init__(self, weight: NDArray[np.float32], eps: float, /) -> None: ...
 
-class Heads:
+class AttentionSpec:
     def __init__(
         self,
         address: int,
@@ -80,7 +80,7 @@ class Heads:
         queries: int,
         kv: int,
         width: int,
-        window: int,
+        sliding_window: int,
         gated: bool,
         quantised: bool,
         index_width: int,
@@ -109,7 +109,7 @@ class Runner:
         source: Buffer,
         target: Buffer,
         weights: Sequence[Matrix],
-        norm: Norm | None,
+        norm: RmsNorm | None,
         swiglu: bool,
         silu: bool,
         scale: float,
@@ -119,15 +119,27 @@ class Runner:
     ) -> None: ...
     def angles(self, rope: Rope, target: Buffer, /) -> None: ...
     def rope_store(
-        self, qkv: Buffer, angles: Buffer, heads: Heads, adjacent: bool, query_norm: Norm | None, key_norm: Norm | None
+        self,
+        qkv: Buffer,
+        angles: Buffer,
+        heads: AttentionSpec,
+        adjacent: bool,
+        query_norm: RmsNorm | None,
+        key_norm: RmsNorm | None,
     ) -> None: ...
     def attend(
-        self, qkv: Buffer, target: Buffer, heads: Heads, scale: float, sinks: Sequence[float], blocks: Buffer | None
+        self,
+        qkv: Buffer,
+        target: Buffer,
+        heads: AttentionSpec,
+        scale: float,
+        sinks: Sequence[float],
+        blocks: Buffer | None,
     ) -> None: ...
     def route(
         self,
         source: Buffer,
-        norm: Norm | None,
+        norm: RmsNorm | None,
         router: Matrix,
         normed: Buffer,
         ids: Buffer,
@@ -150,16 +162,18 @@ class Runner:
         /,
     ) -> None: ...
     def select(self, source: Buffer, target: Buffer, /) -> None: ...
-    def sample(self, logits: Buffer, tokens: Buffer, chances: Buffer | None) -> None: ...
-    def normalise(self, source: Buffer, target: Buffer, norm: Norm, streams: int, /) -> None: ...
+    def sample(self, logits: Buffer, tokens: Buffer, probs: Buffer | None) -> None: ...
+    def normalise(self, source: Buffer, target: Buffer, norm: RmsNorm, streams: int, /) -> None: ...
     def add(
-        self, source: Buffer, target: Buffer, norm: Norm | None, gates: Buffer | None, accumulate: bool
+        self, source: Buffer, target: Buffer, norm: RmsNorm | None, gates: Buffer | None, accumulate: bool
     ) -> None: ...
     def mix(self, source: Buffer, gates: Buffer, target: Buffer, /) -> None: ...
     def lookup(self, target: Buffer, /) -> None: ...
-    def recall(self, memory: Buffer, streams: Buffer, normed: Buffer, key: Norm, query: Norm, out: Norm, /) -> None: ...
+    def recall(
+        self, memory: Buffer, streams: Buffer, normed: Buffer, key: RmsNorm, query: RmsNorm, out: RmsNorm, /
+    ) -> None: ...
     def join(
-        self, embedded: Buffer, hidden: Buffer, target: Buffer, token_norm: Norm, hidden_norm: Norm, /
+        self, embedded: Buffer, hidden: Buffer, target: Buffer, token_norm: RmsNorm, hidden_norm: RmsNorm, /
     ) -> None: ...
     def convolve(
         self, source: Buffer, target: Buffer, slots: Slots, weights: Sequence[float], dilation: int, accumulate: bool, /
@@ -175,12 +189,20 @@ class Runner:
         width: int,
         rates: Sequence[float],
         shifts: Sequence[float],
-        norm: Norm,
+        norm: RmsNorm,
         sigmoid: bool,
         /,
     ) -> None: ...
     def index(
-        self, source: Buffer, blocks: Buffer, heads: Heads, rope: Rope, adjacent: bool, query: Norm, key: Norm, /
+        self,
+        source: Buffer,
+        blocks: Buffer,
+        heads: AttentionSpec,
+        rope: Rope,
+        adjacent: bool,
+        query: RmsNorm,
+        key: RmsNorm,
+        /,
     ) -> None: ...
     def run(
         self,
@@ -189,8 +211,8 @@ class Runner:
         first_page: NDArray[np.int32],
         pages: NDArray[np.int32],
         outputs: NDArray[np.int32],
-        draws: NDArray[np.uint8],
-        edits: NDArray[np.uint8],
+        params: NDArray[np.uint8],
+        adjustments: NDArray[np.uint8],
         masks: NDArray[np.uint32],
         sliding_pages: NDArray[np.int32],
         runs: NDArray[np.uint8],
@@ -209,7 +231,7 @@ class Doorbell:
     def serve(
         self, number: int, rows: int, first: int, stop: int, patience_ns: int
     ) -> tuple[bool, float, float, float]:
-        """Whether the round stands, and the seconds spent waiting, computing and staging."""
+        """Whether the step stands, and the seconds spent waiting, computing and staging."""
     def tally(
         self, rows: int, first: int, stop: int, scores: NDArray[np.float32], worth: float
     ) -> tuple[list[int], list[int]]:

@@ -11,15 +11,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.engine import devices
-from hotset.engine.calibration import calibrated
 from hotset.engine.config import Sampling, recommended_sampling, split_options
-from hotset.engine.endings import hold_endings
 from hotset.engine.engine import Engine
 from hotset.engine.errors import PromptTooLongError
 from hotset.engine.events import Event, Grammar, Result, Sink
+from hotset.engine.loading import devices
+from hotset.engine.loading.calibration import calibrated
 from hotset.engine.options import checked, switch, whole
-from hotset.engine.request import Request
+from hotset.engine.requests.endings import hold_endings
+from hotset.engine.requests.request import Request
 from hotset.engine.stream import Stream
 from hotset.experts.trace import check_traceable, with_routing_kept
 from hotset.host.errors import HotsetError

@@ -1,4 +1,4 @@
-"""The backends under test. A test that takes `make_backend` runs on each instruction set here; cuda/ has the card's."""
+"""The backends under test. A test that takes `make_backend` runs on each instruction set here; cuda/ has the GPU's."""
 
 from contextlib import ExitStack
 
@@ -6,7 +6,7 @@ import pytest
 
 from hotset.backends.cpu import CpuBackend, available_isas
 from hotset.host.placement import Placement
-from support.cards import open_cuda
+from support.gpus import open_cuda
 
 ISAS = available_isas()
 
@@ -28,7 +28,7 @@ def _maker(build, name):
 
 @pytest.fixture(params=ISAS)
 def make_backend(request):
-    """A function from a plan and a capacity to a backend, which is closed after the test. "real" is a card."""
+    """A function from a plan and a capacity to a backend, which is closed after the test. "real" is a GPU."""
     yield from _maker(_cpu if request.param in ISAS else open_cuda, request.param)
 
 

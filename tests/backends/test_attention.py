@@ -5,13 +5,13 @@ import pytest
 
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
-from support.fragments import ROUNDING, assert_within, plain_window, results, run_on, window_of, with_reference
+from support.fragments import ROUNDING, assert_within, batch_of, plain_batch, results, run_on, with_reference
 
 NO_ROPE = ops.Rope(np.zeros(1, np.float32), adjacent=True)
 
 
 def attention(queries, kv, width, rope=NO_ROPE, *norms):
-    heads, qkv = ops.Heads(0, queries, kv, width), Buffer("qkv", (queries + 2 * kv) * width)
+    heads, qkv = ops.AttentionSpec(0, queries, kv, width), Buffer("qkv", (queries + 2 * kv) * width)
     return ops.RopeStore(qkv, heads, rope, *norms), ops.Attend(qkv, Buffer("y", queries * width), heads, width**-0.5)
 
 
@@ -25,21 +25,21 @@ def test_attention_over_chunks_and_scattered_pages(make_backend, tensors, querie
     store, attend = attention(queries, kv, width)
     backends = with_reference(make_backend, [store, attend], 250, pages=20)
     pages, start = tensors.random.permutation(20), 0
-    for rows in (1, 1, 37, 210, 6, 1, 1, 1, 250, 7, 3, 1):  # past 32, 256 and 512 positions, in and between windows
+    for rows in (1, 1, 37, 210, 6, 1, 1, 1, 250, 7, 3, 1):  # past 32, 256 and 512 positions, in and between batches
         qkv = halves(tensors.random, rows, store.qkv)
-        got, expected = results(backends, {store.qkv: qkv}, attend.target, window_of(([0] * rows, start, pages)))
+        got, expected = results(backends, {store.qkv: qkv}, attend.target, batch_of(([0] * rows, start, pages)))
         assert_within(got, expected, 4 * (16 + width) * ROUNDING)  # a score's error, on values of up to 4 or so
         start += rows
 
 
-def test_sequences_in_one_window_see_only_themselves(make_backend, tensors):
+def test_sequences_in_one_batch_see_only_themselves(make_backend, tensors):
     store, attend = attention(4, 2, 64)
     backends = with_reference(make_backend, [store, attend], 340, pages=16)
     pages, starts = [range(10), [12, 10], [11, 15]], np.zeros(3, int)
     for counts in ((300, 1, 35), (1, 1, 1), (2, 40, 4)):
-        window = window_of(*zip(([0] * count for count in counts), starts, pages, strict=True))
-        qkv = halves(tensors.random, len(window), store.qkv)
-        assert_within(*results(backends, {store.qkv: qkv}, attend.target, window), 320 * ROUNDING)
+        batch = batch_of(*zip(([0] * count for count in counts), starts, pages, strict=True))
+        qkv = halves(tensors.random, len(batch), store.qkv)
+        assert_within(*results(backends, {store.qkv: qkv}, attend.target, batch), 320 * ROUNDING)
         starts += counts
 
 
@@ -52,7 +52,7 @@ def test_rope_and_head_norms(make_backend, tensors, adjacent, width, pairs, norm
     store, attend = attention(4, 2, width, rope, *(tensors.norm(width) for _ in range(2 * normed)))
     inputs = {store.qkv: halves(tensors.random, 40, store.qkv)}
 
-    far = window_of(([0] * 40, 131_000, [0, 1, 2] * 1400))
+    far = batch_of(([0] * 40, 131_000, [0, 1, 2] * 1400))
     got, expected = results(with_reference(make_backend, [store], 40, pages=3), inputs, store.qkv, far)
     assert_within(got[:, : 4 * width], expected[:, : 4 * width], 16 * ROUNDING * np.abs(expected).max())
 
@@ -92,11 +92,11 @@ def test_a_page_can_be_moved(make_backend, tensors):
     backend, _ = with_reference(make_backend, [store, attend], 40, pages=4)
     run_on(backend, {store.qkv: halves(tensors.random, 40, store.qkv)})
     step = {store.qkv: halves(tensors.random, 1, store.qkv)}
-    (before,) = results([backend], step, attend.target, plain_window(1, start=40))
+    (before,) = results([backend], step, attend.target, plain_batch(1, start=40))
     for old, new in ((0, 3), (1, 2)):
         data = backend.read_page(old)
         assert data.shape == (store.heads.page_bytes,)
         backend.write_page(old, np.zeros_like(data))
         backend.write_page(new, data)
-    (after,) = results([backend], step, attend.target, window_of(([0], 40, [3, 2])))
+    (after,) = results([backend], step, attend.target, batch_of(([0], 40, [3, 2])))
     np.testing.assert_array_equal(after, before)

@@ -8,18 +8,18 @@ import pytest
 from hotset import _native
 from hotset.backends.base import Capacity
 from hotset.backends.cpu import CpuBackend, available_isas, choose_isa
-from hotset.backends.cpu.experts import HostExperts, blob_layout
+from hotset.experts.host import HostExperts, blob_layout
 from hotset.host.errors import HotsetError
 from hotset.host.placement import Placement
 from hotset.models import load_model
+from hotset.plan.batch import LOGIT_ADJUSTMENT, greedy_params
 from hotset.plan.ops import Plan
-from hotset.plan.window import EDIT, greedy_draws
 from hotset.weights.formats import FORMATS
 from hotset.weights.gguf import ModelFile
-from support.fragments import results, window_of, with_reference
+from support.fragments import batch_of, results, with_reference
 from support.tiny import write_tiny
 
-GOOD = window_of(([1, 2, 3], 31, [0, 1]), outputs=[2])
+GOOD = batch_of(([1, 2, 3], 31, [0, 1]), outputs=[2])
 
 
 @pytest.fixture(scope="module")
@@ -34,46 +34,49 @@ def backend(plan):
     backend.close()
 
 
-def draws(**fields):
-    records = greedy_draws(1)
+def params(**fields):
+    records = greedy_params(1)
     for name, value in fields.items():
         records[name] = value
     return records
 
 
 @pytest.mark.parametrize(
-    ("window", "cause"),
+    ("batch", "cause"),
     [
-        (window_of(([1] * 5, 0, [0]), outputs=[]), "capacity"),
-        (window_of(([1] * 3, 0, [0])), "capacity"),
-        (window_of(([320], 0, [0])), "vocabulary"),
-        (window_of(([-1], 0, [0])), "vocabulary"),
-        (window_of(([1], 0, [2])), "outside the KV pool"),
-        (window_of(([1], 32, [0])), "no page"),
-        (window_of(([1], -1, [0])), "no page"),
-        (window_of(([1], 0, [0]), outputs=[1]), "not a row"),
+        (batch_of(([1] * 5, 0, [0]), outputs=[]), "capacity"),
+        (batch_of(([1] * 3, 0, [0])), "capacity"),
+        (batch_of(([320], 0, [0])), "vocabulary"),
+        (batch_of(([-1], 0, [0])), "vocabulary"),
+        (batch_of(([1], 0, [2])), "outside the KV pool"),
+        (batch_of(([1], 32, [0])), "no page"),
+        (batch_of(([1], -1, [0])), "no page"),
+        (batch_of(([1], 0, [0]), outputs=[1]), "not a row"),
         (replace(GOOD, positions=GOOD.positions[:2]), "length"),
-        (replace(GOOD, draws=greedy_draws(2)), "length"),
-        (replace(GOOD, draws=draws(mask=0)), "mask"),
-        (replace(GOOD, draws=draws(edits=1)), "edits"),
-        (replace(GOOD, draws=draws(temperature=np.nan)), "temperature"),
-        (replace(GOOD, draws=draws(edits=1), edits=np.array([(320, 1, 0)], EDIT)), "vocabulary"),
+        (replace(GOOD, params=greedy_params(2)), "length"),
+        (replace(GOOD, params=params(mask=0)), "mask"),
+        (replace(GOOD, params=params(adjustments=1)), "adjustments"),
+        (replace(GOOD, params=params(temperature=np.nan)), "temperature"),
+        (
+            replace(GOOD, params=params(adjustments=1), adjustments=np.array([(320, 1, 0)], LOGIT_ADJUSTMENT)),
+            "vocabulary",
+        ),
     ],
 )
-def test_a_bad_window_is_refused_and_changes_nothing(backend, window, cause):
+def test_a_bad_batch_is_refused_and_changes_nothing(backend, batch, cause):
     expected, page = backend.run(GOOD).tokens, backend.read_page(0)
     with pytest.raises(HotsetError, match=cause):
-        backend.run(window)
+        backend.run(batch)
     np.testing.assert_array_equal(backend.read_page(0), page)
     assert backend.run(GOOD).tokens == expected
 
 
-def test_an_empty_window_gives_no_tokens(backend):
-    assert len(backend.run(window_of()).tokens) == 0
+def test_an_empty_batch_gives_no_tokens(backend):
+    assert len(backend.run(batch_of()).tokens) == 0
 
 
 def test_an_outcome_counts_the_experts_read(backend, plan):
-    outcome = backend.run(window_of(([1], 0, [0])))
+    outcome = backend.run(batch_of(([1], 0, [0])))
     assert outcome.seconds.keys() == {"expert_pool", "cpu_dense", "sampling", "python"}
     assert outcome.counters == {"pool_bytes": sum(2 * op.experts[0].nbytes for op in plan.expert_layers)}
 

@@ -75,7 +75,7 @@ def test_experts_match_the_reference(make_backend, tensors, formats, hidden, wid
         check_experts(backends, op, tensors.random, rows, outliers)
 
 
-def test_a_window_of_thousands_of_uses(make_backend, tensors):
+def test_a_batch_of_thousands_of_uses(make_backend, tensors):
     op = tensors.experts(16, 64, 32, ("Q8_0",) * 3, top_k=7)
     check_experts(with_reference(make_backend, [op], 1300), op, tensors.random, 1300)
 

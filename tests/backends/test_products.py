@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from hotset.backends.reference import swiglu
+from hotset.backends.reference.backend import swiglu
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
 from hotset.weights.formats import FORMATS
 from support import fragments
-from support.fragments import ROUNDING, assert_within, plain_window, project, results, window_of, with_reference
+from support.fragments import ROUNDING, assert_within, batch_of, plain_batch, project, results, with_reference
 
 WIDTHS = [1, 2, 3, 5, 8, 15, 70]  # one row, each size of a kernel's last run, and more than a batch
 
@@ -62,8 +62,8 @@ def test_a_projection_prepares_joins_scales_and_accumulates(make_backend, tensor
 def test_embedding_reads_each_tokens_row(make_backend, tensors, format_name):
     rows, columns = shapes(format_name)[-1]
     op = ops.Embed(tensors.extreme(rows, columns, format_name), Buffer("x", columns), 12.0)
-    window = window_of((tensors.random.permutation(rows), 0, []), outputs=[])
-    got, expected = results(with_reference(make_backend, [op], rows), {}, op.target, window)
+    batch = batch_of((tensors.random.permutation(rows), 0, []), outputs=[])
+    got, expected = results(with_reference(make_backend, [op], rows), {}, op.target, batch)
     assert_within(got, expected, 2 * ROUNDING * np.abs(expected).max(1, keepdims=True))
 
 
@@ -71,9 +71,9 @@ def test_embedding_reads_each_tokens_row(make_backend, tensors, format_name):
 def test_only_the_selected_rows_reach_the_head(make_backend, tensors, outputs):
     x, chosen, logits = Buffer("x", 40), Buffer("chosen", 40, outputs_only=True), Buffer("y", 9, outputs_only=True)
     head = tensors.matrix(9, 40)
-    backends = with_reference(make_backend, [ops.Select(x, chosen), ops.Project(chosen, logits, (head,))], 9)
+    backends = with_reference(make_backend, [ops.GatherOutputs(x, chosen), ops.Linear(chosen, logits, (head,))], 9)
     values = tensors.random.standard_normal((9, 40), np.float32)
-    got, expected = results(backends, {x: values}, logits, plain_window(9, outputs=outputs))
+    got, expected = results(backends, {x: values}, logits, plain_batch(9, outputs=outputs))
     np.testing.assert_array_equal(backends[0].read(chosen, len(outputs)), values[outputs])
     count = len(outputs)
     assert (np.abs(got - expected)[:count] <= fragments.float_error(values[outputs], head)).all()

@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 
 from hotset.backends.base import Capacity
-from hotset.backends.reference import ReferenceBackend
+from hotset.backends.reference.backend import ReferenceBackend
 from hotset.host.errors import HotsetError
 from hotset.models import load_model
-from hotset.plan.ops import MAX_TENTATIVE, PAGE_TOKENS, Pool
-from hotset.plan.window import RUN, Window, greedy_draws
+from hotset.plan.batch import RUN, Batch, greedy_params
+from hotset.plan.limits import MAX_DRAFTS
+from hotset.plan.ops import PAGE_TOKENS, CacheKind
 from hotset.weights.gguf import ModelFile
-from support.logits import cpu_backend, row_errors, sequence_window, sequence_windows
+from support.logits import cpu_backend, row_errors, sequence_batch, sequence_batches
 from support.shapes import LATER_FAMILIES, NGRAM_RESET, RECURRENT, SLIDING, WITH_MTP
 from support.tiny import write_tiny
 
 SMALL = {"hidden": 64, "width": 32, "head": 32, "rotated": 16, "delta_head": 80, "index_head": 16, "layers": 3}
 CAPACITY = Capacity(rows=320, outputs=320, pages=24, sliding_pages=24, states=4)
-TOKENS = np.random.default_rng(0).integers(0, 320, 310).tolist()  # past one span of attention, and the window
+TOKENS = np.random.default_rng(0).integers(0, 320, 310).tolist()  # past one span of attention, and the batch
 TOKENS[20] = NGRAM_RESET
 
 
@@ -34,16 +35,16 @@ def plan_of(tmp_path_factory):
     return make
 
 
-def logits_of(backend, plan, windows):
+def logits_of(backend, plan, batches):
     logits = []
-    for window in windows:
-        backend.run(window)
-        logits.append(backend.read(plan.sample.logits, len(window.outputs)))
+    for batch in batches:
+        backend.run(batch)
+        logits.append(backend.read(plan.sample.logits, len(batch.outputs)))
     return np.concatenate(logits)
 
 
 def whole(backend, plan, chunk=None, tokens=TOKENS):
-    return logits_of(backend, plan, sequence_windows(plan, tokens, chunk or len(tokens)))
+    return logits_of(backend, plan, sequence_batches(plan, tokens, chunk or len(tokens)))
 
 
 def assert_same_bits(got, expected):
@@ -51,28 +52,28 @@ def assert_same_bits(got, expected):
 
 
 def fill_with_nans(backend, plan):
-    for pool in Pool:
+    for pool in CacheKind:
         for page in range(backend.capacity.pages_of(pool)):
             backend.write_page(page, np.full(plan.bytes_of(pool), 0xFF, np.uint8), pool)
 
 
-def side_by_side(*windows):
-    """Lone sequences' windows as one. Each is moved 12 pages further on than the one before."""
-    rows = np.cumsum([0, *map(len, windows)])
-    pages = np.cumsum([0, *(len(window.pages) for window in windows)])
+def side_by_side(*batches):
+    """Lone sequences' batches as one. Each is moved 12 pages further on than the one before."""
+    rows = np.cumsum([0, *map(len, batches)])
+    pages = np.cumsum([0, *(len(batch.pages) for batch in batches)])
 
     def joined(name, shift=lambda values, _: values):
-        return np.concatenate([shift(getattr(window, name), index) for index, window in enumerate(windows)])
+        return np.concatenate([shift(getattr(batch, name), index) for index, batch in enumerate(batches)])
 
     def moved(values, index):
         return np.where(values < 0, values, values + 12 * index)
 
-    return Window(
+    return Batch(
         **{name: joined(name) for name in ("tokens", "positions", "runs", "ngrams")},
         **{name: joined(name, moved) for name in ("pages", "sliding_pages")},
         first_page=joined("first_page", lambda values, index: values + int(pages[index])),
         outputs=np.arange(rows[-1], dtype=np.int32),
-        draws=greedy_draws(rows[-1]),
+        params=greedy_params(rows[-1]),
     )
 
 
@@ -102,7 +103,7 @@ def test_int8_kv_takes_half_the_room_and_stays_close(plan_of, family):
     ("family", "options"),
     [
         *((family, {"formats": "Q8_0"}) for family in LATER_FAMILIES),
-        ("gpt-oss", {"kv": "q8_0", "window": 270}),
+        ("gpt-oss", {"kv": "q8_0", "sliding_window": 270}),
         ("qwen4exp", {"kv": "q8_0", "budget": 280}),
     ],
 )
@@ -115,27 +116,27 @@ def test_a_rows_bits_depend_on_nothing_else(make_cpu, plan_of, family, options):
         assert_same_bits(whole(backend, plan, chunk), expected)
         backend.rest()
 
-    other = sequence_window(plan, TOKENS[::-1], 0, 5, target=2)
-    windows = (side_by_side(other, window) for window in sequence_windows(plan, TOKENS, 31))
-    assert_same_bits(logits_of(backend, plan, windows).reshape(10, 36, -1)[:, 5:].reshape(310, -1), expected)
+    other = sequence_batch(plan, TOKENS[::-1], 0, 5, target=2)
+    batches = (side_by_side(other, batch) for batch in sequence_batches(plan, TOKENS, 31))
+    assert_same_bits(logits_of(backend, plan, batches).reshape(10, 36, -1)[:, 5:].reshape(310, -1), expected)
 
 
 @pytest.mark.parametrize("backend_type", [cpu_backend, ReferenceBackend])
 @pytest.mark.parametrize("family", [*RECURRENT, *SLIDING])
-def test_rejected_drafts_leave_no_trace_and_a_window_can_be_rerun(plan_of, family, backend_type):
+def test_rejected_drafts_leave_no_trace_and_a_batch_can_be_rerun(plan_of, family, backend_type):
     plan, tokens, random = plan_of(family), TOKENS[:110], np.random.default_rng(1)
     backend = backend_type(plan, CAPACITY)
     expected = whole(backend, plan, tokens=tokens)
     fill_with_nans(backend, plan)
     start, source, replay = 0, -1, 0
     while start < len(tokens) - 8:
-        drafts = int(random.integers(MAX_TENTATIVE + 1))
+        drafts = int(random.integers(MAX_DRAFTS + 1))
         accepted, target = int(random.integers(drafts + 1)), int(source == 0)
         guess = tokens[: start + 1 + accepted] + random.integers(320, size=drafts - accepted).tolist()
         slots = {"source": source, "replay": replay, "target": target, "tentative": drafts}
-        window = sequence_window(plan, guess, start, len(guess), **slots)
-        backend.run(window)
-        got, wanted = logits_of(backend, plan, [window])[: 1 + accepted], expected[start : start + 1 + accepted]
+        batch = sequence_batch(plan, guess, start, len(guess), **slots)
+        backend.run(batch)
+        got, wanted = logits_of(backend, plan, [batch])[: 1 + accepted], expected[start : start + 1 + accepted]
         if backend_type is cpu_backend:
             assert_same_bits(got, wanted)
         assert row_errors(got, wanted).max() < 1e-4
@@ -144,29 +145,29 @@ def test_rejected_drafts_leave_no_trace_and_a_window_can_be_rerun(plan_of, famil
 
 
 @pytest.mark.parametrize("family", RECURRENT)
-def test_checkpoints_inside_a_window_can_be_saved_and_resumed_a_few_rows_back(make_cpu, plan_of, family):
+def test_checkpoints_inside_a_batch_can_be_saved_and_resumed_a_few_rows_back(make_cpu, plan_of, family):
     plan, tokens = plan_of(family), TOKENS[:90]
     backend = make_cpu(plan, CAPACITY)
     expected = whole(backend, plan, tokens=tokens)
     runs = np.array([(30, -1, 0, 0, 0), (2, 0, 0, 1, 0), (58, 1, 0, 2, 3)], RUN)
-    assert_same_bits(logits_of(backend, plan, [replace(sequence_window(plan, tokens, 0, 90), runs=runs)]), expected)
-    saved = [backend.read_page(slot, Pool.STATE) for slot in range(3)]
+    assert_same_bits(logits_of(backend, plan, [replace(sequence_batch(plan, tokens, 0, 90), runs=runs)]), expected)
+    saved = [backend.read_page(slot, CacheKind.STATE) for slot in range(3)]
     for slot, replay, start in ((0, 0, 30), (1, 0, 32), (2, 0, 87), (2, 2, 89)):
-        backend.write_page(0, saved[slot], Pool.STATE)
-        backend.copy_page(0, 3, Pool.STATE)
-        window = sequence_window(plan, tokens, start, 90, source=3, replay=replay)
-        assert_same_bits(logits_of(backend, plan, [window]), expected[start:])
+        backend.write_page(0, saved[slot], CacheKind.STATE)
+        backend.copy_page(0, 3, CacheKind.STATE)
+        batch = sequence_batch(plan, tokens, start, 90, source=3, replay=replay)
+        assert_same_bits(logits_of(backend, plan, [batch]), expected[start:])
 
 
 @pytest.mark.parametrize("family", SLIDING)
 def test_sliding_layers_need_only_a_ring_of_pages(make_cpu, plan_of, family):
     plan, chunk = plan_of(family), 10
-    ring = -(-(plan.window + chunk) // PAGE_TOKENS) + 1
-    windows = [
-        replace(window, sliding_pages=np.where(window.sliding_pages < 0, -1, window.sliding_pages % ring))
-        for window in sequence_windows(plan, TOKENS, chunk)
+    ring = -(-(plan.sliding_window + chunk) // PAGE_TOKENS) + 1
+    batches = [
+        replace(batch, sliding_pages=np.where(batch.sliding_pages < 0, -1, batch.sliding_pages % ring))
+        for batch in sequence_batches(plan, TOKENS, chunk)
     ]
-    got = logits_of(make_cpu(plan, replace(CAPACITY, sliding_pages=ring)), plan, windows)
+    got = logits_of(make_cpu(plan, replace(CAPACITY, sliding_pages=ring)), plan, batches)
     assert_same_bits(got, whole(make_cpu(plan, CAPACITY), plan))
 
 
@@ -175,18 +176,16 @@ def test_chained_drafts_match_the_reference(make_backend, plan_of, family):
     plan, chains = plan_of(family), []
     for backend in (make_backend(plan, CAPACITY), ReferenceBackend(plan, CAPACITY)):
         for start, stop, outputs in ((0, 50, []), (50, 62, [11])):
-            window = sequence_window(
-                plan, TOKENS, start, stop, source=0 if start else -1, target=int(start > 0), spare=4
-            )
-            backend.run(window)
-            wanted = {"outputs": np.array(outputs, np.int32), "draws": greedy_draws(len(outputs))}
-            window = replace(window, tokens=np.array(TOKENS[start + 1 : stop + 1], np.int32), **wanted)
-            drafts = backend.draft(window, 4)
+            batch = sequence_batch(plan, TOKENS, start, stop, source=0 if start else -1, target=int(start > 0), spare=4)
+            backend.run(batch)
+            wanted = {"outputs": np.array(outputs, np.int32), "params": greedy_params(len(outputs))}
+            batch = replace(batch, tokens=np.array(TOKENS[start + 1 : stop + 1], np.int32), **wanted)
+            drafts = backend.draft(batch, 4)
             assert drafts.tokens.shape == ((1, 4) if outputs else (0, 1))
         chains.append(drafts)
-        assert backend.draft(window, 4, least=0.9).tokens.shape == (1, 1)
+        assert backend.draft(batch, 4, least=0.9).tokens.shape == (1, 1)
     np.testing.assert_array_equal(chains[0].tokens, chains[1].tokens)
-    np.testing.assert_allclose(chains[0].chances, chains[1].chances, rtol=2e-3)
+    np.testing.assert_allclose(chains[0].probs, chains[1].probs, rtol=2e-3)
 
 
 def runs(*records):
@@ -210,9 +209,9 @@ def runs(*records):
         ("gpt-oss", {"sliding_pages": np.array([0, 1, 24], np.int32)}, "sliding window"),
     ],
 )
-def test_a_bad_window_is_refused(plan_of, family, change, cause):
+def test_a_bad_batch_is_refused(plan_of, family, change, cause):
     plan = plan_of(family)
     backend = cpu_backend(plan, CAPACITY)
     with pytest.raises(HotsetError, match=cause):
-        backend.run(replace(sequence_window(plan, TOKENS, 70, 79), **change))
+        backend.run(replace(sequence_batch(plan, TOKENS, 70, 79), **change))
     backend.close()

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from hotset.backends.base import Capacity
-from hotset.backends.reference import ReferenceBackend
+from hotset.backends.reference.backend import ReferenceBackend
 from hotset.models import load_model
 from hotset.weights.formats import FORMATS
 from hotset.weights.gguf import ModelFile
-from support.fragments import window_of
+from support.fragments import batch_of
 from support.tiny import FAMILIES, write_tiny
 
 CAPACITY = Capacity(rows=320, outputs=320, pages=20)
@@ -32,7 +32,7 @@ def logits_of(backend, plan, chunks, beside=()):
     logits, start = [], 0
     for size in chunks:
         other = [(beside, 0, [0])] if len(beside) else []
-        backend.run(window_of(*other, (TOKENS[start : start + size], start, range(19, 9, -1))))
+        backend.run(batch_of(*other, (TOKENS[start : start + size], start, range(19, 9, -1))))
         logits.append(backend.read(plan.sample.logits, len(beside) + size)[len(beside) :])
         start += size
     return np.concatenate(logits)

@@ -74,7 +74,7 @@ def test_an_argument_in_another_encoding_is_refused(hotset, flags):
     assert (status, "The prompt is not UTF-8: it has the byte 0xe9" in err) == (2, True)
 
 
-def test_chat_reads_a_file_from_windows_and_names_a_bad_line(hotset, flags, asked):
+def test_chat_reads_a_file_from_batches_and_names_a_bad_line(hotset, flags, asked):
     status, out, err = hotset("chat", *flags, stdin="\ufeffCafé\r\n/bye\r\n".encode() + b"caf\xe9\r\n")
     assert (status, out, asked) == (2, "aa\naa\n", ["Café", "/bye"])
     assert "Line 3 of standard input" in err

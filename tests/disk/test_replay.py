@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from hotset import LLM, HotsetError
-from hotset.backends.reference import ReferenceBackend
+from hotset.backends.reference.backend import ReferenceBackend
 from hotset.cli import invoke
 from hotset.experts.replay import POLICIES, hit_rates
 from hotset.experts.trace import Trace, read_trace
 from hotset.plan.ops import Plan, Route
-from support.logits import capacity_for, sequence_window
+from support.logits import capacity_for, sequence_batch
 from support.tiny import write_tiny
 
 SHAPE = {"layers": 4, "experts": 16, "top_k": 4, "hidden": 64, "head": 16, "width": 32}
@@ -39,13 +39,13 @@ def trace_of(tokens, experts):
 
 def test_a_trace_holds_each_layers_choices(tiny, recorded):
     trace = read_trace(recorded)
-    assert [window.shape for window in trace.windows] == [(4, 12, 4)] + [(4, 1, 4)] * 19
+    assert [batch.shape for batch in trace.batches] == [(4, 12, 4)] + [(4, 1, 4)] * 19
     with LLM(tiny, **OPTIONS) as llm:
         plan = llm.model.plan
     routes = [index for index, op in enumerate(plan.ops) if isinstance(op, Route)]
-    for ids, index in zip(trace.windows[0], routes, strict=True):
+    for ids, index in zip(trace.batches[0], routes, strict=True):
         backend = ReferenceBackend(Plan(plan.ops[: index + 1]), capacity_for(plan, 12, 12))
-        backend.run(sequence_window(plan, list(range(12)), 0, 12))
+        backend.run(sequence_batch(plan, list(range(12)), 0, 12))
         np.testing.assert_array_equal(ids, backend.read(plan.ops[index].ids, 12))
 
 
@@ -107,7 +107,7 @@ def test_a_trace_replaces_nothing_but_a_trace(tiny, recorded):
 def test_a_damaged_trace_is_read_or_refused(recorded):
     good, generator, refused = recorded.read_bytes(), np.random.default_rng(0), 0
     recorded.write_bytes(good[:-9])
-    assert len(read_trace(recorded).windows) == 19
+    assert len(read_trace(recorded).batches) == 19
     recorded.write_bytes(good.replace(b'"version": 1', b'"version": 2'))
     with pytest.raises(HotsetError, match="version 2"):
         read_trace(recorded)

@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 
 from hotset import LLM, HotsetError
-from hotset.backends.cpu import available_isas, experts
-from hotset.backends.cpu.disk import DiskTier
-from hotset.engine import devices
-from hotset.engine.memory import RESERVE
+from hotset.backends.cpu import available_isas
+from hotset.engine.loading import devices
+from hotset.engine.loading.memory import RESERVE
+from hotset.experts import host as experts
+from hotset.experts.disk import DiskTier
 from hotset.experts.saved import SavedHotSet
 from hotset.host.errors import ReadError
 from support.tiny import write_tiny
@@ -51,7 +52,7 @@ def opened(path, **options):
 
 
 def answers(llm):
-    """Of a wide window, and of windows of one row."""
+    """Of a prefill batch, and of batches of one row."""
     return llm.logits(TOKENS[:40]).tobytes(), llm.generate(TOKENS[40:45], max_tokens=12).tokens
 
 
@@ -94,7 +95,7 @@ def test_it_turns_on_by_itself_and_says_so(plain, monkeypatch, caplog):
     # The tier's own scratch is more than these few experts, so it is left out of the sum.
     free = RESERVE + sum(memory.ram.values()) - memory.ram["prefix_cache"] - memory.ram["experts"] // 2
     monkeypatch.setattr(devices, "available_memory", lambda: free)
-    monkeypatch.setattr("hotset.engine.memory.wave_bytes", lambda *_: 0)
+    monkeypatch.setattr("hotset.engine.loading.memory.wave_bytes", lambda *_: 0)
     with caplog.at_level("INFO", "hotset"), opened(plain, ctx=512) as llm:
         assert answers(llm) == expected
         assert 0.3 < llm.device.memory.expert_ram / memory.ram["experts"] <= 0.5
@@ -124,7 +125,7 @@ def test_a_chunk_reads_each_expert_once_with_a_single_slot(plain):
     """The chunk has more uses than the experts op takes at a time."""
     with opened(plain, expert_ram=least_budget(plain)) as llm:
         llm.generate(TOKENS, max_tokens=1)
-        assert llm.engine.counters().prefill.rounds == 1
+        assert llm.engine.counters().prefill.steps == 1
         counted, size = totals(llm), llm.model.plan.expert_layers[0].experts[0].nbytes
     assert 100 < counted["ram_uses"] <= 3 * 40
     assert counted["disk_bytes"] <= counted["ram_uses"] * (size + SECTORS)
@@ -157,7 +158,7 @@ def test_a_spoiled_file_fails_the_request_and_leaves_no_false_hit(plain, tmp_pat
 
 
 @pytest.mark.parametrize("family", ["qwen4exp", "gpt-oss", "glm4moe"])
-def test_state_biases_and_drafts_survive_lost_windows(tmp_path, family):
+def test_state_biases_and_drafts_survive_lost_batches(tmp_path, family):
     drafts = family != "gpt-oss"
     path = write_tiny(tmp_path / "model.gguf", family, formats="Q8_0", mtp=drafts, hidden=128, width=64)
     with opened(path) as llm:

@@ -5,10 +5,10 @@ from itertools import pairwise
 import pytest
 
 from hotset import LLM
-from hotset.engine.checkpoints import CLOSEST, INTERVAL, THINNING, choose_marks
-from hotset.engine.config import MAX_WINDOW
-from hotset.engine.memory import CPU_ROWS
-from hotset.engine.states import checkpoint_bytes
+from hotset.engine.kv.checkpoints import CLOSEST, INTERVAL, THINNING, choose_marks
+from hotset.engine.kv.states import checkpoint_bytes
+from hotset.engine.loading.memory import CPU_ROWS
+from hotset.plan.limits import MAX_VERIFY_ROWS
 from support.drafts import DEVICES, ENDLESS, options_for
 from support.scripted import Call, continuation, random_ids
 from support.tiny import IM_END, IM_START, write_tiny
@@ -44,12 +44,12 @@ def test_a_follow_up_resumes_at_the_end_of_the_reply(scripted, family):
 
 
 @FAMILIES
-@pytest.mark.parametrize("length", [1, 8, 9, 40, 72, CPU_ROWS + MAX_WINDOW])
-def test_the_same_prompt_again_reads_one_narrow_window(scripted, family, length):
+@pytest.mark.parametrize("length", [1, 8, 9, 40, 72, CPU_ROWS + MAX_VERIFY_ROWS])
+def test_the_same_prompt_again_reads_one_narrow_batch(scripted, family, length):
     llm, _ = scripted(family=family)
     prompt = random_ids(length)
     cached(llm, prompt)
-    assert cached(llm, prompt) == max(0, length - MAX_WINDOW)
+    assert cached(llm, prompt) == max(0, length - MAX_VERIFY_ROWS)
 
 
 @FAMILIES
@@ -58,7 +58,7 @@ def test_an_edited_turn_resumes_at_its_start(scripted, family, parallel):
     llm, backend = scripted(family=family, parallel=parallel)
     cached(llm, turns(10))
     if parallel == 4:  # there are slots to spare, so checkpoints cut no chunk short
-        assert [len(window) for window in backend.windows[:2]] == [CPU_ROWS, 1000 - CPU_ROWS]
+        assert [len(batch) for batch in backend.batches[:2]] == [CPU_ROWS, 1000 - CPU_ROWS]
     assert cached(llm, edited(turns(10), 650)) == 601
 
 
@@ -101,14 +101,14 @@ def test_a_prefix_sent_by_several_at_once_is_read_about_once(scripted, family):
     prompts = [turns(20) + turn(seed) for seed in (31, 32, 33, 34)]
     for prompt, call in [(prompt, Call(llm, prompt, max_tokens=1)) for prompt in prompts]:
         assert call.result().tokens == continuation(prompt, 1)
-    assert sum(map(len, backend.windows)) < 2400 + CPU_ROWS
+    assert sum(map(len, backend.batches)) < 2400 + CPU_ROWS
 
 
 def test_sliding_layers_keep_only_their_window(scripted):
     llm, backend = scripted(family="gpt-oss", ctx=20_000, parallel=1)
     cached(llm, random_ids(19_000))
     assert (backend.capacity.pages, backend.capacity.sliding_pages) == (625, 20)
-    assert (backend.windows[-1].sliding_pages >= 0).sum() == 2
+    assert (backend.batches[-1].sliding_pages >= 0).sum() == 2
 
 
 def test_marks_thin_out_towards_the_start_of_a_long_prompt():
@@ -138,7 +138,7 @@ def test_a_resumed_reply_is_that_of_a_cold_run(tmp_path, device, family, kv):
         for prompt, resumes in ((whole, 992), (whole + reply[:-1], 992), (edited(whole, 650), 601)):
             if device == "cpu":
                 assert ask(warm, prompt) == (resumes, *ask(cold, prompt)[1:])
-            else:  # a card's prefill and decode differ in their last bits
+            else:  # a GPU's prefill and decode differ in their last bits
                 (start, _, [found, *_]), (_, _, [wanted]) = ask(warm, prompt), ask(cold, prompt, 1)
                 assert start == resumes
                 assert [chance for _, chance in found.top] == pytest.approx([c for _, c in wanted.top], abs=0.03)

@@ -1,4 +1,4 @@
-"""Verify windows on a scripted backend, prompt lookup, and the policy that chooses a window's length."""
+"""Verify batches on a scripted backend, prompt lookup, and the policy that chooses a batch's length."""
 
 import random
 from functools import partial
@@ -15,7 +15,7 @@ from support.drafts import script_drafts
 from support.scripted import Call, continuation, play, random_ids
 from support.tiny import IM_END
 
-PROMPT = random_ids(29)  # so that the first window of drafts reaches into a new page
+PROMPT = random_ids(29)  # so that the first batch of drafts reaches into a new page
 
 
 @pytest.mark.parametrize(
@@ -28,11 +28,11 @@ PROMPT = random_ids(29)  # so that the first window of drafts reaches into a new
     ids=["end token", "stop string", "max_tokens"],
 )
 @pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe", "gpt-oss"])
-def test_an_end_inside_an_accepted_window_ends_output_usage_and_state(scripted, family, reply, options, text, reason):
+def test_an_end_inside_an_accepted_batch_ends_output_usage_and_state(scripted, family, reply, options, text, reason):
     llm, backend = scripted(play(reply), family=family, spec="lookup")
-    script_drafts(llm, partial(continuation, script=play(reply)), window=5)
+    script_drafts(llm, partial(continuation, script=play(reply)), verified=5)
     result = llm.generate(PROMPT, **options)
-    assert len(backend.windows[1]) == (2 if reason == "length" else 5)
+    assert len(backend.batches[1]) == (2 if reason == "length" else 5)
     assert (result.tokens, result.text, result.finish_reason) == ([*reply[:3]], text, reason)
     assert (result.stats["generated_tokens"], result.stats["rounds"], result.stats["accepted_tokens"]) == (3, 1, 1)
     assert (llm.engine.counters().generated_tokens, llm.engine.counters().pages_idle) == (3, 1)
@@ -47,7 +47,7 @@ def test_a_reply_may_fill_the_context_and_drafts_pause_nobody(scripted):
     assert llm.generate(PROMPT).tokens == continuation(PROMPT, 35)
     calls = [Call(llm, random_ids(5, seed), max_tokens=26) for seed in (1, 2)]
     assert [call.result().tokens for call in calls] == [continuation(random_ids(5, seed), 26) for seed in (1, 2)]
-    assert (llm.engine.counters().pauses, llm.engine.counters().pages_in_use) == (0, 0)
+    assert (llm.engine.counters().preemptions, llm.engine.counters().pages_in_use) == (0, 0)
 
 
 def test_stats_give_acceptance_by_position(scripted):
@@ -62,19 +62,19 @@ def test_stats_give_acceptance_by_position(scripted):
 
 
 @pytest.mark.parametrize(("options", "widest"), [({"spec_window": 3}, 3), ({"spec_min_p": 1}, 1), ({"spec": "off"}, 1)])
-def test_flags_bound_the_window_of_a_quotation(scripted, options, widest):
+def test_flags_bound_the_batch_of_a_quotation(scripted, options, widest):
     llm, backend = scripted(lambda history: history[-29], **{"spec": "auto"} | options)
     assert llm.generate(PROMPT, max_tokens=87).tokens == PROMPT * 3
-    assert max(len(window) for window in backend.windows[1:]) == widest
+    assert max(len(batch) for batch in backend.batches[1:]) == widest
 
 
-def test_penalties_narrow_a_window_whose_edits_would_overflow(scripted, monkeypatch):
-    monkeypatch.setattr(speculator, "MAX_EDITS", 100)
+def test_penalties_narrow_a_batch_whose_edits_would_overflow(scripted, monkeypatch):
+    monkeypatch.setattr(speculator, "MAX_ADJUSTMENTS", 100)
     llm, backend = scripted(spec="lookup")
     script_drafts(llm)
     assert llm.generate(PROMPT, max_tokens=6, repeat_penalty=1.1).tokens == continuation(PROMPT, 6)
-    assert len(backend.windows[1]) == 3
-    assert max(len(window.edits) for window in backend.windows) <= 100
+    assert len(backend.batches[1]) == 3
+    assert max(len(batch.adjustments) for batch in backend.batches) <= 100
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -103,15 +103,15 @@ def test_lookup_follows_a_copy_finds_it_again_and_stops_at_an_end_token():
 def test_lookup_learns_how_far_to_trust_a_match():
     tokens = [1, 2, 100, 1, 2]
     match = Match(tokens)
-    first = match.draft(1, set()).chances[0]
+    first = match.draft(1, set()).probs[0]
     for fresh in range(101, 120):
         tokens += [fresh, 1, 2]
-        last = match.draft(1, set()).chances[0]
+        last = match.draft(1, set()).probs[0]
     assert last < first / 3
 
 
 @pytest.mark.parametrize(
-    ("chances", "per_row", "options", "lengths"),
+    ("probs", "per_row", "options", "lengths"),
     [
         ([[0.9] * 7], 0.05, {}, [7]),
         ([[0.9] * 7], 0.6, {}, [2]),
@@ -123,12 +123,12 @@ def test_lookup_learns_how_far_to_trust_a_match():
         ([[0.9] * 7, [0.9] * 7], 0.01, {}, [4, 3]),
     ],
 )
-def test_the_policy_takes_the_most_tokens_for_the_time(chances, per_row, options, lengths):
-    assert choose_lengths(chances, [1 + per_row * rows for rows in range(8)], **options) == lengths
+def test_the_policy_takes_the_most_tokens_for_the_time(probs, per_row, options, lengths):
+    assert choose_lengths(probs, [1 + per_row * rows for rows in range(8)], **options) == lengths
 
 
 @pytest.mark.parametrize(("right", "per_row"), [(0.9, 0.1), (0.8, 0.5), (0.5, 0.1), (0.5, 0.8), (0.9, 1.0), (0.2, 0.0)])
-def test_with_costs_that_it_has_to_learn_the_policy_nears_the_best_fixed_window(right, per_row):
+def test_with_costs_that_it_has_to_learn_the_policy_nears_the_best_fixed_batch(right, per_row):
     """It has 100 rounds to learn. The machine is noisy, and three times slower from round 200."""
     yields, truth = np.cumsum(right ** np.arange(8)), 1 + per_row * np.arange(8)
     chance, lengths = random.Random(0), []

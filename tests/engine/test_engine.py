@@ -9,8 +9,8 @@ import time
 import pytest
 
 from hotset import LLM, HotsetError
-from hotset.backends.base import Outcome
 from hotset.engine.errors import EngineStoppedError
+from hotset.plan.outcome import Outcome
 from support.scripted import PATIENCE, Call, ScriptedBackend, continuation, open_on, open_scripted
 
 
@@ -43,7 +43,7 @@ def test_an_idle_engine_uses_no_cpu_and_pins_no_caller(long_tiny):
         assert os.sched_getaffinity(0) == mask
 
 
-@pytest.mark.parametrize("failure", [HotsetError("the card is gone"), RuntimeError("the card is gone")])
+@pytest.mark.parametrize("failure", [HotsetError("the GPU is gone"), RuntimeError("the GPU is gone")])
 def test_a_backend_failure_reaches_every_request(scripted, failure):
     llm, backend = scripted(parallel=2)
     backend.hold()
@@ -53,9 +53,9 @@ def test_a_backend_failure_reaches_every_request(scripted, failure):
     backend.resume()
     for call in calls:
         assert isinstance(call.end().error, EngineStoppedError)
-    with pytest.raises(EngineStoppedError, match="the card is gone"):
+    with pytest.raises(EngineStoppedError, match="the GPU is gone"):
         list(stream)
-    with pytest.raises(EngineStoppedError, match="the card is gone"):
+    with pytest.raises(EngineStoppedError, match="the GPU is gone"):
         llm.generate([1])
     llm.close()
     assert (llm.engine.state, llm.engine.counters().finished) == ("failed", {"error": 4})
@@ -90,7 +90,7 @@ def test_leaving_a_stream_stops_it_within_a_round(scripted, how):
     del stream
     backend.resume()
     llm.generate([2], max_tokens=1)
-    assert len(backend.windows) == 3
+    assert len(backend.batches) == 3
 
 
 def test_ctrl_c_cancels_the_call_and_leaves_the_model_usable(scripted):
@@ -107,7 +107,7 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_model_usable(scripted):
         llm.generate([1])
     backend.resume()
     assert llm.generate([2], max_tokens=2).tokens == continuation([2], 2)
-    assert len(backend.windows) == 3
+    assert len(backend.batches) == 3
 
 
 def test_closing_ends_open_requests(scripted):
@@ -142,14 +142,14 @@ print(next(stream).tokens)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[5]\n", "")
 
 
-class Card(ScriptedBackend):
-    """Reports what a card would. It owns up to the time that it spends only if `honest`."""
+class Gpu(ScriptedBackend):
+    """Reports what a GPU would. It owns up to the time that it spends only if `honest`."""
 
     honest = True
 
-    def run(self, window):
+    def run(self, batch):
         began = time.perf_counter()
-        tokens = super().run(window).tokens
+        tokens = super().run(batch).tokens
         time.sleep(0.01)
         waited = time.perf_counter() - began if self.honest else 0.0
         counters = {"expert_uses": 8, "expert_hits": 6, "pool_bytes": 2e3, "link_bytes": 4e7, "link_seconds": 1e-3}
@@ -157,7 +157,7 @@ class Card(ScriptedBackend):
 
 
 def test_terms_add_up_and_none_is_a_remainder(long_tiny):
-    llm, backend = open_on(Card, long_tiny)
+    llm, backend = open_on(Gpu, long_tiny)
     with llm:
         stats = llm.generate([1] * 40, max_tokens=21).stats
         backend.honest = False
@@ -168,7 +168,7 @@ def test_terms_add_up_and_none_is_a_remainder(long_tiny):
     assert sum(hidden["terms_ms"].values()) <= hidden["round_ms"] - 10
     assert (stats["rounds"], stats["tokens_per_round"], stats["hit_rate"]) == (20, 1, 0.75)
     assert (stats["pool_gb_s"], stats["link_gb_s"]) == pytest.approx((2, 40))
-    assert (counters.decode.rounds, counters.prefill.tokens, counters.generated_tokens) == (40, 41, 42)
+    assert (counters.decode.steps, counters.prefill.tokens, counters.generated_tokens) == (40, 41, 42)
     assert counters.decode.counters["expert_hits"] == 240
 
 

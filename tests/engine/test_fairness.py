@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from hotset import LLM, HotsetError
-from hotset.engine import engine, pages
+from hotset.engine import engine
 from hotset.engine.errors import QueueFullError, ReplyError
-from hotset.engine.memory import CPU_ROWS
-from hotset.engine.pace import DENSE_SECONDS, SHARED_SECONDS
-from hotset.engine.scheduler import Scheduler
+from hotset.engine.kv import pages
+from hotset.engine.loading.memory import CPU_ROWS
+from hotset.engine.scheduling.pace import DENSE_SECONDS, SHARED_SECONDS
+from hotset.engine.scheduling.scheduler import Scheduler
 from hotset.text.parts import PlainReader
 from support.scripted import PATIENCE, Call, continuation, random_ids
 from support.tiny import write_tiny
@@ -21,10 +22,10 @@ HI = random_ids(12, 99)
 
 def steps_until_done(backend, call):
     """The sizes of the steps that run, one at a time, until the call has its last event."""
-    first = len(backend.windows)
+    first = len(backend.batches)
     while not (call.events and call.events[-1].last):
         backend.step()
-    return [len(window) for window in backend.windows[first:]]
+    return [len(batch) for batch in backend.batches[first:]]
 
 
 @pytest.mark.parametrize("family", ["qwen3moe", "qwen35moe", "kolibri1"])
@@ -36,7 +37,7 @@ def test_a_cached_request_waits_for_no_slow_chunk(scripted, family, ctx, prompts
     backend.row_seconds = 0.01
     backend.hold()
     long = [Call(llm, random_ids(3999, seed), max_tokens=1) for seed in range(prompts)]
-    with mock.patch("hotset.engine.pace.HURRY_FACTOR", 0):
+    with mock.patch("hotset.engine.scheduling.pace.HURRY_FACTOR", 0):
         backend.step(3)
     hi = Call(llm, HI, max_tokens=1)
     abandoned, *others = steps_until_done(backend, hi)
@@ -64,7 +65,7 @@ def test_chunks_are_short_while_a_request_decodes_and_bounded_when_none_does(scr
     llm, backend = scripted()
     backend.row_seconds = 0.025
     llm.generate(random_ids(2000), max_tokens=1)
-    assert max(map(len, backend.windows[1:])) == pytest.approx(DENSE_SECONDS / 0.025, abs=1)
+    assert max(map(len, backend.batches[1:])) == pytest.approx(DENSE_SECONDS / 0.025, abs=1)
     backend.hold()
     talker = Call(llm, HI)
     backend.step()
@@ -80,10 +81,10 @@ def test_an_abandoned_step_changes_no_bit(tmp_path, family, options):
         call = Call(llm, random_ids(700), max_tokens=5, temperature=0, logprobs=2, ignore_eos=True)
         return call.result().tokens, call.logprobs
 
-    def every_other_step(self, backend, window):
-        tries.append(window)
-        backend.set_patience(0 if len(window) > 8 and len(tries) % 2 else np.inf)
-        return backend.run_with(window, self._deliver)
+    def every_other_step(self, backend, batch):
+        tries.append(batch)
+        backend.set_patience(0 if len(batch) > 8 and len(tries) % 2 else np.inf)
+        return backend.run_with(batch, self._deliver)
 
     path, tries = write_tiny(tmp_path / "tiny.gguf", family, context=1024), []
     with LLM(path, device="cpu", warm_start="off", **options) as llm:
@@ -93,7 +94,7 @@ def test_an_abandoned_step_changes_no_bit(tmp_path, family, options):
         LLM(path, device="cpu", warm_start="off", **options) as llm,
     ):
         assert reply() == expected
-    assert [window.positions[0] for window in tries[:2]] == [0, 0]
+    assert [batch.positions[0] for batch in tries[:2]] == [0, 0]
     assert sum(map(len, tries)) > 2 * 700
 
 

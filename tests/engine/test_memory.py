@@ -2,9 +2,9 @@ import pytest
 
 from hotset import HotsetError
 from hotset.engine.config import Config
-from hotset.engine.devices import plan_model
-from hotset.engine.memory import CPU_ROWS, RESERVE, plan_for_cpu
-from hotset.engine.states import checkpoint_bytes
+from hotset.engine.kv.states import checkpoint_bytes
+from hotset.engine.loading.devices import plan_model
+from hotset.engine.loading.memory import CPU_ROWS, RESERVE, plan_for_cpu
 from hotset.models import load_model
 from hotset.weights.gguf import ModelFile
 from support.tiny import QWEN3_30B, write_hollow
@@ -69,7 +69,13 @@ def test_what_cannot_fit_is_refused_with_figures(plan_30b, free, options, messag
 
 
 def hollow_plan(folder, family, free=64 * GIB, **options):
-    shape = QWEN3_30B | {"vocabulary": 320, "experts": 8, "period": 4, "window": 513, "mtp": family == "qwen35moe"}
+    shape = QWEN3_30B | {
+        "vocabulary": 320,
+        "experts": 8,
+        "period": 4,
+        "sliding_window": 513,
+        "mtp": family == "qwen35moe",
+    }
     path = write_hollow(folder / f"{family}.gguf", family, **shape)
     config = Config().updated(options)
     model = plan_model(path.name, ModelFile.open(path), config)

@@ -5,9 +5,9 @@ import pytest
 
 from hotset import LLM, HotsetError
 from hotset.backends.cpu import CpuBackend
-from hotset.engine import memory
 from hotset.engine.drafting import mtp
 from hotset.engine.drafting.policy import Costs
+from hotset.engine.loading import memory
 from hotset.host.placement import place_threads
 from support.drafts import DEVICES, ENDLESS, options_for
 from support.foresight import walk, write_foresighted
@@ -19,7 +19,7 @@ from support.tiny import write_tiny
 
 @pytest.fixture
 def steady(monkeypatch):
-    """In place of what the clock says: a row costs a fifth of a round, and a step of the drafter next to nothing."""
+    """In place of what the clock says: a row costs a fifth of a step, and a step of the drafter next to nothing."""
     monkeypatch.setattr(Costs, "relative", lambda self, rows: [1 + 0.2 * n for n in range(self.widest + 1 - rows)])
     monkeypatch.setattr(Costs, "seconds", lambda self, rows: 1e3)
 
@@ -47,18 +47,18 @@ def test_a_layer_that_predicts_well_yields_several_tokens_a_round(foresighted, d
 @pytest.mark.usefixtures("steady")
 @pytest.mark.parametrize("family", WITH_MTP)
 def test_the_engine_feeds_the_layer_as_one_pass_over_the_text_would(tmp_path, monkeypatch, family):
-    """Through prefill chunks, neighbours in the window, and drafts that are kept and rejected."""
+    """Through prefill chunks, neighbours in the batch, and drafts that are kept and rejected."""
 
     class Watched(CpuBackend):
-        def draft(self, window, steps, least=0.0):
+        def draft(self, batch, steps, least=0.0):
             self.first = True
-            return super().draft(window, steps, least)
+            return super().draft(batch, steps, least)
 
-        def draft_once(self, window):
-            drafts = super().draft_once(window)
+        def draft_once(self, batch):
+            drafts = super().draft_once(batch)
             if self.first:
-                rows = self.read(llm.model.plan.draft_sample.logits, len(window.outputs))
-                for draw, row in zip(window.draws, rows, strict=True):
+                rows = self.read(llm.model.plan.draft_sample.logits, len(batch.outputs))
+                for draw, row in zip(batch.params, rows, strict=True):
                     seen[draw["seed"]][draw["position"] - 1] = row
             self.first = False
             return drafts
@@ -84,10 +84,10 @@ def test_it_stops_drafting_while_it_is_wrong_and_starts_again(scripted):
     llm, backend = scripted(family="glm4moe", spec="mtp")
     backend.foresees = lambda position: position > 300
     assert llm.generate([1], max_tokens=1200).tokens == continuation([1], 1200)
-    stepped = [steps * len(window.outputs) for window, steps in backend.draft_windows]
+    stepped = [steps * len(batch.outputs) for batch, steps in backend.draft_batches]
     assert sum(stepped[100:292]) == 192 // mtp.PROBE
-    assert {len(window) for window in backend.windows[100:292]} == {1}
-    assert {len(window) for window in backend.windows[-10:-1]} == {8}
+    assert {len(batch) for batch in backend.batches[100:292]} == {1}
+    assert {len(batch) for batch in backend.batches[-10:-1]} == {8}
 
 
 @pytest.mark.usefixtures("steady")
@@ -95,12 +95,12 @@ def test_a_prefill_chunk_only_fills_the_layers_kv_and_a_long_quotation_is_left_t
     llm, backend = scripted(lambda history: history[-600], family="qwen35moe", spec="auto")
     prompt = random_ids(600)
     assert llm.generate(prompt, max_tokens=300).tokens == prompt[:300]
-    windows = [window for window, _ in backend.draft_windows]
-    assert np.concatenate([window.positions for window in windows]).tolist() == list(range(899))
-    assert np.concatenate([window.tokens for window in windows]).tolist() == (prompt * 2)[1:900]
-    assert [len(window.outputs) for window in windows[:3]] == [0, 0, 1]
-    assert not any(len(window.outputs) for window in windows[-20:-2])
-    assert {len(window) for window in backend.windows[-20:-1]} == {8}
+    batches = [batch for batch, _ in backend.draft_batches]
+    assert np.concatenate([batch.positions for batch in batches]).tolist() == list(range(899))
+    assert np.concatenate([batch.tokens for batch in batches]).tolist() == (prompt * 2)[1:900]
+    assert [len(batch.outputs) for batch in batches[:3]] == [0, 0, 1]
+    assert not any(len(batch.outputs) for batch in batches[-20:-2])
+    assert {len(batch) for batch in backend.batches[-20:-1]} == {8}
 
 
 @pytest.mark.usefixtures("steady")

@@ -18,10 +18,10 @@ def test_a_follow_up_costs_only_what_is_new(scripted):
     llm, backend = scripted()
     first = ask(llm, random_ids(100), 50)
     assert reuse(first) == (0, None)
-    backend.windows.clear()
+    backend.batches.clear()
     # The reply's last token was drawn and never read.
     assert reuse(ask(llm, random_ids(100) + first.tokens + random_ids(20, 1))) == (149, None)
-    assert len(backend.windows[0]) == 21
+    assert len(backend.batches[0]) == 21
 
 
 @pytest.mark.parametrize("length", [1, 31, 32, 33, 64, 100])
@@ -83,4 +83,4 @@ def test_greedy_output_on_the_cpu_is_the_same_however_it_is_reached(long_tiny):
         with LLM(long_tiny, device="cpu", ctx=192, prefix_cache=prefix_cache) as llm:
             crowded = [Call(llm, prompt, **options) for prompt in prompts]
             assert [bits(call) for call in crowded] == alone
-            assert llm.engine.counters().pauses > 0
+            assert llm.engine.counters().preemptions > 0

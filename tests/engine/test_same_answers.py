@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from hotset import LLM
-from hotset.engine import request
-from hotset.engine.config import MAX_WINDOW
+from hotset.engine.requests import request
+from hotset.plan.limits import MAX_VERIFY_ROWS
 from support.drafts import DEVICES, ENDLESS, KINDS, forget, from_texts, options_for, script_drafts
 from support.scripted import Call, random_ids
 from support.text import Scripted
@@ -59,15 +59,15 @@ def test_tokens_and_logits_are_those_of_plain_decoding(pair, options, length):
     prompt = random_ids(40)
     wanted = reply(plain, prompt, max_tokens=length, **options)
     for kind in KINDS:
-        for window in range(1, MAX_WINDOW + 1):
-            script_drafts(drafting, from_texts(prompt + wanted.tokens), kind, window)
+        for verified in range(1, MAX_VERIFY_ROWS + 1):
+            script_drafts(drafting, from_texts(prompt + wanted.tokens), kind, verified)
             call = reply(drafting, prompt, max_tokens=length, **options)
-            assert call.tokens == wanted.tokens, (kind, window)
-            assert call.logprobs == wanted.logprobs, (kind, window)
+            assert call.tokens == wanted.tokens, (kind, verified)
+            assert call.logprobs == wanted.logprobs, (kind, verified)
             stats = call.result().stats
-            assert len(stats["acceptance"] or ()) == window - 1
+            assert len(stats["acceptance"] or ()) == verified - 1
             if kind != "random":
-                assert stats["rounds"] == -(-(length - 1) // (window if kind == "perfect" else 1))
+                assert stats["rounds"] == -(-(length - 1) // (verified if kind == "perfect" else 1))
 
 
 @pytest.mark.parametrize("kind", KINDS)

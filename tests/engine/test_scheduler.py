@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from hotset.engine import scheduler
 from hotset.engine.errors import QueueFullError
-from hotset.engine.memory import CPU_ROWS, CPU_SHARED_ROWS
+from hotset.engine.loading.memory import CPU_ROWS, CPU_SHARED_ROWS
+from hotset.engine.scheduling import scheduler
 from support.drafts import script_drafts
 from support.scripted import Call, continuation, random_ids
 
@@ -24,7 +24,7 @@ def test_a_prompt_is_read_in_the_widest_chunks(scripted):
     prompt = random_ids(2 * CPU_ROWS + 7)
     call = Call(llm, prompt, max_tokens=3)
     assert call.result().tokens == continuation(prompt, 3)
-    assert [(len(window), len(window.outputs)) for window in backend.windows] == [
+    assert [(len(batch), len(batch.outputs)) for batch in backend.batches] == [
         (CPU_ROWS, 0),
         (CPU_ROWS, 0),
         (7, 1),
@@ -34,12 +34,12 @@ def test_a_prompt_is_read_in_the_widest_chunks(scripted):
     assert [event.progress.done for event in call.events if event.progress] == [0, CPU_ROWS, 2 * CPU_ROWS]
 
 
-def test_up_to_parallel_requests_share_each_window(scripted):
+def test_up_to_parallel_requests_share_each_batch(scripted):
     llm, backend = scripted(parallel=3)
     prompts = [random_ids(10, seed) for seed in range(5)]
     for prompt, call in zip(prompts, together(llm, backend, prompts, max_tokens=20), strict=True):
         assert call.result().tokens == continuation(prompt, 20)
-    assert [len(window.outputs) for window in backend.windows[1:]] == [3] * 20 + [2] * 20
+    assert [len(batch.outputs) for batch in backend.batches[1:]] == [3] * 20 + [2] * 20
 
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt(scripted):
@@ -54,7 +54,7 @@ def test_a_long_prompt_stalls_neither_a_reply_nor_a_short_prompt(scripted):
     assert len(talker.tokens) == 33
     assert short.result().tokens == continuation(random_ids(40, 2), 1)
     assert 0 < long.events[-1].progress.done < 4000
-    assert max(len(window) for window in backend.windows) == CPU_SHARED_ROWS
+    assert max(len(batch) for batch in backend.batches) == CPU_SHARED_ROWS
     talker.request.cancel()
     backend.resume()
     assert long.result().tokens == continuation(random_ids(4000, 1), 1)
@@ -66,8 +66,8 @@ def test_short_prompts_cannot_starve_a_long_one(scripted):
         llm, backend, [random_ids(2000)] + [random_ids(300, seed) for seed in range(1, 40)], max_tokens=1
     )
     assert all(call.result().tokens for call in (long, *shorts))
-    last = next(index for index, window in enumerate(backend.windows) if 1999 in window.positions)
-    assert sum(len(window.outputs) for window in backend.windows[:last]) <= 21  # the first call, and 20 short ones
+    last = next(index for index, batch in enumerate(backend.batches) if 1999 in batch.positions)
+    assert sum(len(batch.outputs) for batch in backend.batches[:last]) <= 21  # the first call, and 20 short ones
 
 
 def test_a_prefix_sent_by_several_at_once_is_read_once(scripted):
@@ -75,7 +75,7 @@ def test_a_prefix_sent_by_several_at_once_is_read_once(scripted):
     prompts = [random_ids(2048) + random_ids(20, seed) for seed in range(1, 5)]
     for prompt, call in zip(prompts, together(llm, backend, prompts, max_tokens=1), strict=True):
         assert call.result().tokens == continuation(prompt, 1)
-    assert sum(len(window) for window in backend.windows[1:]) <= 2048 + CPU_ROWS
+    assert sum(len(batch) for batch in backend.batches[1:]) <= 2048 + CPU_ROWS
 
 
 @pytest.mark.parametrize("prefix_cache", [0, None])
@@ -84,7 +84,7 @@ def test_four_that_fit_alone_but_not_together_all_finish(scripted, prefix_cache)
     prompts = [random_ids(40, seed) for seed in range(4)]
     for prompt, call in zip(prompts, together(llm, backend, prompts, max_tokens=200), strict=True):
         assert call.result().tokens == call.tokens == continuation(prompt, 200)
-    assert llm.engine.counters().pauses > 0
+    assert llm.engine.counters().preemptions > 0
     assert llm.engine.counters().pages_in_use == 0
 
 
@@ -113,7 +113,7 @@ def test_cancelling_while_queued_and_in_decode(scripted):
     decoding.request.cancel()
     backend.resume()
     assert (decoding.result().finish_reason, decoding.result().tokens) == ("cancelled", continuation(random_ids(5), 5))
-    assert len(backend.windows) == 5
+    assert len(backend.batches) == 5
 
 
 def test_a_cancelled_prefill_keeps_its_finished_chunks(scripted):
@@ -124,18 +124,18 @@ def test_a_cancelled_prefill_keeps_its_finished_chunks(scripted):
     call.request.cancel()
     backend.resume()
     assert call.result().finish_reason == "cancelled"
-    assert len(backend.windows) == 2
+    assert len(backend.batches) == 2
     retry = llm.generate(random_ids(3000), max_tokens=4)
     assert (retry.tokens, retry.stats["cached_tokens"]) == (continuation(random_ids(3000), 4), 2 * CPU_ROWS)
 
 
-def test_requests_take_turns_if_their_edits_overflow_a_window(scripted, monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_EDITS", 250)
+def test_requests_take_turns_if_their_edits_overflow_a_batch(scripted, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_ADJUSTMENTS", 250)
     llm, backend = scripted()
     prompts = [random_ids(9, seed) for seed in range(4)]
     calls = together(llm, backend, prompts, max_tokens=5, logit_bias=dict.fromkeys(range(100), 1.0))
     assert [call.result().tokens for call in calls] == [continuation(prompt, 5) for prompt in prompts]
-    assert max(len(window.edits) for window in backend.windows) == 200
+    assert max(len(batch.adjustments) for batch in backend.batches) == 200
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, family
     llm, backend = scripted(family=family, ctx=320, prefix_cache=prefix_cache, spec="auto" if seed else "off")
     backend.foresees = lambda position: position % 5
     if seed and not llm.model.has_mtp:
-        script_drafts(llm, kind="random", window=4)
+        script_drafts(llm, kind="random", verified=4)
     chance, known, finished = random.Random(seed), [[]], 0
     for _ in range(25):
         calls = []
@@ -187,4 +187,4 @@ def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, family
             assert sorted(states.free_sliding) == list(range(backend.capacity.sliding_pages))
             assert len(states.checkpoints) <= llm.device.memory.limits.checkpoints
     assert finished > 80
-    assert llm.engine.counters().pauses > 0
+    assert llm.engine.counters().preemptions > 0

@@ -11,7 +11,7 @@ from hotset.measure.arm import Arm, run_alone
 from hotset.measure.workload import Workload
 
 SMALL = ["--prompt-tokens", 16, "--tokens", 8, "--runs", 2]
-CARD = {"device": "cuda:0", "cached_experts": 9}
+GPU = {"device": "cuda:0", "cached_experts": 9}
 HITS, MISSES = {"expert_uses": 9, "expert_hits": 9}, {"expert_uses": 9, "expert_hits": 5, "pool_bytes": 1}
 
 
@@ -50,7 +50,7 @@ def test_real_arms_run_in_other_processes_and_give_the_same_output(say, tiny, mo
     assert report["same_output"] is report["control"]["same_output"] is True
     assert report["interval"][0] <= report["ratio"] <= report["interval"][1]
     idle = [text for text in report["warnings"] if "never took effect" in text]
-    assert idle[-1] == "--pcie-frac never took effect: no card was in use."
+    assert idle[-1] == "--pcie-frac never took effect: no GPU was in use."
     assert len(idle) == (1 if len(os.sched_getaffinity(0)) > 1 else 2)
 
 
@@ -68,10 +68,10 @@ def test_the_printed_report_has_every_run_and_the_verdict(say, tiny, trial, monk
 @pytest.mark.parametrize(
     ("b", "facts", "reason"),
     [
-        ({"pcie_frac": 0.5}, {"counters": HITS, **CARD}, "no expert was missing from the card"),
-        ({"pcie_frac": 0.5}, {"counters": MISSES, **CARD}, None),
-        ({"pool_workers": 3}, {"counters": HITS, **CARD}, "the pool computed no expert"),
-        ({"expert_cache": 1 << 40}, {"counters": HITS, **CARD}, "the card held 9 experts in both arms"),
+        ({"pcie_frac": 0.5}, {"counters": HITS, **GPU}, "no expert was missing from the GPU"),
+        ({"pcie_frac": 0.5}, {"counters": MISSES, **GPU}, None),
+        ({"pool_workers": 3}, {"counters": HITS, **GPU}, "the pool computed no expert"),
+        ({"expert_cache": 1 << 40}, {"counters": HITS, **GPU}, "the GPU held 9 experts in both arms"),
         ({"spec_min_p": 0.5}, {}, "no draft was ever made"),
         ({"spec": "off"}, {}, "no draft was ever made"),
         ({"spec_min_p": 0.5}, {"drafted": 3}, None),

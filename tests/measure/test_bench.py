@@ -31,7 +31,7 @@ SMALL = ["--prompt-tokens", 80, "--tokens", 24]
 
 @pytest.fixture
 def known_ceilings(monkeypatch):
-    monkeypatch.setattr("hotset.measure.bench.measure_ceilings", lambda path, card: Ceilings(20.0, 2, 1.0))
+    monkeypatch.setattr("hotset.measure.bench.measure_ceilings", lambda path, gpu: Ceilings(20.0, 2, 1.0))
 
 
 def test_the_report_and_the_trace_agree_with_the_runs(say, tiny, tmp_path, capsys):

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from hotset import LLM
-from hotset.engine import calibration
-from hotset.engine.calibration import calibration_path, save_calibration
+from hotset.engine.loading import calibration
+from hotset.engine.loading.calibration import calibration_path, save_calibration
 from hotset.host import placement, topology
 from hotset.measure import calibrate
 from hotset.measure.arm import Arm
@@ -22,7 +22,7 @@ from hotset.weights.gguf import ModelFile
 from support.machines import intel_hybrid, write_tree
 from support.tiny import write_tiny
 
-ON_A_CARD = {"device": "cuda:0", "drafted": 5, "counters": {"expert_uses": 9, "expert_hits": 5, "pool_bytes": 1}}
+ON_A_GPU = {"device": "cuda:0", "drafted": 5, "counters": {"expert_uses": 9, "expert_hits": 5, "pool_bytes": 1}}
 SAVED = {"pool_workers": 0, "spec_min_p": 0.5}
 
 
@@ -38,7 +38,7 @@ def hybrid(tmp_path, monkeypatch):
 def search(trial, hybrid):
     """On a made-up machine where a run takes a second. `gains` has the true effect of some values."""
 
-    def run(gains, budget=1000, noise=0.01, seed=0, facts=ON_A_CARD, load=0.0):
+    def run(gains, budget=1000, noise=0.01, seed=0, facts=ON_A_GPU, load=0.0):
         generator, arms = random.Random(seed), []
 
         def runner(arm, workload, number):
@@ -100,7 +100,7 @@ def test_it_ends_within_the_budget_and_says_what_it_left(search, budget):
 
 def test_settings_that_can_do_nothing_here_are_skipped(search):
     found, arms = search({}, facts={})
-    assert found.skipped == {"pcie_frac": "no card was in use", "spec_min_p": "no draft was ever made"}
+    assert found.skipped == {"pcie_frac": "no GPU was in use", "spec_min_p": "no draft was ever made"}
     assert not any(arm.keys() & found.skipped.keys() for arm in arms)
 
 
@@ -137,9 +137,9 @@ def test_it_is_stale_on_a_changed_machine(say, tiny, saved, changed, caplog):
 
 
 def test_it_is_stale_under_a_new_driver_and_kept_apart_from_the_cpus(tiny, saved, monkeypatch):
-    from support.emulator import CARD
+    from support.emulator import GPU
 
-    file, device = ModelFile.open(tiny), calibration.Device("avx2", None, CARD)
+    file, device = ModelFile.open(tiny), calibration.DeviceChoice("avx2", None, GPU)
     assert calibration.load_calibration(file, device) is None
     monkeypatch.setattr(calibration, "describe_driver", lambda: "580.1")
     save_calibration(file, device, {"pcie_frac": 0.2})

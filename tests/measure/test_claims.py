@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from hotset.backends.base import Capacity
-from hotset.backends.cuda.probes import Floor
+from hotset.backends.gpu.probes import Floor
 from hotset.engine.stats import Tally
 from hotset.measure import calibrate
 from hotset.measure.ab import compare_arms
@@ -37,7 +37,7 @@ def test_a_probe_that_the_run_beat_is_no_ceiling(tiny):
 
 
 def test_the_printed_report_says_that_a_probe_was_beaten(say, tiny, monkeypatch):
-    monkeypatch.setattr("hotset.measure.bench.measure_ceilings", lambda path, card: Ceilings(1e-6, 2))
+    monkeypatch.setattr("hotset.measure.bench.measure_ceilings", lambda path, gpu: Ceilings(1e-6, 2))
     printed = say("bench", "-m", tiny, "--prompt-tokens", 8, "--tokens", 4, "--runs", 1, "--pool-workers", 0)
     assert "unknown (beat RAM)" in printed
     assert "No ceiling is given for" in printed
@@ -45,7 +45,7 @@ def test_the_printed_report_says_that_a_probe_was_beaten(say, tiny, monkeypatch)
 
 
 def test_floors_are_weighted_by_the_widths_of_the_timed_runs():
-    tally = Tally(rounds=100, drafted=[30, 20, 20, 5, 0, 0, 0])
+    tally = Tally(steps=100, drafted=[30, 20, 20, 5, 0, 0, 0])
     floors = [Floor(rows, 1.0, {}, 1.0, 0) for rows in (1, 4, 8)]
     assert _width_shares(tally, floors) == {1: 0.8, 4: 0.2, 8: 0}
 

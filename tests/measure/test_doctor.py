@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from hotset.backends.cpu.isa import available_isas
 from hotset.cli.doctor import machine_rows, ranges, thread_rows
+from hotset.host.isa import available_isas
 from hotset.host.placement import Placement
 from hotset.host.topology import find_cores
 from hotset.measure.load import Rival, Snapshot, rivals
@@ -28,7 +28,7 @@ def test_it_needs_no_model_and_leaves_no_file(say, tmp_path):
 @sampled
 def test_a_host_on_a_workers_core_is_seen_whatever_the_flags_say(say, tiny, monkeypatch):
     cpu = max(os.sched_getaffinity(0))
-    monkeypatch.setattr("hotset.engine.devices.place_threads", lambda *_: Placement(cpu, (cpu,)))
+    monkeypatch.setattr("hotset.engine.loading.devices.place_threads", lambda *_: Placement(cpu, (cpu,)))
     printed = say("doctor", "-m", tiny)
     assert f"worker 1 CPU {cpu} (" in printed
     assert "The host thread shared a core with worker 1" in printed

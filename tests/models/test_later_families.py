@@ -6,7 +6,7 @@ import pytest
 from hotset import LLM
 from hotset.host.errors import HotsetError, ReadError
 from hotset.models import load_model
-from hotset.plan.ops import Pool
+from hotset.plan.ops import CacheKind
 from hotset.weights.gguf import ModelFile
 from support.logits import cpu_backend, draft_logits, file_logits
 from support.shapes import LATER_FAMILIES, NGRAM_RESET, WITH_MTP, Shape, settings
@@ -145,8 +145,8 @@ def test_gathered_rows_are_the_tables_own(tmp_path, kind):
 @pytest.mark.parametrize("family", ["kolibri1", "gpt-oss"])
 def test_sliding_layers_have_their_own_pool_and_leave_the_context_whole(tmp_path, family):
     model = load_model(ModelFile.open(write_hollow(tmp_path / "m.gguf", family, layers=6, period=3)))
-    assert (model.context, model.plan.window) == (512, 41)
-    assert model.plan.bytes_of(Pool.SLIDING) == 2 * model.plan.bytes_of(Pool.FULL)
+    assert (model.context, model.plan.sliding_window) == (512, 41)
+    assert model.plan.bytes_of(CacheKind.SLIDING) == 2 * model.plan.bytes_of(CacheKind.FULL)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from hotset.backends.reference import ReferenceBackend
+from hotset.backends.reference.backend import ReferenceBackend
 from hotset.host.errors import HotsetError
 from hotset.weights.convert import convert
 from hotset.weights.gguf import ModelFile

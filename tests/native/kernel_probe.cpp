@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <vector>
 
-#include "codebooks.hpp"
-#include "isa.hpp"
-#include "matrix.hpp"
+#include "ops/codebooks.hpp"
+#include "ops/matrix.hpp"
+#include "system/isa.hpp"
 
 using namespace hotset;
 

@@ -9,7 +9,7 @@
 #include <random>
 #include <string_view>
 
-#include "pool.hpp"
+#include "system/pool.hpp"
 
 using hotset::Pool;
 using namespace std::chrono_literals;

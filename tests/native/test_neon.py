@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hotset.backends.reference import swiglu
+from hotset.backends.reference.backend import swiglu
 from hotset.plan.ops import PAGE_TOKENS
 from hotset.weights.codebooks import CODEBOOKS, codebook
 from hotset.weights.formats import FORMATS
@@ -32,7 +32,7 @@ def program(tmp_path_factory):
     kernels = ["-O3", "-march=armv8.2-a+dotprod", "-c", NATIVE / "kernels/neon.cpp"]
     rest = [
         HERE / "kernel_probe.cpp",
-        *(NATIVE / f"{name}.cpp" for name in ("codebooks", "isa", "matrix", "os", "pool")),
+        *(NATIVE / f"{name}.cpp" for name in ("ops/codebooks", "ops/matrix", "system/isa", "system/os", "system/pool")),
     ]
     subprocess.run([*build, *kernels, "-o", folder / "neon.o"], check=True)
     subprocess.run([*build, "-static", "-pthread", *rest, folder / "neon.o", "-o", folder / "probe"], check=True)

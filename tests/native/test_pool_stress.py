@@ -19,7 +19,7 @@ def stress(request, tmp_path_factory):
     program = tmp_path_factory.mktemp("stress") / "pool_stress"
     sanitized = request.param != "plain"
     flags = ["-O1", "-g1", "-fsanitize=thread"] if sanitized else ["-O3"]
-    sources = [HERE / "pool_stress.cpp", NATIVE / "pool.cpp", NATIVE / "os.cpp"]
+    sources = [HERE / "pool_stress.cpp", NATIVE / "system/pool.cpp", NATIVE / "system/os.cpp"]
     compiler = os.environ.get("CXX", "c++")
     subprocess.run([compiler, "-std=c++20", "-pthread", f"-I{NATIVE}", *flags, *sources, "-o", program], check=True)
     return ([*fixed_addresses(), program], 20_000) if sanitized else ([program], 200_000)

@@ -40,8 +40,8 @@ SCRIPTED = f"""
 import sys, time
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 from hotset import cli
-from hotset.backends.cuda.device import CudaError
-from hotset.engine import devices
+from hotset.backends.gpu.device import CudaError
+from hotset.engine.loading import devices
 from support.scripted import ScriptedBackend
 
 def script(history):

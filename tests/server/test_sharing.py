@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from hotset.engine.request import Request
+from hotset.engine.requests.request import Request
 from hotset.server import exchange
 from hotset.text.chat import ChatRequest
 from support.scripted import continuation, random_ids
@@ -37,7 +37,7 @@ def test_10_a_client_that_leaves_stops_its_work(own, stage, path, stream):
     until(lambda: len(server.service.open) == bool(ahead))
     backend.resume()
     until(lambda: not opened(server))
-    assert len(backend.windows) == 3  # the one in hand is the last
+    assert len(backend.batches) == 3  # the one in hand is the last
     if ahead:
         assert answer(ahead)["usage"]["completion_tokens"] == 3
     metrics = server.metrics()
@@ -56,7 +56,7 @@ def test_11_a_slow_prefill_and_the_queue_behind_it_send_real_events(own, monkeyp
     with ExitStack() as stack:
         streams = {path: stack.enter_context(server.stream(path, asking(path, max_tokens=2))) for path in PATHS}
         seen = {path: [next(events) for _ in range(4)] for path, events in streams.items()}
-        assert not server.backend.windows
+        assert not server.backend.batches
         assert seen[CHAT][-1]["choices"][0]["delta"] == {}
         assert seen[COMPLETIONS][-1]["choices"][0]["text"] == ""
         assert (seen[MESSAGES][-1]["type"], seen[RESPONSES][-1]["type"]) == ("ping", "response.in_progress")
@@ -129,7 +129,7 @@ def test_a_long_prefill_does_not_stall_a_short_request(own):
         until(lambda: opened(server) == 2)
         server.backend.step(7)
         assert answer(short)["usage"]["completion_tokens"] == 5
-        assert sum(map(len, server.backend.windows)) < 2000
+        assert sum(map(len, server.backend.batches)) < 2000
 
 
 def test_a_request_is_freed_as_it_ends_without_the_collector(own):
@@ -169,7 +169,7 @@ def test_metrics_leave_out_what_the_mode_does_not_collect(own):
     assert metrics["hotset_accepted_tokens_total 1"] == metrics["hotset_drafted_tokens_total 1"] > 0
 
 
-def test_metrics_of_a_card(own):
+def test_metrics_of_a_gpu(own):
     server = own()
     run, counters = server.backend.run, {"expert_uses": 4, "expert_hits": 3, "pool_bytes": 100, "link_bytes": 7}
 

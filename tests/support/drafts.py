@@ -1,11 +1,11 @@
-"""Drafters that are told what to guess. They claim certainty, so that every window is as wide as it may be."""
+"""Drafters that are told what to guess. They claim certainty, so that every batch is as wide as it may be."""
 
 import random
 
 import pytest
 
 from hotset.engine.drafting.base import Draft
-from support.cards import real_card
+from support.gpus import real_gpu
 from support.scripted import continuation, random_ids
 from support.tiny import END_OF_TEXT, IM_END, IM_START
 
@@ -15,19 +15,19 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def options_for(device):
-    """Those under which the device promises the same bits. A card has room for only some of the experts."""
+    """Those under which the device promises the same bits. A GPU has room for only some of the experts."""
     if device == "cpu":
         return {"device": "cpu", "pool_workers": 0}
-    real_card()
+    real_gpu()
     return {"device": "cuda", "deterministic": True, "expert_cache": "1M"}
 
 
 class ScriptedDrafter:
     """`truth(tokens, count)` gives the right continuation, which may be shorter."""
 
-    def __init__(self, truth, kind, window):
-        self._truth, self._right, self._most = truth, KINDS[kind], window - 1
-        self._chance = random.Random(window)
+    def __init__(self, truth, kind, verified):
+        self._truth, self._right, self._most = truth, KINDS[kind], verified - 1
+        self._chance = random.Random(verified)
 
     def propose(self, wanted):
         return [self._draft(request.tokens, min(most, self._most)) for request, most in wanted.items()]
@@ -37,8 +37,8 @@ class ScriptedDrafter:
         return Draft([token ^ (self._chance.random() >= self._right) for token in right], [1.0] * len(right))
 
 
-def script_drafts(llm, truth=continuation, kind="perfect", window=8):
-    llm.engine.speculator.drafters = [ScriptedDrafter(truth, kind, window)]
+def script_drafts(llm, truth=continuation, kind="perfect", verified=8):
+    llm.engine.speculator.drafters = [ScriptedDrafter(truth, kind, verified)]
 
 
 def from_texts(*texts):

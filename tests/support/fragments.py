@@ -3,10 +3,10 @@
 import numpy as np
 
 from hotset.backends.base import Capacity
-from hotset.backends.reference import ReferenceBackend, swiglu
+from hotset.backends.reference.backend import ReferenceBackend, swiglu
 from hotset.plan import ops
+from hotset.plan.batch import Batch, greedy_params
 from hotset.plan.ops import PAGE_TOKENS, Buffer, Plan
-from hotset.plan.window import Window, greedy_draws
 from hotset.weights.formats import FORMATS
 from hotset.weights.tensor import Tensor
 from support.blocks import extreme_rows, like
@@ -42,7 +42,7 @@ class Tensors:
         return self.stored(extreme_rows(self.random, rows, columns, format_name), format_name)
 
     def norm(self, width):
-        return ops.Norm(self.of(self.random.uniform(0.5, 1.5, width)), 1e-5)
+        return ops.RmsNorm(self.of(self.random.uniform(0.5, 1.5, width)), 1e-5)
 
     def experts(self, count, hidden, width, formats, top_k, scale=1.0):
         """An Experts op. `formats` are those of gate, up and down."""
@@ -58,10 +58,10 @@ class Tensors:
 def project(*weights, before=None, **options):
     columns = weights[0].shape[1] * (2 if isinstance(before, ops.SwiGlu) else 1)
     rows = sum(weight.shape[0] for weight in weights)
-    return ops.Project(Buffer("x", columns), Buffer("y", rows), weights, before, **options)
+    return ops.Linear(Buffer("x", columns), Buffer("y", rows), weights, before, **options)
 
 
-def window_of(*sequences, outputs=None, **sampling):
+def batch_of(*sequences, outputs=None, **sampling):
     """Each sequence is (tokens, first position, pages). Every row is an output, drawn greedily, unless told."""
     tokens, positions, first_page, pages = [], [], [], []
     for new, start, own_pages in sequences:
@@ -71,19 +71,19 @@ def window_of(*sequences, outputs=None, **sampling):
         pages += list(own_pages)
     outputs = range(len(tokens)) if outputs is None else outputs
     arrays = (np.array(values, np.int32) for values in (tokens, positions, first_page, pages, outputs))
-    return Window(*arrays, **{"draws": greedy_draws(len(outputs))} | sampling)
+    return Batch(*arrays, **{"params": greedy_params(len(outputs))} | sampling)
 
 
-def plain_window(rows, start=0, **options):
+def plain_batch(rows, start=0, **options):
     """One sequence of token 0, in pages 0, 1, 2 and so on."""
-    return window_of(([0] * rows, start, range((start + rows) // PAGE_TOKENS + 1)), **options)
+    return batch_of(([0] * rows, start, range((start + rows) // PAGE_TOKENS + 1)), **options)
 
 
-def run_on(backend, inputs, window=None):
-    """Writes `inputs` (buffer to values) and runs a window of as many rows."""
+def run_on(backend, inputs, batch=None):
+    """Writes `inputs` (buffer to values) and runs a batch of as many rows."""
     for buffer, values in inputs.items():
         backend.write(buffer, values)
-    return backend.run(window or plain_window(len(values)))
+    return backend.run(batch or plain_batch(len(values)))
 
 
 def with_reference(make_backend, plan_ops, rows, pages=1):
@@ -92,11 +92,11 @@ def with_reference(make_backend, plan_ops, rows, pages=1):
     return make_backend(plan, capacity), ReferenceBackend(plan, capacity)
 
 
-def results(backends, inputs, output, window=None):
+def results(backends, inputs, output, batch=None):
     """What each backend leaves in `output`."""
-    rows = len(window) if window else len(next(iter(inputs.values())))
+    rows = len(batch) if batch else len(next(iter(inputs.values())))
     for backend in backends:
-        run_on(backend, inputs, window)
+        run_on(backend, inputs, batch)
     return [backend.read(output, rows) for backend in backends]
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from hotset.backends.base import Capacity
 from hotset.backends.cpu import CpuBackend
-from hotset.backends.reference import ReferenceBackend
+from hotset.backends.reference.backend import ReferenceBackend
 from hotset.host.placement import place_threads
 from hotset.models import load_model
-from hotset.plan.ops import PAGE_TOKENS, Pool
-from hotset.plan.window import RUN, Window, greedy_draws
+from hotset.plan.batch import RUN, Batch, greedy_params
+from hotset.plan.ops import PAGE_TOKENS, CacheKind
 from hotset.weights.gguf import ModelFile
 
 
@@ -22,39 +22,41 @@ def cpu_backend(plan, capacity):
 def capacity_for(plan, tokens, rows, states=2):
     """For one sequence."""
     pages = -(-tokens // PAGE_TOKENS)
-    return Capacity(rows, rows, pages, pages if plan.window else 0, states if plan.bytes_of(Pool.STATE) else 0)
+    return Capacity(
+        rows, rows, pages, pages if plan.sliding_window else 0, states if plan.bytes_of(CacheKind.STATE) else 0
+    )
 
 
-def sequence_window(plan, tokens, start, stop, *, source=-1, replay=0, target=0, tentative=0, spare=0):
+def sequence_batch(plan, tokens, start, stop, *, source=-1, replay=0, target=0, tentative=0, spare=0):
     """Those positions of a lone sequence, all with outputs. Its page n is n, and there are `spare` positions more."""
     rows, pages = np.arange(stop - start, dtype=np.int32), np.arange(-(-(stop + spare) // PAGE_TOKENS), dtype=np.int32)
     more = {"sources": rows}
-    if plan.window:
-        more["sliding_pages"] = np.where(pages < (start + 1 - plan.window) // PAGE_TOKENS, -1, pages)
-    if plan.bytes_of(Pool.STATE):
+    if plan.sliding_window:
+        more["sliding_pages"] = np.where(pages < (start + 1 - plan.sliding_window) // PAGE_TOKENS, -1, pages)
+    if plan.bytes_of(CacheKind.STATE):
         more["runs"] = np.array([(len(rows), source, replay, target, tentative)], RUN)
     if plan.ngrams:
         more["ngrams"] = plan.ngrams.gather(tokens, start, stop)
     ids = np.array(tokens[start:stop], np.int32)
-    return Window(ids, start + rows, np.zeros_like(rows), pages, rows, greedy_draws(len(rows)), **more)
+    return Batch(ids, start + rows, np.zeros_like(rows), pages, rows, greedy_params(len(rows)), **more)
 
 
-def sequence_windows(plan, tokens, chunk):
+def sequence_batches(plan, tokens, chunk):
     """A whole sequence, `chunk` rows at a time, with its state in slots 0 and 1 by turns."""
     for step, start in enumerate(range(0, len(tokens), chunk)):
         source = 1 - step % 2 if step else -1
-        yield sequence_window(plan, tokens, start, min(start + chunk, len(tokens)), source=source, target=step % 2)
+        yield sequence_batch(plan, tokens, start, min(start + chunk, len(tokens)), source=source, target=step % 2)
 
 
 def file_logits(path, tokens, *, chunk=None, backend=ReferenceBackend, **options):
-    """[tokens, vocabulary], from windows of `chunk` rows or else from one. `options` are load_model's."""
+    """[tokens, vocabulary], from batches of `chunk` rows or else from one. `options` are load_model's."""
     plan = load_model(ModelFile.open(path), **options).plan
     chunk = chunk or len(tokens)
     logits = []
     with closing(backend(plan, capacity_for(plan, len(tokens), chunk))) as runner:
-        for window in sequence_windows(plan, tokens, chunk):
-            runner.run(window)
-            logits.append(runner.read(plan.sample.logits, len(window)))
+        for batch in sequence_batches(plan, tokens, chunk):
+            runner.run(batch)
+            logits.append(runner.read(plan.sample.logits, len(batch)))
     return np.concatenate(logits)
 
 
@@ -64,10 +66,10 @@ def draft_logits(path, tokens, *, chunk=None, backend=ReferenceBackend, mtp=True
     chunk = chunk or len(tokens)
     logits = []
     with closing(backend(plan, capacity_for(plan, len(tokens), chunk))) as runner:
-        for window in sequence_windows(plan, tokens[:-1], chunk):
-            runner.run(window)
-            runner.draft(replace(window, tokens=np.array(tokens, np.int32)[window.positions + 1]), 1)
-            logits.append(runner.read(plan.draft_sample.logits, len(window)))
+        for batch in sequence_batches(plan, tokens[:-1], chunk):
+            runner.run(batch)
+            runner.draft(replace(batch, tokens=np.array(tokens, np.int32)[batch.positions + 1]), 1)
+            logits.append(runner.read(plan.draft_sample.logits, len(batch)))
     return np.concatenate(logits)
 
 

@@ -12,10 +12,12 @@ from unittest import mock
 import numpy as np
 
 from hotset import LLM
-from hotset.backends.base import MAX_EDITS, Backend, Drafts, Outcome, StepAbandonedError
-from hotset.backends.reference import ReferenceBackend
-from hotset.engine import devices
-from hotset.plan.ops import MAX_TENTATIVE, PAGE_TOKENS, Pool
+from hotset.backends.base import MAX_ADJUSTMENTS, Backend, Drafts, StepAbandonedError
+from hotset.backends.reference.backend import ReferenceBackend
+from hotset.engine.loading import devices
+from hotset.plan.limits import MAX_DRAFTS
+from hotset.plan.ops import PAGE_TOKENS, CacheKind
+from hotset.plan.outcome import Outcome
 from support.tiny import IM_END
 
 PATIENCE = 60  # seconds before a wait fails its test
@@ -55,22 +57,22 @@ def continuation(prompt, count, script=babble):
 class ScriptedBackend(Backend):
     """Its KV pages hold the tokens themselves, and `script(history)` sees a sequence as its pages give it back.
 
-    Sliding pages hold tokens too, and a state slot a checksum of them: a window fails if either is wrong.
+    Sliding pages hold tokens too, and a state slot a checksum of them: a batch fails if either is wrong.
     Its MTP layer is right wherever `foresees(position)`.
 
-    After `hold()`, each window waits for a `step()`. Setting `failure` makes the next window raise it.
+    After `hold()`, each batch waits for a `step()`. Setting `failure` makes the next batch raise it.
     With `row_seconds` it claims to take that long for a row, and takes no longer than before.
     """
 
     def __init__(self, plan, capacity, script=babble):
         self.capacity, self.script = capacity, script
-        self.windows, self.calls = [], []
+        self.batches, self.calls = [], []
         self.failure = None
         self.row_seconds, self.patience = 0.0, math.inf
         self._vocabulary = plan.sample.logits.width
-        self.draft_windows, self.foresees = [], lambda position: True
-        self._pools = {pool: np.full((capacity.pages_of(pool), PAGE_TOKENS), -1, np.int64) for pool in Pool}
-        self._pages, self._window = self._pools[Pool.FULL], plan.window
+        self.draft_batches, self.foresees = [], lambda position: True
+        self._pools = {pool: np.full((capacity.pages_of(pool), PAGE_TOKENS), -1, np.int64) for pool in CacheKind}
+        self._pages, self._sliding_window = self._pools[CacheKind.FULL], plan.sliding_window
         self._drawn = []
         self._held = False
         self._arrived, self._permits = threading.Semaphore(0), threading.Semaphore(0)
@@ -79,12 +81,12 @@ class ScriptedBackend(Backend):
         self._held = True
 
     def wait(self):
-        """Until a window is being held."""
+        """Until a batch is being held."""
         assert self._arrived.acquire(timeout=PATIENCE)
         self._arrived.release()
 
     def step(self, count=1):
-        """Let windows run. Returns once the one after them is being held."""
+        """Let batches run. Returns once the one after them is being held."""
         for _ in range(count):
             assert self._arrived.acquire(timeout=PATIENCE)
             self._permits.release()
@@ -94,76 +96,79 @@ class ScriptedBackend(Backend):
         self._held = False
         self._permits.release()
 
-    def run(self, window):
+    def run(self, batch):
         if self._held:
             self._arrived.release()
             assert self._permits.acquire(timeout=PATIENCE)
         if self.failure:
             raise self.failure
-        assert 0 < len(window) <= self.capacity.rows
-        assert len(window.outputs) == len(window.draws) <= self.capacity.outputs
-        assert len(window.edits) <= MAX_EDITS
+        assert 0 < len(batch) <= self.capacity.rows
+        assert len(batch.outputs) == len(batch.params) <= self.capacity.outputs
+        assert len(batch.adjustments) <= MAX_ADJUSTMENTS
         began = time.thread_time()  # so that a busy machine does not change the size of chunks
-        self.windows.append(window)
-        pages = window.pages[window.first_page + window.positions // PAGE_TOKENS]
-        self._pages[pages, window.positions % PAGE_TOKENS] = window.tokens
-        if self._window:
-            self._slide(window)
+        self.batches.append(batch)
+        pages = batch.pages[batch.first_page + batch.positions // PAGE_TOKENS]
+        self._pages[pages, batch.positions % PAGE_TOKENS] = batch.tokens
+        if self._sliding_window:
+            self._slide(batch)
         if self.capacity.states:
-            self._recur(window)
-        self._drawn = [self.script(self._history(window, row)) for row in window.outputs]
-        if self.row_seconds * len(window) > self.patience:
+            self._recur(batch)
+        self._drawn = [self.script(self._history(batch, row)) for row in batch.outputs]
+        if self.row_seconds * len(batch) > self.patience:
             raise StepAbandonedError
-        seconds = self.row_seconds * len(window) or time.thread_time() - began
+        seconds = self.row_seconds * len(batch) or time.thread_time() - began
         return Outcome(np.array(self._drawn, np.int32), {"cpu_dense": seconds})
 
     def set_patience(self, seconds):
         self.patience = seconds
 
-    def draft(self, window, steps, least=0.0):
-        last = self.windows[-1]
-        assert window.positions.tolist() == last.positions[window.sources].tolist()
-        self.draft_windows.append((window, steps))
-        chains = np.zeros((len(window.outputs), steps), np.int32)
-        for chain, row in zip(chains, window.outputs, strict=True):
-            line = [*self._history(window, row), window.tokens[row]]
-            end = min([*window.first_page[window.first_page > window.first_page[row]], len(window.pages)])
-            assert len(line) + steps - 1 <= PAGE_TOKENS * (end - window.first_page[row])
+    def draft(self, batch, steps, least=0.0):
+        last = self.batches[-1]
+        assert batch.positions.tolist() == last.positions[batch.sources].tolist()
+        self.draft_batches.append((batch, steps))
+        chains = np.zeros((len(batch.outputs), steps), np.int32)
+        for chain, row in zip(chains, batch.outputs, strict=True):
+            line = [*self._history(batch, row), batch.tokens[row]]
+            end = min([*batch.first_page[batch.first_page > batch.first_page[row]], len(batch.pages)])
+            assert len(line) + steps - 1 <= PAGE_TOKENS * (end - batch.first_page[row])
             for step in range(steps):
                 chain[step] = self.script(line) ^ (not self.foresees(len(line)))
                 line.append(chain[step])
         return Drafts(chains, np.full(chains.shape, 0.9, np.float32))
 
-    def _slide(self, window):
+    def _slide(self, batch):
         def places(row, positions):
-            pages = window.sliding_pages[window.first_page[row] + positions // PAGE_TOKENS]
+            pages = batch.sliding_pages[batch.first_page[row] + positions // PAGE_TOKENS]
             assert (pages >= 0).all()
             return pages, positions % PAGE_TOKENS
 
-        self._pools[Pool.SLIDING][places(slice(None), window.positions)] = window.tokens
-        for row in np.unique(window.first_page, return_index=True)[1]:
-            seen = np.arange(window.positions[row] + 1)[-self._window :]
-            assert self._pools[Pool.SLIDING][places(row, seen)].tolist() == self._history(window, row)[-self._window :]
+        self._pools[CacheKind.SLIDING][places(slice(None), batch.positions)] = batch.tokens
+        for row in np.unique(batch.first_page, return_index=True)[1]:
+            seen = np.arange(batch.positions[row] + 1)[-self._sliding_window :]
+            assert (
+                self._pools[CacheKind.SLIDING][places(row, seen)].tolist()
+                == self._history(batch, row)[-self._sliding_window :]
+            )
 
-    def _recur(self, window):
+    def _recur(self, batch):
         """A slot is [checksum, the number of tentative tokens, those tokens]."""
-        slots, row, touched = self._pools[Pool.STATE], 0, set()
-        for rows, source, replay, target, tentative in window.runs.tolist():
+        slots, row, touched = self._pools[CacheKind.STATE], 0, set()
+        for rows, source, replay, target, tentative in batch.runs.tolist():
             past, logged, *log = slots[source].tolist() if source >= 0 else (0, 0)
             assert 0 <= replay <= logged
-            assert tentative <= min(rows, MAX_TENTATIVE)
+            assert tentative <= min(rows, MAX_DRAFTS)
             assert target not in {-1, source, *touched}
             touched |= {source, target}
-            history = self._history(window, row + rows - 1)
+            history = self._history(batch, row + rows - 1)
             assert checksum(log[:replay], past) == checksum(history[:-rows])
             settled = len(history) - tentative
             slots[target, : 2 + tentative] = checksum(history[:settled]), tentative, *history[settled:]
             row += rows
-        assert row == len(window)
+        assert row == len(batch)
 
-    def _history(self, window, row):
-        first, position = window.first_page[row], window.positions[row]
-        return self._pages[window.pages[first : first + position // PAGE_TOKENS + 1]].ravel()[: position + 1].tolist()
+    def _history(self, batch, row):
+        first, position = batch.first_page[row], batch.positions[row]
+        return self._pages[batch.pages[first : first + position // PAGE_TOKENS + 1]].ravel()[: position + 1].tolist()
 
     def read(self, buffer, rows):
         """Logits of 10 for the scripted token, and 0 for the others."""
@@ -174,10 +179,10 @@ class ScriptedBackend(Backend):
     def write(self, buffer, values):
         raise NotImplementedError
 
-    def read_page(self, page, pool=Pool.FULL):
+    def read_page(self, page, pool=CacheKind.FULL):
         return self._pools[pool][page].copy().view(np.uint8)
 
-    def write_page(self, page, data, pool=Pool.FULL):
+    def write_page(self, page, data, pool=CacheKind.FULL):
         self._pools[pool][page] = data.view(np.int64)
 
     def claim_thread(self):

@@ -26,7 +26,7 @@ class Shape:
     # The rest are for the families that have such parts.
     mtp: bool = False
     period: int = 2  # the last layer of each so many has full attention, and the others slide or recur
-    window: int = 41
+    sliding_window: int = 41
     rotated: int = 32  # where RoPE covers only part of a head
     delta_keys: int = 2
     delta_values: int = 4
@@ -67,7 +67,7 @@ def settings(family, shape):
     if family in WITH_MTP:
         keys["rope.dimension_count"] = shape.rotated
     if family in SLIDING:
-        keys["attention.sliding_window"] = shape.window
+        keys["attention.sliding_window"] = shape.sliding_window
         keys["attention.sliding_window_pattern"] = [not _is_full(shape, layer) for layer in range(shape.layers)]
     if family in ("kolibri1", "glm4moe"):
         keys |= {"expert_shared_count": 1, "expert_gating_func": 2, "expert_weights_norm": family == "glm4moe"}

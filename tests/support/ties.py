@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hotset.backends.reference import ReferenceBackend
-from support.logits import capacity_for, sequence_window
+from hotset.backends.reference.backend import ReferenceBackend
+from support.logits import capacity_for, sequence_batch
 
 
 class _Leads(ReferenceBackend):
@@ -23,7 +23,7 @@ def tokens_without_ties(plan, length, margin=0.01):
     backend = _Leads(plan, capacity_for(plan, length, length))
     while True:
         backend.leads = []
-        backend.run(sequence_window(plan, tokens.tolist(), 0, length))
+        backend.run(sequence_batch(plan, tokens.tolist(), 0, length))
         tied = (np.reshape(backend.leads, (-1, length)) < margin).any(axis=0)
         if not tied.any():
             return tokens

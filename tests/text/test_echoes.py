@@ -4,8 +4,8 @@ from array import array
 
 import pytest
 
-from hotset.text import echoes
-from hotset.text.echoes import Echo, Echoes
+from hotset.text import reply_cache as echoes
+from hotset.text.reply_cache import CachedReply, ReplyTokenCache
 from support.text import HELLO, TOOLS, Scripted, echo, tool
 
 NEXT = [{"role": "user", "content": "And?"}]
@@ -54,9 +54,9 @@ def test_a_changed_conversation_is_rendered_afresh(first, text, request_):
 
 def test_memory_is_bounded_and_a_conversation_in_use_keeps_its_beginning(monkeypatch):
     monkeypatch.setattr(echoes, "MAX_TOKENS", 30)
-    kept, ten = Echoes(), array("i", range(10))
-    kept.add(first := Echo(b"first", None, ten))
-    kept.add(Echo(b"other", None, ten))
-    kept.add(second := Echo(b"second", first, ten))
-    kept.add(Echo(b"third", second, ten))
+    kept, ten = ReplyTokenCache(), array("i", range(10))
+    kept.add(first := CachedReply(b"first", None, ten))
+    kept.add(CachedReply(b"other", None, ten))
+    kept.add(second := CachedReply(b"second", first, ten))
+    kept.add(CachedReply(b"third", second, ten))
     assert (kept.get(b"other"), kept.get(b"third").ids()) == (None, [*ten] * 3)

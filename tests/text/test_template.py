@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hotset.host.errors import HotsetError
 from hotset.text.chat import Chat, ChatRequest
-from hotset.text.shield import MARKS
+from hotset.text.escaper import MARKS
 from hotset.text.template import ChatTemplate
 from support.text import HELLO, MODELS, QUICK, TOOLS, Scripted, byte_metadata, converted, echo, model_file, tool
 

@@ -35,7 +35,7 @@ for command in (bench.bench, ab.ab, calibrate.calibrate, doctor.doctor):
 def hotset(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
 ) -> None:
-    """Run mixture-of-experts models that are too big for the graphics card."""
+    """Run mixture-of-experts models that are too big for the GPU."""
     if version:
         print(f"hotset {installed_version()}")
         raise typer.Exit

@@ -14,7 +14,7 @@ from hotset.engine.options import checked, new_file, whole
 from hotset.host.errors import HotsetError
 
 Report = Mapping[str, Any]
-_BAR = 24  # characters for a whole round
+_BAR = 24  # characters for a whole step
 
 
 @with_flags(Sampling, Config)
@@ -28,7 +28,7 @@ def bench(
     trace: Annotated[str | None, typer.Option("--trace", metavar="FILE", help="Write a trace for Perfetto.")] = None,
     **options: Any,
 ) -> None:
-    """Time a model, and show where a round goes. By default a run is 512 tokens of prompt and 128 of reply."""
+    """Time a model, and show where a step goes. By default a run is 512 tokens of prompt and 128 of reply."""
     if as_json and markdown:
         raise HotsetError("--json and --markdown each choose the report's form. Give one of them.")
     size, count = run_size(prompt_tokens, tokens, options), checked("--runs", runs, whole(1, 1000))
@@ -88,7 +88,7 @@ def summary_rows(report: Report) -> Rows:
         ("hit rate", "" if report["hit_rate"] is None else f"{report['hit_rate']:.1%}"),
     ]
     if report["drafted_tokens"]:
-        drafts = "{accepted_tokens} of {drafted_tokens} kept, {tokens_per_round:.2f} tokens a round"
+        drafts = "{accepted_tokens} of {drafted_tokens} kept, {tokens_per_round:.2f} tokens a step"
         rows.append(("drafts", drafts.format_map(report)))
     return [row for row in rows if row[1]]
 
@@ -119,5 +119,5 @@ def floor_rows(report: Report) -> list[list[str]]:
         *([f"  {name}", *(f"{floor['stages_ms'].get(name, 0):.3f}" for floor in floors)] for name in stages),
         ["graph", *(f"{floor['graph_ms']:.3f}" for floor in floors)],
         ["with launch and sampling", *(f"{floor['window_ms']:.3f}" for floor in floors)],
-        ["share of rounds", *(f"{floor['share']:.0%}" for floor in floors)],
+        ["share of steps", *(f"{floor['share']:.0%}" for floor in floors)],
     ]

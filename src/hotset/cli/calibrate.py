@@ -34,7 +34,7 @@ def calibrate(
     """Search for the best workers, affinity, PCIe share and --spec-min-p, and save them. Flags given stay fixed."""
     seconds, size = checked("--budget", budget, number(1, 1e6)), run_size(prompt_tokens, tokens, options)
 
-    from hotset.engine.calibration import save_calibration
+    from hotset.engine.loading.calibration import save_calibration
     from hotset.measure.arm import Arm
     from hotset.measure.calibrate import Search
     from hotset.measure.workload import Workload

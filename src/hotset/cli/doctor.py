@@ -42,7 +42,7 @@ def machine_rows(report: Mapping[str, Any]) -> Rows:
     pages = "{mode}, defrag {defrag}".format_map(huge) if huge["mode"] else "not offered"
     if huge["bytes_used"] is not None:
         pages += f"; the decode had {format_size(huge['bytes_used'])} on them"
-    card = report["no_gpu_reason"] or (
+    described = report["no_gpu_reason"] or (
         f"cuda:{gpu['index']}, {gpu['name']}, capability {gpu['capability'] / 10}, "
         f"{format_size(gpu['free'])} free of {format_size(gpu['total'])}; driver {gpu['driver']}"
     )
@@ -56,7 +56,7 @@ def machine_rows(report: Mapping[str, Any]) -> Rows:
         ("lockable RAM", "no limit" if limits["locked_memory"] is None else format_size(limits["locked_memory"])),
         ("instruction sets", ", ".join(report["isas"])),
         ("huge pages", pages),
-        ("GPU", card),
+        ("GPU", described),
     ]
 
 

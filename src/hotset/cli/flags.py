@@ -11,7 +11,7 @@ from hotset.engine.config import split_options
 from hotset.engine.options import Option, Settings, checked, flag_name, token_count
 
 if TYPE_CHECKING:
-    from hotset.engine.devices import Device
+    from hotset.engine.loading.devices import DeviceChoice
     from hotset.models import Model
     from hotset.weights.gguf import ModelFile
 
@@ -51,9 +51,9 @@ def model_or_default(model: str | None) -> str:
     return DEFAULT_MODEL if model is None else model
 
 
-def plan_only(name: str, options: dict[str, Any]) -> "tuple[ModelFile, Model, Device]":
+def plan_only(name: str, options: dict[str, Any]) -> "tuple[ModelFile, Model, DeviceChoice]":
     """What loading would choose, or its refusal, with no weight read. `options` are engine flags."""
-    from hotset.engine.devices import choose_device, plan_model
+    from hotset.engine.loading.devices import choose_device, plan_model
     from hotset.models import locate_model
     from hotset.weights.gguf import ModelFile
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from hotset.engine.config import MAX_WINDOW
 from hotset.engine.options import Parser, number, whole
+from hotset.plan.limits import MAX_VERIFY_ROWS
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _pulled_share(value: str) -> str:
 
 _MEBIBYTES = _count(lambda count: f"{count}M")
 _WORKERS = _count(lambda threads: threads - 1, least=1)
-_WINDOW = _count(lambda drafts: min(drafts + 1, MAX_WINDOW))
+_BATCH = _count(lambda drafts: min(drafts + 1, MAX_VERIFY_ROWS))
 _BENCHMARKS = ("bench", "ab", "calibrate")
 
 # The first that matches is taken. Where a spelling is ours too, only values that ours would refuse are converted.
@@ -129,7 +129,12 @@ SAME = (
     Same("--moe-cache-mib N", "--expert-cache", "N is in MiB.", _MEBIBYTES),
     Same("--moe-cache-cpu-share F", "--pcie-frac", "1 - F.", _pulled_share),
     Same("--spec-type TYPES", "--spec", "`draft-mtp` is `mtp`, and each `ngram-` type is `lookup`.", _drafter),
-    Same("--spec-draft-n-max --draft-max --draft-n --draft N", "--spec-window", f"N + 1, up to {MAX_WINDOW}.", _WINDOW),
+    Same(
+        "--spec-draft-n-max --draft-max --draft-n --draft N",
+        "--spec-window",
+        f"N + 1, up to {MAX_VERIFY_ROWS}.",
+        _BATCH,
+    ),
     Same("--spec-draft-p-min --draft-p-min P", "--spec-min-p"),
     Same("--chat-template-file FILE", "--chat-template"),
     Same("-n --predict --n-predict --num-predict N", "--max-tokens", "-1 and -2 fill the context.", _unless("-1 -2")),

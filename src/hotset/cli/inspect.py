@@ -11,8 +11,8 @@ from hotset.engine.options import flag_name
 from hotset.host.memory import format_size
 
 if TYPE_CHECKING:
-    from hotset.engine.calibration import Calibration
-    from hotset.engine.devices import Device
+    from hotset.engine.loading.calibration import Calibration
+    from hotset.engine.loading.devices import DeviceChoice
     from hotset.models import Model
     from hotset.weights.gguf import ModelFile
 
@@ -29,7 +29,7 @@ PARTS = {
 @with_flags(Config)
 def inspect(model: ModelFlag = None, as_json: JsonFlag = False, **options: Any) -> None:
     """Show what a model is and where each part would go. Loads no weights."""
-    from hotset.engine.calibration import load_calibration
+    from hotset.engine.loading.calibration import load_calibration
 
     file, loaded, device = plan_only(model_or_default(model), options)
     saved = None if options.get("calibration") == "off" else load_calibration(file, device)
@@ -58,13 +58,13 @@ def describe_model(file: "ModelFile", model: "Model") -> dict[str, Any]:
     }
 
 
-def describe_plan(device: "Device") -> dict[str, Any]:
-    limits, layout, card = device.memory.limits, device.memory.card, None
-    if device.card is not None and layout is not None:
-        card = {
-            "name": device.card.name,
-            "free": device.card.free,
-            "total": device.card.total,
+def describe_plan(device: "DeviceChoice") -> dict[str, Any]:
+    limits, layout, gpu = device.memory.limits, device.memory.gpu, None
+    if device.gpu is not None and layout is not None:
+        gpu = {
+            "name": device.gpu.name,
+            "free": device.gpu.free,
+            "total": device.gpu.total,
             "cached_experts": layout.cached_experts,
             "bytes": {
                 "dense": layout.dense_bytes,
@@ -85,7 +85,7 @@ def describe_plan(device: "Device") -> dict[str, Any]:
         "checkpoints": limits.checkpoints if limits.capacity.states or limits.capacity.sliding_pages else None,
         "ram": {"free": device.memory.available, "bytes": device.memory.ram},
         "expert_ram": device.memory.expert_ram,
-        "card": card,
+        "card": gpu,
     }
 
 
@@ -126,9 +126,9 @@ def report_rows(report: dict[str, Any]) -> Rows:
         rows += [("checkpoints", "up to {checkpoints}, in the prefix cache".format_map(report))]
     if report["expert_ram"] is not None:
         rows += [("disk", f"{format_size(report['expert_bytes'])} of experts, read as they are needed")]
-    if card := report["card"]:
-        rows += [("card", f"{card['name']}, {format_size(card['free'])} free of {format_size(card['total'])}")]
-        rows += parts(card["bytes"])
+    if gpu := report["card"]:
+        rows += [("card", f"{gpu['name']}, {format_size(gpu['free'])} free of {format_size(gpu['total'])}")]
+        rows += parts(gpu["bytes"])
         if report["total_experts"]:
-            rows += [("hot set", f"{card['cached_experts']} of {report['total_experts']} experts")]
+            rows += [("hot set", f"{gpu['cached_experts']} of {report['total_experts']} experts")]
     return rows

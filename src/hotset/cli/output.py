@@ -58,7 +58,7 @@ def print_stats(stats: Mapping[str, Any]) -> None:
         *row("prefill", "prefill_tok_s", "{:.1f} tok/s, {prompt_tokens} tokens, {cached_tokens} cached"),
         *row("first token", "first_token_ms", "{:.0f} ms"),
         *row("decode", "decode_tok_s", "{:.1f} tok/s, {generated_tokens} tokens"),
-        *row("tokens a round", "tokens_per_round", "{:.2f}"),
+        *row("tokens a step", "tokens_per_round", "{:.2f}"),
         *([("drafts", f"{stats['accepted_tokens']} of {stats['drafted_tokens']} kept")] if kept else []),
         *([("  by position", " ".join(f"{share:.0%}" for share in kept))] if kept else []),
         *row("hit rate", "hit_rate", "{:.1%}"),

@@ -36,12 +36,12 @@ def replay(
         raise HotsetError(f"--size names {len(words)} caches, and the limit is {MOST_SIZES}. Name fewer.")
     shares = [checked("--size", word, lambda text: share_of(text, whole)) for word in words] or list(SHARES)
     rates = {policy: hit_rates(trace, policy, shares) for policy in POLICIES}
-    tokens = sum(window.shape[1] for window in trace.windows)
+    tokens = sum(batch.shape[1] for batch in trace.batches)
     if as_json:
         caches = [{"share": share, "bytes": round(share * whole)} for share in shares]
         print(json.dumps({"model": trace.model, "tokens": tokens, "caches": caches, "hit_rates": rates}))
         return
-    print(f"{trace.model!r}: {tokens} tokens in {len(trace.windows)} windows, {format_size(whole)} of experts\n")
+    print(f"{trace.model!r}: {tokens} tokens in {len(trace.batches)} batches, {format_size(whole)} of experts\n")
     rows = [["cache", *(f"{share:.1%}" for share in shares)], ["", *(format_size(share * whole) for share in shares)]]
     print(columns(rows + [[LABELS[policy], *(f"{rate:.1%}" for rate in line)] for policy, line in rates.items()]))
 

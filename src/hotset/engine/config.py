@@ -24,13 +24,13 @@ from hotset.engine.options import (
     whole,
 )
 from hotset.host.errors import HotsetError
+from hotset.plan.limits import MAX_VERIFY_ROWS
 
 log = logging.getLogger(__name__)
 
 MAX_TOKENS = 2**31 - 1  # positions and ids are int32
 MAX_BIASES = 1 << 16
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
-MAX_WINDOW = 8  # a request's last token and its drafts
 
 
 def device(value: Any) -> str:
@@ -53,7 +53,7 @@ def file_or_hub_name(value: Any) -> Path | str:
 class Config(Settings):
     """What is fixed when a model is loaded."""
 
-    device: str = option("auto", device, "auto|cpu|cuda[:N]", "auto takes the card with most free memory, if any.")
+    device: str = option("auto", device, "auto|cpu|cuda[:N]", "auto takes the GPU with most free memory, if any.")
     ctx: int | None = option(
         None,
         token_count(1, 1 << 24),
@@ -62,10 +62,10 @@ class Config(Settings):
     )
     kv: str = option("f16", one_of("f16", "q8_0"), "f16|q8_0", "How KV is stored. q8_0 takes about half the memory.")
     vram: int | None = option(
-        None, size, "SIZE", "All that hotset may take on the card. By default what is free, less a margin."
+        None, size, "SIZE", "All that hotset may take on the GPU. By default what is free, less a margin."
     )
     expert_cache: int | None = option(
-        None, size, "SIZE", "The part of the card for experts. By default all that is left."
+        None, size, "SIZE", "The part of the GPU for experts. By default all that is left."
     )
     expert_ram: int | None = option(
         None, size, "SIZE", "RAM for experts; the rest stay on disk. By default all, or else most of what is free."
@@ -80,10 +80,10 @@ class Config(Settings):
         "auto", one_of("auto", "all", "p-cores", "none"), "auto|all|p-cores|none", "Where the workers run."
     )
     pcie_frac: float | None = option(
-        None, number(0, 1), "F", "The share of missing experts that the card pulls. By default from measured rates."
+        None, number(0, 1), "F", "The share of missing experts that the GPU pulls. By default from measured rates."
     )
     transport: str = option(
-        "auto", one_of("auto", "doorbell", "plain"), "auto|doorbell|plain", "How the card hands work to the CPU."
+        "auto", one_of("auto", "doorbell", "plain"), "auto|doorbell|plain", "How the GPU hands work to the CPU."
     )
     spec: str = option(
         "auto",
@@ -94,8 +94,10 @@ class Config(Settings):
     mtp: Path | str | None = option(  # noqa: RUF009
         None, file_or_hub_name, "FILE", "The model's MTP layer, if it is a GGUF of its own: a file, or org/repo."
     )
-    spec_window: int = option(MAX_WINDOW, whole(1, MAX_WINDOW), "N", "The most tokens that a request gets in a round.")
-    spec_min_p: float = option(0.0, number(0, 1), "P", "End a window at the first draft less likely than P.")
+    spec_window: int = option(
+        MAX_VERIFY_ROWS, whole(1, MAX_VERIFY_ROWS), "N", "The most tokens that a request gets in a step."
+    )
+    spec_min_p: float = option(0.0, number(0, 1), "P", "End a batch at the first draft less likely than P.")
     warm_start: str = option(
         "auto", one_of("auto", "off"), "auto|off", "Whether to start from the last run's hot set, and save this one's."
     )
@@ -108,12 +110,10 @@ class Config(Settings):
         "NAME",
         "The CPU kernels: portable, avx2, avx-vnni, avx512-vnni or neon. By default the best present.",
     )
-    deterministic: bool = option(
-        False, switch, "", "Compute every expert on the card, so that runs give the same bits."
-    )
+    deterministic: bool = option(False, switch, "", "Compute every expert on the GPU, so that runs give the same bits.")
     chat_template: Path | None = option(None, existing_file, "FILE", "Jinja, in place of the model's.")  # noqa: RUF009
     trace_routing: Path | None = option(None, new_file, "FILE", "Record routing, for `hotset replay`.")  # noqa: RUF009
-    parallel: int = option(4, whole(1, 64), "N", "How many requests share a window.")
+    parallel: int = option(4, whole(1, 64), "N", "How many requests share a batch.")
     max_queue: int = option(64, whole(0, 1 << 16), "N", "How many more may wait.")
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from hotset.backends.base import Backend, Outcome, StepAbandonedError
+from hotset.backends.base import Backend, StepAbandonedError
 from hotset.engine.config import Config
 from hotset.engine.drafting.base import Drafter
 from hotset.engine.drafting.lookup import LookupDrafter
@@ -23,17 +23,18 @@ from hotset.engine.drafting.policy import Costs
 from hotset.engine.drafting.speculator import Speculator
 from hotset.engine.errors import EngineStoppedError, QueueFullError
 from hotset.engine.events import Event
-from hotset.engine.memory import Limits
-from hotset.engine.pace import SHARED_SECONDS
-from hotset.engine.pages import PagePool
-from hotset.engine.request import Batch, Request
-from hotset.engine.scheduler import Scheduler
-from hotset.engine.states import States, checkpoint_bytes
+from hotset.engine.kv.pages import PagePool
+from hotset.engine.kv.states import States, checkpoint_bytes
+from hotset.engine.loading.memory import Limits
+from hotset.engine.requests.request import Request, Schedule
+from hotset.engine.scheduling.batches import build_batch, gather_masks
+from hotset.engine.scheduling.pace import SHARED_SECONDS
+from hotset.engine.scheduling.scheduler import Scheduler
 from hotset.engine.stats import Counters, Stopwatch, Tally
-from hotset.engine.windows import build_window, gather_masks
 from hotset.host.errors import HotsetError, ReadError
+from hotset.plan.batch import Batch
 from hotset.plan.ops import Buffer, Plan
-from hotset.plan.window import Window
+from hotset.plan.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class Engine:
         self._config = config
         self._labels = labels
         self._inbox: SimpleQueue[Request | Visit | None] = SimpleQueue()  # None only wakes the thread
-        self.observer: Callable[[Window, Stopwatch, bool], None] | None = None  # of each round, and if it only decoded
+        self.observer: Callable[[Batch, Stopwatch, bool], None] | None = None  # of each step, and if it only decoded
         self._outbox: list[tuple[Request, Event]] = []
         self._lock = threading.Lock()  # for `state`, `_open` and `_abandonable`
         self._abandonable: Backend | None = None  # while it runs a step that a new request need not wait for
@@ -102,7 +103,7 @@ class Engine:
                 self._abandonable.set_patience(SHARED_SECONDS)
 
     def visit(self, job: Callable[[Backend], T]) -> T:
-        """Runs an instrument's job on the host thread, between rounds, and waits for its result."""
+        """Runs an instrument's job on the host thread, between steps, and waits for its result."""
         result: Future[T] = Future()
         self._inbox.put((job, result))
         while not wait([result], timeout=0.5).done:
@@ -111,13 +112,13 @@ class Engine:
         return result.result()
 
     def counters(self) -> Counters:
-        """Takes no lock, so figures read in mid-round may be a round apart."""
+        """Takes no lock, so figures read in mid-round may be a step apart."""
         pool, pages, running = self._pool, self._limits.capacity.pages, len(self._scheduler.running)
         return Counters(
             decode=self._decode.copy(),
             prefill=self._prefill.copy(),
             finished=dict(self._finished),
-            pauses=self._scheduler.pauses,
+            preemptions=self._scheduler.preemptions,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
@@ -133,7 +134,7 @@ class Engine:
         )
 
     def close(self) -> None:
-        """Waits for the round in hand. Takes no lock, because the garbage collector may call it from anywhere."""
+        """Waits for the step in hand. Takes no lock, because the garbage collector may call it from anywhere."""
         self._ask_to_close()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
@@ -184,7 +185,7 @@ class Engine:
                 if self._scheduler.running or self._scheduler.waiting:
                     try:
                         self._round(backend, watch)
-                    except ReadError as error:  # the lost window settled nothing, so what is cached still holds
+                    except ReadError as error:  # the lost batch settled nothing, so what is cached still holds
                         for request in self._scheduler.running.copy():
                             request.error = error.with_traceback(None)
                             self._finish(request, Event())
@@ -229,38 +230,38 @@ class Engine:
 
     def _round(self, backend: Backend, watch: Stopwatch) -> None:
         watch.lap("python")
-        batch = self._scheduler.next_batch()
+        schedule = self._scheduler.next_schedule()
         watch.lap("commit")
-        decoding = [request for request, _ in batch if request.decoding]
-        pure = len(decoding) == len(batch)
+        decoding = [request for request, _ in schedule if request.decoding]
+        pure = len(decoding) == len(schedule)
         if self.speculator and pure:
             self.speculator.give_drafts(decoding)
             watch.lap("drafter")
-        masks = gather_masks(batch, self._logits.width)
+        masks = gather_masks(schedule, self._logits.width)
         watch.lap("sampling")
-        window = build_window(batch, masks, self._states, self._plan.ngrams)
+        batch = build_batch(schedule, masks, self._states, self._plan.ngrams)
         watch.lap("python")
         try:
-            outcome = self._run(backend, window)
+            outcome = self._run(backend, batch)
         except StepAbandonedError:
-            self._scheduler.abandon(batch)
+            self._scheduler.abandon(schedule)
             self._scheduler.pace.observe_abandoned(perf_counter() - watch.began)
             return
         watch.take(outcome.seconds)
         if not pure:
-            depth = max(request.lease.length + rows for request, rows in batch if not request.decoding)
-            self._scheduler.pace.observe(len(window), depth, outcome.seconds)
+            depth = max(request.lease.length + rows for request, rows in schedule if not request.decoding)
+            self._scheduler.pace.observe(len(batch), depth, outcome.seconds)
 
         drafted = [len(request.drafts) for request in decoding]
-        events = self._advance(backend, batch, outcome, watch)
+        events = self._advance(backend, schedule, outcome, watch)
         if self.speculator:
             if pure:
-                self.speculator.costs.observe(len(window), perf_counter() - watch.began - watch.seconds["drafter"])
+                self.speculator.costs.observe(len(batch), perf_counter() - watch.began - watch.seconds["drafter"])
             else:
                 self.speculator.costs.disturb()
-            self.speculator.guess([request for request, _ in batch])  # first, as a published page never changes
+            self.speculator.guess([request for request, _ in schedule])  # first, as a published page never changes
             watch.lap("drafter")
-        for request, _ in batch:
+        for request, _ in schedule:
             self._scheduler.commit(request)
         watch.lap("commit")
 
@@ -273,40 +274,42 @@ class Engine:
                 request.tally.add_drafts(count, tokens - 1)
                 self._decode.add_drafts(count, tokens - 1)
         total = self._decode if pure else self._prefill
-        total.add(yielded if pure else len(window), wall, watch.seconds, outcome.counters)
+        total.add(yielded if pure else len(batch), wall, watch.seconds, outcome.counters)
         if self.observer:
-            self.observer(window, watch, pure)
-        for request, _ in batch:
+            self.observer(batch, watch, pure)
+        for request, _ in schedule:
             if request.over:
                 self._finish(request, events.get(request) or Event())
             elif request in events:
                 self._outbox.append((request, events[request]))
 
-    def _run(self, backend: Backend, window: Window) -> Outcome:
+    def _run(self, backend: Backend, batch: Batch) -> Outcome:
         """Runs a step. If it was sized with nobody waiting, a request that arrives may have it abandoned."""
-        # A consumer that woke any sooner could take the GIL between two of the calls that start the window.
+        # A consumer that woke any sooner could take the GIL between two of the calls that start the batch.
         if self._scheduler.hurried or self._limits.parallel == 1:
-            return backend.run_with(window, self._deliver)
+            return backend.run_with(batch, self._deliver)
         with self._lock:
             self._abandonable = backend
             if not self._inbox.empty():
                 backend.set_patience(SHARED_SECONDS)
         try:
-            return backend.run_with(window, self._deliver)
+            return backend.run_with(batch, self._deliver)
         finally:
             with self._lock:
                 self._abandonable = None
                 backend.set_patience(math.inf)
 
-    def _advance(self, backend: Backend, batch: Batch, outcome: Outcome, watch: Stopwatch) -> dict[Request, Event]:
-        """Hand each request its part of the window's results."""
+    def _advance(
+        self, backend: Backend, schedule: Schedule, outcome: Outcome, watch: Stopwatch
+    ) -> dict[Request, Event]:
+        """Hand each request its part of the batch's results."""
         logits, drawn = None, outcome.tokens.tolist()
         # Token 0 is also what the sampler gives if no logit is a number.
-        if drawn and (0 in drawn or any(request.needs_logits for request, _ in batch)):
+        if drawn and (0 in drawn or any(request.needs_logits for request, _ in schedule)):
             logits = backend.read(self._logits, len(outcome.tokens))
             watch.lap("sampling")
         start, row, events = 0, 0, {}
-        for request, rows in batch:
+        for request, rows in schedule:
             stop, length, width = start + request.outputs(rows), request.lease.length, rows + len(request.drafts)
             if event := request.advance(rows, drawn[start:stop], None if logits is None else logits[start:stop]):
                 events[request] = event

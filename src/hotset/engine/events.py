@@ -70,7 +70,7 @@ class Event:
         return self.result is not None or self.error is not None
 
 
-# Called on the engine's thread between rounds. It must be quick, and start no thread: that would inherit one CPU.
+# Called on the engine's thread between steps. It must be quick, and start no thread: that would inherit one CPU.
 Sink = Callable[[Event], object]
 
 

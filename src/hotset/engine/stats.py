@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
-from hotset.engine.config import MAX_WINDOW
+from hotset.plan.limits import MAX_VERIFY_ROWS
 
 TERMS = ("gpu_wait", "disk_wait", "expert_pool", "cpu_dense", "drafter", "commit", "sampling", "python")
 
@@ -20,7 +20,7 @@ def add_into(totals: dict[str, float], amounts: Mapping[str, float]) -> None:
 
 
 class Stopwatch:
-    """Times one round."""
+    """Times one step."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -44,16 +44,18 @@ class Stopwatch:
 class Tally:
     """Sums over rounds. A term or counter that no round reported is absent; `Outcome` lists them."""
 
-    rounds: int = 0
+    steps: int = 0
     tokens: int = 0
     wall: float = 0.0
     seconds: dict[str, float] = field(default_factory=dict)
     counters: dict[str, float] = field(default_factory=dict)
-    drafted: list[int] = field(default_factory=lambda: [0] * (MAX_WINDOW - 1))  # by position among a window's drafts
-    accepted: list[int] = field(default_factory=lambda: [0] * (MAX_WINDOW - 1))
+    drafted: list[int] = field(
+        default_factory=lambda: [0] * (MAX_VERIFY_ROWS - 1)
+    )  # by position among a batch's drafts
+    accepted: list[int] = field(default_factory=lambda: [0] * (MAX_VERIFY_ROWS - 1))
 
     def add(self, tokens: int, wall: float, seconds: Mapping[str, float], counters: Mapping[str, float]) -> None:
-        self.rounds += 1
+        self.steps += 1
         self.tokens += tokens
         self.wall += wall
         add_into(self.seconds, seconds)
@@ -69,15 +71,15 @@ class Tally:
 
     def summary(self) -> dict[str, Any]:
         seconds, counters = self.seconds, self.counters
-        terms = {term: 1e3 * seconds[term] / self.rounds for term in TERMS if term in seconds}
+        terms = {term: 1e3 * seconds[term] / self.steps for term in TERMS if term in seconds}
         return {
-            "rounds": self.rounds,
-            "tokens_per_round": ratio(self.tokens, self.rounds),
+            "rounds": self.steps,
+            "tokens_per_round": ratio(self.tokens, self.steps),
             "drafted_tokens": sum(self.drafted),
             "accepted_tokens": sum(self.accepted),
             "acceptance": [kept / count for kept, count in zip(self.accepted, self.drafted, strict=True) if count]
             or None,
-            "round_ms": ratio(self.wall, self.rounds, 1e3),
+            "round_ms": ratio(self.wall, self.steps, 1e3),
             "terms_ms": terms or None,
             "hit_rate": ratio(counters.get("expert_hits"), counters.get("expert_uses")),
             "ram_hit_rate": ratio(counters.get("ram_hits"), counters.get("ram_uses")),
@@ -92,10 +94,10 @@ class Tally:
 class Counters:
     """The engine's totals since it started, and its state just now."""
 
-    decode: Tally  # windows of decoding rows and their drafts alone; `tokens` counts those that they yielded
+    decode: Tally  # batches of decoding rows and their drafts alone; `tokens` counts those that they yielded
     prefill: Tally  # all the others; `tokens` counts their rows
     finished: dict[str, int]  # requests, by finish reason or "error"
-    pauses: int
+    preemptions: int
     prompt_tokens: int  # these three are of finished requests
     cached_tokens: int
     generated_tokens: int

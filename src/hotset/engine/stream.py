@@ -5,7 +5,7 @@ from queue import SimpleQueue
 from typing import Self
 
 from hotset.engine.events import Event, Result, Sink
-from hotset.engine.request import Request
+from hotset.engine.requests.request import Request
 from hotset.host.errors import HotsetError
 
 
@@ -48,7 +48,7 @@ class Stream:
         raise StopIteration
 
     def result(self) -> Result:
-        """Wait for the end, without waking for each token: that would take a core from the pool once a round."""
+        """Wait for the end, without waking for each token: that would take a core from the pool once a step."""
         self._events.every_event = False
         with self:
             for event in self:

@@ -1,1 +1,1 @@
-"""Pure policies: which experts stay on the card, and who computes a miss."""
+"""Pure policies: which experts stay on the GPU, and who computes a miss."""

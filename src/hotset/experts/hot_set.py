@@ -1,4 +1,4 @@
-"""Which experts deserve a cache's slots, on the card or in RAM.
+"""Which experts deserve a cache's slots, on the GPU or in RAM.
 
 An expert's key is layer * experts a layer + its id.
 """
@@ -13,7 +13,7 @@ from hotset import _native
 
 HALF_LIFE = 32  # tokens after which a use counts half
 GAIN = 1 - 2 ** (-1 / HALF_LIFE)  # what a use adds to an expert's chance, so that one used by every token nears 1
-LEAST_CHANCE = np.float32(1e-30)  # for whoever divides by one
+LEAST_PROB = np.float32(1e-30)  # for whoever divides by one
 EMPTY = -1
 
 
@@ -61,20 +61,20 @@ class HotSet:
         self.classes, self.experts, self.owner = classes, experts, owner
         self.layers = sum(len(size_class.layers) for size_class in classes)
         self.scores = np.zeros(self.layers * experts, np.float32)  # by key; only their order means anything
-        self._worth = 1.0  # of a use now. It grows, which spares decaying every score in every round.
+        self._worth = 1.0  # of a use now. It grows, which spares decaying every score in every step.
 
-    def chances(self) -> NDArray[np.float32]:
+    def probs(self) -> NDArray[np.float32]:
         """By key, an estimate of how likely the next token is to use it."""
         return self.scores * np.float32(GAIN / self._worth)
 
-    def chances_below(self) -> NDArray[np.float32]:
+    def probs_below(self) -> NDArray[np.float32]:
         """The same for a cache beneath this one, which need not keep what lies in the safer half of these slots."""
-        chances, held = self.chances(), self.owner[self.owner != EMPTY]
-        chances[held[np.argpartition(chances[held], len(held) // 2)[len(held) // 2 :]] if len(held) else held] = 0
-        return chances
+        probs, held = self.probs(), self.owner[self.owner != EMPTY]
+        probs[held[np.argpartition(probs[held], len(held) // 2)[len(held) // 2 :]] if len(held) else held] = 0
+        return probs
 
-    def restore(self, chances: NDArray[np.float32]) -> None:
-        self.scores[:], self._worth = chances / np.float32(GAIN), 1.0
+    def restore(self, probs: NDArray[np.float32]) -> None:
+        self.scores[:], self._worth = probs / np.float32(GAIN), 1.0
 
     def best(self, size_class: SizeClass) -> NDArray[np.intp]:
         """The keys that most deserve the class's slots, in rising order. On a tie the layers share them equally."""

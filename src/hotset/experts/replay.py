@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.experts.hot_set import GAIN, HALF_LIFE, LEAST_CHANCE, HotSet, SizeClass, fit_slots
+from hotset.experts.hot_set import GAIN, HALF_LIFE, LEAST_PROB, HotSet, SizeClass, fit_slots
 from hotset.experts.trace import Trace
 
 SHARES = (0.05, 0.125, 0.25, 0.375, 0.5, 0.75)
-DECODING_ROWS = 8  # a wider window is a prompt's: it fills the cache, and is not scored
+DECODING_ROWS = 8  # a wider batch is a prompt's: it fills the cache, and is not scored
 WAVE = 16  # up to so many experts of a layer are needed in the cache together
 
 Keys = NDArray[np.intp]
-Ranks = Iterator[NDArray[np.floating]]  # for each layer of each window, a number by key: the highest leaves first
+Ranks = Iterator[NDArray[np.floating]]  # for each layer of each batch, a number by key: the highest leaves first
 
 
 def _lru(trace: Trace) -> Ranks:
@@ -27,19 +27,19 @@ def _lru(trace: Trace) -> Ranks:
 
 
 def _frequency(trace: Trace) -> Ranks:
-    for chances, _ in _chances(trace):
-        yield from [-chances] * len(trace.expert_bytes)
+    for probs, _ in _probs(trace):
+        yield from [-probs] * len(trace.expert_bytes)
 
 
 def _default(trace: Trace) -> Ranks:
-    """The layers that should pass before an expert is next used. native/disk.cpp has the same rule."""
+    """The layers that should pass before an expert is next used. native/experts/disk.cpp has the same rule."""
     layers = len(trace.expert_bytes)
     layer_of = np.arange(_key_count(trace)) // trace.experts
     ahead = np.arange(1, layers + 1, dtype=np.float32)
-    for before, uses in _chances(trace):
-        chances = np.maximum(before, LEAST_CHANCE)
-        waits = layers * (1 / chances - 1)
-        after = layers * (1 / (chances + np.float32(GAIN) * uses.astype(np.float32)) - 1)
+    for before, uses in _probs(trace):
+        probs = np.maximum(before, LEAST_PROB)
+        waits = layers * (1 / probs - 1)
+        after = layers * (1 / (probs + np.float32(GAIN) * uses.astype(np.float32)) - 1)
         for layer in range(layers):
             own = slice(layer * trace.experts, (layer + 1) * trace.experts)
             waits[own] = after[own]
@@ -68,7 +68,7 @@ def hit_rates(trace: Trace, policy: str, shares: Sequence[float] = SHARES) -> li
     for index, each in enumerate(caches[0]):
         members = np.add.outer(np.array(each.layers) * trace.experts, np.arange(trace.experts)).ravel()
         class_of |= dict.fromkeys(each.layers, (members, np.array([[len(cache[index].slots)] for cache in caches])))
-    widths = [window.shape[1] for window in trace.windows]
+    widths = [batch.shape[1] for batch in trace.batches]
     scored = max(DECODING_ROWS, min(widths))
 
     held = np.zeros((len(shares), _key_count(trace)), bool)
@@ -94,18 +94,18 @@ def _key_count(trace: Trace) -> int:
 
 
 def _steps(trace: Trace) -> Iterator[Keys]:
-    """The distinct experts of each layer of each window."""
-    for window in trace.windows:
-        for layer, ids in enumerate(window):
+    """The distinct experts of each layer of each batch."""
+    for batch in trace.batches:
+        for layer, ids in enumerate(batch):
             yield layer * trace.experts + np.flatnonzero(np.bincount(ids[ids >= 0]))
 
 
-def _chances(trace: Trace) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
-    """For each window and by key: the hot set's estimate before it, and the uses by its last rows."""
+def _probs(trace: Trace) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
+    """For each batch and by key: the hot set's estimate before it, and the uses by its last rows."""
     layers = tuple(range(len(trace.expert_bytes)))
     hot_set = HotSet([SizeClass(layers, 0, range(0))], trace.experts, np.empty(0, np.int32))
-    for window in trace.windows:
-        recent = window[:, -HALF_LIFE:]
+    for batch in trace.batches:
+        recent = batch[:, -HALF_LIFE:]
         keys = (recent + trace.experts * np.array(layers)[:, None, None])[recent >= 0]
-        yield hot_set.chances(), np.bincount(keys, minlength=_key_count(trace))
+        yield hot_set.probs(), np.bincount(keys, minlength=_key_count(trace))
         hot_set.observe(keys, recent.shape[1])

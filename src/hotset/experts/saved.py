@@ -43,17 +43,17 @@ class SavedHotSet:
             cause = error.strerror
         else:
             if header == self._header(body) and len(body) == 4 * self._count:
-                chances = np.frombuffer(body, "<f4")
-                if ((chances >= 0) & (chances <= 1)).all():
-                    return chances
+                probs = np.frombuffer(body, "<f4")
+                if ((probs >= 0) & (probs <= 1)).all():
+                    return probs
             cause = "it is damaged, or from another version of hotset"
         log.warning("Ignoring the saved hot set %s: %s. A new one is saved on exit.", self.path, cause)
         return None
 
-    def save(self, chances: NDArray[np.float32]) -> None:
-        if not chances.any():
+    def save(self, probs: NDArray[np.float32]) -> None:
+        if not probs.any():
             return
-        body = np.minimum(chances, 1).astype("<f4").tobytes()
+        body = np.minimum(probs, 1).astype("<f4").tobytes()
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with whole_file(self.path) as file:

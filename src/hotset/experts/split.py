@@ -1,4 +1,4 @@
-"""Who deals with an expert that is not on the card: the link, which brings it over, or the pool."""
+"""Who deals with an expert that is not on the GPU: the link, which brings it over, or the pool."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,7 @@ def balanced_pulls(share: float, most: int) -> NDArray[np.float64]:
 
 
 def streams_ahead(rows: int, used_share: float) -> bool:
-    """Whether a wide window sends every absent expert unasked. One row uses `used_share` of a layer's experts."""
+    """Whether a prefill batch sends every absent expert unasked. One row uses `used_share` of a layer's experts."""
     return rows * used_share >= STREAMING_USES
 
 
@@ -49,6 +49,6 @@ def pool_cost(uses: NDArray[np.integer]) -> NDArray[np.float64]:
 
 
 def pooled_count(uses: NDArray[np.integer], link_rate: float, pool_rate: float) -> int:
-    """How many of a wide window's absent experts, the least used first, the pool can finish before the link does."""
+    """How many of a prefill batch's absent experts, the least used first, the pool can finish before the link does."""
     left = np.arange(len(uses))[::-1] + 0.5
     return int(np.count_nonzero(np.cumsum(pool_cost(uses)) / pool_rate <= left / link_rate))

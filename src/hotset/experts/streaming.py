@@ -1,6 +1,6 @@
-"""How a wide window finds room for the experts that are not on the card: in batches, in the hot set's own slots.
+"""How a prefill batch finds room for the experts that are not on the GPU: in waves, in the hot set's own slots.
 
-What arrives stays until a later batch takes its slot, so a prompt leaves the card with the experts that it used most.
+What arrives stays until a later wave takes its slot, so a prompt leaves the GPU with the experts that it used most.
 """
 
 import math
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from hotset.experts.hot_set import EMPTY, HotSet, SizeClass
 
 
-def batch_size(wanted: int, size_class: SizeClass) -> int:
-    """Equal batches, of which two take at most half of the slots."""
+def wave_size(wanted: int, size_class: SizeClass) -> int:
+    """Equal waves, of which two take at most half of the slots."""
     most = max(len(size_class.slots) // 4, 1)
     return math.ceil(wanted / math.ceil(wanted / most)) if wanted else 0
 

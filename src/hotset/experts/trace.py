@@ -1,6 +1,6 @@
 """Routing traces: which experts each row chose in each layer.
 
-A trace is JSON Lines. The first line describes the model, and each other is one window, as [layer][row][choice].
+A trace is JSON Lines. The first line describes the model, and each other is one batch, as [layer][row][choice].
 """
 
 import json
@@ -28,11 +28,11 @@ class Trace:
     model: str
     experts: int  # in each layer
     expert_bytes: list[int]  # of one expert, by layer
-    windows: list[NDArray[np.int32]]  # each [layer, row, choice]; padding is negative
+    batches: list[NDArray[np.int32]]  # each [layer, row, choice]; padding is negative
 
 
 def with_routing_kept(plan: Plan) -> Plan:
-    """The same plan with a buffer of ids for each layer, so that all are still there when a window ends."""
+    """The same plan with a buffer of ids for each layer, so that all are still there when a batch ends."""
     ops: list[Op] = []
     layer = 0
     for op in plan.ops:
@@ -55,7 +55,7 @@ def check_traceable(path: Path, plan: Plan) -> None:
 
 
 class TraceWriter:
-    """Each window is written as it ends, so a process that is killed leaves a good trace."""
+    """Each batch is written as it ends, so a process that is killed leaves a good trace."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
         """`plan` is from `with_routing_kept`."""
@@ -84,13 +84,13 @@ def read_trace(path: Path) -> Trace:
         with path.open("rb") as file:
             trace = _read_header(path, file.readline(1 << 20))
             for number, line in enumerate(file, 2):
-                if (window := _read_window(trace, line)) is not None:
-                    trace.windows.append(window)
+                if (batch := _read_batch(trace, line)) is not None:
+                    trace.batches.append(batch)
                 elif line.endswith(b"\n") and line.strip():  # the last line may have been cut short
                     raise HotsetError(f"{path}: line {number} of the trace is damaged. Record it again.")
     except OSError as error:
         raise HotsetError(f"{path}: cannot read the trace ({error.strerror}). Check the path.") from error
-    if not trace.windows:
+    if not trace.batches:
         raise HotsetError(f"{path}: the trace is empty. Record it again, and let the model answer something.")
     return trace
 
@@ -105,7 +105,7 @@ def _read_header(path: Path, line: bytes) -> Trace:
     raise HotsetError(f"{path}: this is not a routing trace. Record one with `hotset run --trace-routing FILE`.")
 
 
-def _read_window(trace: Trace, line: bytes) -> NDArray[np.int32] | None:
+def _read_batch(trace: Trace, line: bytes) -> NDArray[np.int32] | None:
     try:
         ids = np.array(_json(line))
     except ValueError:

@@ -6,7 +6,7 @@ class HotsetError(Exception):
 
 
 class ReadError(HotsetError):
-    """Weights could not be read from disk, or gave no numbers. The window is lost, and the backend can run the next."""
+    """Weights could not be read from disk, or gave no numbers. The batch is lost, and the backend can run the next."""
 
 
 class HubError(HotsetError):

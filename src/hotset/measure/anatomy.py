@@ -1,4 +1,4 @@
-"""A round of decoding as terms, each beside the least that it could take here. Pure: it is told what was measured."""
+"""A step of decoding as terms, each beside the least that it could take here. Pure: it is told what was measured."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ _DENSE_STAGES = ("projections", "attention", "recurrence", "routing", "head", "o
 @dataclass(frozen=True)
 class Term:
     name: str
-    ms: float  # a round
+    ms: float  # a step
     ceiling_ms: float | None = None
     limit: str | None = None  # what sets the ceiling; with no `ceiling_ms`, a probe that the run beat
     gb_s: float | None = None
@@ -28,27 +28,27 @@ class Bound:
     """What fixing one term could add to the speed, if nothing else changed."""
 
     term: str
-    share: float  # of the round
+    share: float  # of the step
     twice_as_fast: float
     at_ceiling: float | None
 
     def __str__(self) -> str:
-        text = f"The largest term is {self.term}, {self.share:.0%} of a round. "
+        text = f"The largest term is {self.term}, {self.share:.0%} of a step. "
         text += f"{self.term} 2x faster: at most {self.twice_as_fast:+.0%}"
         return text + ("." if self.at_ceiling is None else f"; at its ceiling: at most {self.at_ceiling:+.0%}.")
 
 
 def dense_bytes(plan: Plan, position: float) -> dict[str, float]:
-    """What each stage must read in a round, however many rows it has."""
+    """What each stage must read in a step, however many rows it has."""
     sizes: dict[str, float] = {}
     for op, stage in zip(plan.ops, stages(type(op).__name__ for op in plan.ops), strict=True):
         match op:
-            case ops.Project():
+            case ops.Linear():
                 size = float(sum(matrix.nbytes for matrix in op.weights))
             case ops.Route():
                 size = op.router.nbytes
             case ops.Attend():
-                seen = min(position, op.heads.window or position)
+                seen = min(position, op.heads.sliding_window or position)
                 seen = min(seen, op.blocks.width * op.heads.block) if op.blocks else seen
                 size = op.heads.kv_bytes / PAGE_TOKENS * seen
             case ops.Convolve() | ops.DeltaRule():
@@ -67,12 +67,12 @@ def round_terms(
     ceilings: Ceilings,
     floor: Mapping[str, float],
 ) -> list[Term]:
-    """Largest first; they add up to the round.
+    """Largest first; they add up to the step.
 
-    `split` has the traced run's seconds, which give parts their shares, and `floor` the card's milliseconds by stage.
+    `split` has the traced run's seconds, which give parts their shares, and `floor` the GPU's milliseconds by stage.
     """
-    ms = {name: 1e3 * seconds / tally.rounds for name, seconds in tally.seconds.items() if seconds > 0}
-    moved = {name: amount / tally.rounds for name, amount in tally.counters.items()}
+    ms = {name: 1e3 * seconds / tally.steps for name, seconds in tally.seconds.items() if seconds > 0}
+    moved = {name: amount / tally.steps for name, amount in tally.counters.items()}
     terms = []
     for name, spent in ms.items():
         label = LABELS.get(name, name.replace("_", " "))
@@ -101,14 +101,14 @@ def round_terms(
             terms.append(Term(label, spent, _unbeaten(least, spent), "GPU floor" + " beside the pool" * bool(hidden)))
         else:
             terms.append(Term(label, spent))
-    if (rest := 1e3 * tally.wall / tally.rounds - sum(ms.values())) > 0.002 * sum(ms.values()):
+    if (rest := 1e3 * tally.wall / tally.steps - sum(ms.values())) > 0.002 * sum(ms.values()):
         terms.append(Term("untimed", rest))
     return sorted(terms, key=lambda term: -term.ms)
 
 
 def link_term(tally: Tally, ceilings: Ceilings) -> Term | None:
     """The link works during the other terms, so it is no part of their sum."""
-    size, seconds = (tally.counters.get(name, 0) / tally.rounds for name in ("link_bytes", "link_seconds"))
+    size, seconds = (tally.counters.get(name, 0) / tally.steps for name in ("link_bytes", "link_seconds"))
     if not (size and seconds):
         return None
     if tally.counters.get("pool_bytes"):

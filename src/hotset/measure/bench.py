@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from hotset.engine.calibration import SEARCHED, describe_machine
 from hotset.engine.config import Config, as_flags
+from hotset.engine.loading.calibration import SEARCHED, describe_machine
 from hotset.engine.stats import Tally, add_into
 from hotset.measure.anatomy import beaten_probes, largest_term, link_term, round_terms
 from hotset.measure.ceilings import measure_ceilings
@@ -21,7 +21,7 @@ from hotset.measure.session import Session, run_warnings, total
 from hotset.measure.workload import Workload
 
 if TYPE_CHECKING:
-    from hotset.backends.cuda.probes import Floor
+    from hotset.backends.gpu.probes import Floor
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +44,12 @@ def benchmark(
     llm, setup, tally = session.llm, session.setup, total(timed)
     plan, defaults = llm.model.plan, vars(Config())
     tensors = [*plan.dense_tensors, *(part for op in plan.expert_layers for each in op.experts for part in each)]
-    ceilings = measure_ceilings(tensors[0].path, llm.device.card)
+    ceilings = measure_ceilings(tensors[0].path, llm.device.gpu)
 
     position = setup.prompt_tokens + setup.tokens / 2
     shares = _width_shares(tally, profile.floors)
     floor_ms = _mean_floor_ms(profile.floors, shares)
-    floor_beaten = sum(floor_ms.values()) > 1e3 * tally.wall / tally.rounds
+    floor_beaten = sum(floor_ms.values()) > 1e3 * tally.wall / tally.steps
     terms = round_terms(tally, plan, position, profile.host_seconds(), ceilings, floor_ms)
     link, largest, formats = link_term(tally, ceilings), largest_term(terms), Counter[str]()
     warnings = run_warnings(timed) + unused_settings(options, [setup], timed)
@@ -90,10 +90,10 @@ def _width_shares(tally: Tally, floors: "Sequence[Floor]") -> dict[int, float]:
 
     The traced run has another prompt, and may have drafted far more or less.
     """
-    at_least = [tally.rounds, *tally.drafted, 0]  # [n]: the steps with n drafts or more
+    at_least = [tally.steps, *tally.drafted, 0]  # [n]: the steps with n drafts or more
     edges = [0, *(floor.rows - 1 for floor in floors[1:]), len(at_least) - 1]
     return {
-        floor.rows: (at_least[first] - at_least[stop]) / tally.rounds
+        floor.rows: (at_least[first] - at_least[stop]) / tally.steps
         for floor, (first, stop) in zip(floors, pairwise(edges), strict=False)
     }
 

@@ -9,8 +9,8 @@ from statistics import geometric_mean, median
 from time import monotonic
 from typing import Any
 
-from hotset.engine.calibration import SEARCHED
 from hotset.engine.config import as_flags
+from hotset.engine.loading.calibration import SEARCHED
 from hotset.engine.stats import Tally
 from hotset.host.placement import Placement, place_threads
 from hotset.host.topology import find_cores

@@ -19,8 +19,8 @@ from hotset.host.placement import place_threads
 from hotset.host.sysfs import ROOT, read_text
 
 if TYPE_CHECKING:
-    from hotset.backends.cuda.cards import Card
-    from hotset.backends.cuda.device import Device
+    from hotset.backends.cuda.gpus import Gpu
+    from hotset.backends.gpu.device import Device
 
 _STREAMS = (1, 4, 8)  # which of them is fastest depends on the processor
 _DISK_READERS, _DISK_PIECE = 8, 2 << 20
@@ -82,16 +82,16 @@ class Ram:
         return len(self._arena.array) / (perf_counter() - began)
 
 
-def measure_ceilings(path: Path, card: "Card | None") -> Ceilings:
+def measure_ceilings(path: Path, gpu: "Gpu | None") -> Ceilings:
     """The disk is the one that holds `path`. No model should be open: its memory and threads would be in the way."""
     disk = disk_rate(path)
-    device = None if card is None else open_card(card)  # first, or the driver's threads would inherit one CPU
+    device = None if gpu is None else open_gpu(gpu)  # first, or the driver's threads would inherit one CPU
     try:
         with closing(Ram()) as ram:
             found = Ceilings(ram.best() / 1e9, ram.pool.threads, disk and disk / 1e9)
-            if card is None or device is None:
+            if gpu is None or device is None:
                 return found
-            from hotset.backends.cuda.probes import Link
+            from hotset.backends.gpu.probes import Link
 
             try:
                 link = Link(device)
@@ -101,21 +101,21 @@ def measure_ceilings(path: Path, card: "Card | None") -> Ceilings:
             shared, beside = max((link.beside(ram.sustained, alone) for _ in range(2)), key=sum)
             # Each can do alone at least what it did beside the other.
             found = replace(found, ram=max(found.ram, beside / 1e9), link=max(alone, shared) / 1e9)
-            found = replace(found, link_mode=link_mode(card.bus))
+            found = replace(found, link_mode=link_mode(gpu.bus))
             return replace(found, ram_with_link=beside / 1e9, link_with_ram=shared / 1e9)
     finally:
         if device is not None:
             device.close()
 
 
-def open_card(card: "Card") -> "Device":
+def open_gpu(gpu: "Gpu") -> "Device":
     from hotset.backends.cuda.driver import Driver
 
-    return Driver(card)
+    return Driver(gpu)
 
 
 def link_mode(bus: str, root: Path = ROOT) -> str | None:
-    """An idle card slows its link, so ask just after using it."""
+    """An idle GPU slows its link, so ask just after using it."""
     folder = root / "sys/bus/pci/devices" / bus
     now, most = (
         [read_text(folder / f"{when}_link_{what}").removesuffix(" PCIe") for what in ("speed", "width")]

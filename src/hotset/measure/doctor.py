@@ -12,10 +12,10 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from hotset.backends.cpu.isa import available_isas
-from hotset.backends.cuda.cards import Card, choose_card, describe_driver
+from hotset.backends.cuda.gpus import Gpu, choose_gpu, describe_driver
 from hotset.host.cgroups import cpu_quota, memory_headroom
 from hotset.host.errors import HotsetError
+from hotset.host.isa import available_isas
 from hotset.host.machine import describe_host, installed_version
 from hotset.host.memory import available_memory
 from hotset.host.sysfs import ROOT, read_cpus, read_fields, read_text
@@ -33,7 +33,7 @@ _DECODE_SECONDS = 1.0
 def examine(model: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """The report, as --json prints it. With no model, a small random one is decoded on the CPU."""
     cores = find_cores(os.sched_getaffinity(os.getpid()))
-    card, why_no_card = _find_card(options.get("device", "auto"))
+    gpu, why_no_gpu = _find_gpu(options.get("device", "auto"))
     with ExitStack() as stack:
         if model is None:
             model, options = str(stack.enter_context(_practice_model())), {**options, "device": "cpu"}
@@ -43,12 +43,12 @@ def examine(model: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
             others = rivals(before, Snapshot.take(), session.own_threads())
             samples = sampled if cpus_are_reported() else None
             on_huge_pages = read_fields(ROOT / "proc/self/smaps_rollup").get("AnonHugePages")
-        ceilings = measure_ceilings(session.llm.model.plan.dense_tensors[0].path, card)
+        ceilings = measure_ceilings(session.llm.model.plan.dense_tensors[0].path, gpu)
 
     warnings = placement_warnings(samples or [], cores) + load_warnings([others])
     if ceilings.link_mode and "possible" in ceilings.link_mode:
         warnings.append(
-            f"Under load the card's link ran at {ceilings.link_mode}. Check that its slot is the widest and fastest, "
+            f"Under load the GPU's link ran at {ceilings.link_mode}. Check that its slot is the widest and fastest, "
             "and that no other device shares its lanes."
         )
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
@@ -66,8 +66,8 @@ def examine(model: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
         },
         "isas": available_isas(),
         "huge_pages": {"mode": _chosen("enabled"), "defrag": _chosen("defrag"), "bytes_used": on_huge_pages},
-        "gpu": card and asdict(card) | {"driver": describe_driver()},
-        "no_gpu_reason": why_no_card,
+        "gpu": gpu and asdict(gpu) | {"driver": describe_driver()},
+        "no_gpu_reason": why_no_gpu,
         "ceilings": asdict(ceilings),
         "decode": {"model": session.llm.model.name, "device": session.setup.device, "isa": session.setup.isa},
         "samples": len(samples or []),
@@ -83,12 +83,12 @@ def _decode(session: Session) -> None:
         session.reply(number := number + 1)
 
 
-def _find_card(device: str) -> tuple[Card | None, str | None]:
+def _find_gpu(device: str) -> tuple[Gpu | None, str | None]:
     if device == "cpu":
         return None, "Not looked for, under --device cpu."
     index = device.partition(":")[2]
     try:
-        return choose_card(int(index) if index else None), None
+        return choose_gpu(int(index) if index else None), None
     except HotsetError as error:
         return None, str(error)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from hotset.engine.options import flag_name
 from hotset.measure.session import Run, Setup, total
 
-_CARD = ("vram", "expert_cache", "pcie_frac", "transport", "deterministic")
+_GPU = ("vram", "expert_cache", "pcie_frac", "transport", "deterministic")
 _POOL = ("pool_workers", "pool_affinity", "isa")
 _DRAFTS = ("spec", "spec_window", "spec_min_p", "mtp")
 _SERVING = ("parallel", "max_queue", "prefix_cache")
@@ -20,14 +20,14 @@ def why_unused(name: str, setups: Sequence[Setup], runs: Sequence[Run]) -> str |
     for run in runs:
         count.update(run.decode.counters)
         count.update(run.prefill.counters)
-    on_card = [setup.device != "cpu" for setup in setups]
-    if name in _CARD and not any(on_card):
-        return "no card was in use"
+    on_gpu = [setup.device != "cpu" for setup in setups]
+    if name in _GPU and not any(on_gpu):
+        return "no GPU was in use"
     if name in ("pcie_frac", "transport") and count["expert_hits"] == count["expert_uses"]:
-        return "no expert was missing from the card"
+        return "no expert was missing from the GPU"
     if name == "pcie_frac" and all(setup.settings["deterministic"] for setup in setups):
         return "--deterministic pulls every miss"
-    if name in _POOL and all(on_card) and not count["pool_bytes"]:
+    if name in _POOL and all(on_gpu) and not count["pool_bytes"]:
         return "the pool computed no expert"
     if name in _DRAFTS and not sum(total(runs).drafted) and not all(map(_holds_drafts_back, setups)):
         return "no draft was ever made"
@@ -81,7 +81,7 @@ def why_alike(name: str, a: Setup, b: Setup) -> str | None:
     if name in ("isa", "device") and getattr(a, name) == getattr(b, name):
         return f"both arms used {getattr(a, name)}"
     if name in ("vram", "expert_cache") and _same_plan(a, b):
-        return f"the card held {a.cached_experts} experts in both arms"
+        return f"the GPU held {a.cached_experts} experts in both arms"
     if a.settings[name] == b.settings[name]:
         return "it had the same value in both arms"
     if name == "calibration" and a.settings | {name: None} == b.settings | {name: None}:

@@ -1,4 +1,4 @@
-"""One more run, with every thread recording: the trace, the split of each term, and the card's floor."""
+"""One more run, with every thread recording: the trace, the split of each term, and the GPU's floor."""
 
 import json
 from bisect import bisect_right
@@ -12,11 +12,11 @@ from hotset.engine.stats import Stopwatch
 from hotset.host.errors import HotsetError
 from hotset.host.spans import Span
 from hotset.measure.session import Session
+from hotset.plan.batch import Batch
 from hotset.plan.stages import stages
-from hotset.plan.window import Window
 
 if TYPE_CHECKING:
-    from hotset.backends.cuda.probes import Floor, Probe
+    from hotset.backends.gpu.probes import Floor, Probe
 
 _OP = "hotset::ops::"
 _OPENING = b'{"traceEvents"'
@@ -46,16 +46,16 @@ def _within(span: Span, periods: list[tuple[float, float]]) -> bool:
 def take_profile(session: Session, number: int) -> Profile:
     """Do it last: finding the floor spoils the prefix cache."""
     engine, profile = session.llm.engine, Profile()
-    windows: dict[int, Window] = {}
+    batches: dict[int, Batch] = {}
 
-    def observe(window: Window, watch: Stopwatch, decoding: bool) -> None:
-        name = f"{'decode' if decoding else 'prefill'} x{len(window)}"
+    def observe(batch: Batch, watch: Stopwatch, decoding: bool) -> None:
+        name = f"{'decode' if decoding else 'prefill'} x{len(batch)}"
         profile.spans.append(Span("host", name, watch.began, watch.laps[-1][2]))
         profile.spans += [Span("host", *lap) for lap in watch.laps]
         if decoding:
-            windows[len(window)] = window
+            batches[len(batch)] = batch
 
-    probe = engine.visit(_probe) if session.llm.device.card else None
+    probe = engine.visit(_probe) if session.llm.device.gpu else None
     if probe:
         engine.visit(lambda _: probe.start_trace())
     engine.observer = observe
@@ -67,13 +67,13 @@ def take_profile(session: Session, number: int) -> Profile:
         profile.spans += _native_spans(_native.stop_trace())
     if probe:
         profile.spans += engine.visit(lambda _: probe.stop_trace())
-        floors = engine.visit(lambda _: [probe.floor(windows[rows]) for rows in sorted(windows)])
+        floors = engine.visit(lambda _: [probe.floor(batches[rows]) for rows in sorted(batches)])
         profile.floors = [floor for floor in floors if floor]
     return profile
 
 
 def _probe(backend: Backend) -> "Probe | None":
-    from hotset.backends.cuda.backend import CudaBackend
+    from hotset.backends.gpu.backend import CudaBackend
 
     return backend.probe() if isinstance(backend, CudaBackend) else None
 

@@ -85,16 +85,16 @@ class Session:
             for key, task in sorted(all_threads().items()):
                 if key not in strangers and task.name.startswith(_WORKER):
                     self.pool_threads[key] = f"worker {task.name.removeprefix(_WORKER)}"
-            card = llm.device.memory.card
+            gpu = llm.device.memory.gpu
             self.setup = Setup(
                 vars(llm.config) | vars(llm.sampling),
                 llm.device.name,
                 llm.device.isa,
-                card.cached_experts if card else None,
+                gpu.cached_experts if gpu else None,
                 [sorted(os.sched_getaffinity(thread)) for thread in self.pool_threads],
                 *workload.fitted(llm.context),
                 capacity=llm.device.memory.limits.capacity,
-                offloads=bool(card and card.host_expert_bytes),
+                offloads=bool(gpu and gpu.host_expert_bytes),
                 on_disk=llm.device.memory.expert_ram is not None,
                 has_mtp=bool(llm.model.plan.draft),
             )
@@ -145,7 +145,7 @@ def _since(earlier: Tally, now: Tally) -> Tally:
         return {name: amount - old.get(name, 0) for name, amount in new.items()}
 
     return Tally(
-        now.rounds - earlier.rounds,
+        now.steps - earlier.steps,
         now.tokens - earlier.tokens,
         now.wall - earlier.wall,
         less(now.seconds, earlier.seconds),
@@ -160,7 +160,7 @@ def total(runs: Sequence[Run]) -> Tally:
     tally = Tally()
     for part in (run.decode for run in runs):
         tally.add(part.tokens, part.wall, part.seconds, part.counters)
-        tally.rounds += part.rounds - 1
+        tally.steps += part.steps - 1
         tally.drafted = [a + b for a, b in zip(tally.drafted, part.drafted, strict=True)]
         tally.accepted = [a + b for a, b in zip(tally.accepted, part.accepted, strict=True)]
     return tally

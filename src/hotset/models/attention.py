@@ -9,7 +9,7 @@ from hotset.plan.ops import PAGE_TOKENS, Buffer
 
 
 def sliding_layers(model: Decoder, period: int | None = None) -> list[int]:
-    """Each layer's window, or 0 if it is full. A `period` says that all but the last of each so many slide."""
+    """Each layer's batch, or 0 if it is full. A `period` says that all but the last of each so many slide."""
     builder, key = model.builder, "attention.sliding_window_pattern"
     if (pattern := builder.integers(key, model.layers)) is None:
         period = builder.count(key, period)
@@ -28,15 +28,21 @@ def attention(
     head_norms: bool = False,
     gated: bool = False,
     sinks: bool = False,
-    window: int = 0,
+    sliding_window: int = 0,
     block: int = 0,
 ) -> None:
     """Biases are used if the file has them. With a `block` of positions, an indexer chooses which a row sees."""
     builder, prefix = model.builder, branch.name("attn")
     if model.quantised_kv and model.head % 32:
         raise HotsetError(f"--kv q8_0 needs heads of a multiple of 32 values, and these have {model.head}. Use f16.")
-    heads = ops.Heads(
-        builder.added(ops.Attend), model.queries, model.kv, model.head, window, gated, quantised=model.quantised_kv
+    heads = ops.AttentionSpec(
+        builder.added(ops.Attend),
+        model.queries,
+        model.kv,
+        model.head,
+        sliding_window,
+        gated,
+        quantised=model.quantised_kv,
     )
     blocks = None
     if block:
@@ -51,14 +57,16 @@ def attention(
     last_biases = model.biases({f"{prefix}_output": model.hidden})
     sink = builder.tensor(f"{prefix}_sinks", heads.queries) if sinks else None
     builder.add(
-        ops.Project(branch.source, qkv, weights, branch.norm, biases=biases),
+        ops.Linear(branch.source, qkv, weights, branch.norm, biases=biases),
         ops.RopeStore(qkv, heads, rope, *norms),
         ops.Attend(qkv, attended, heads, builder.number("attention.scale", heads.width**-0.5), sink, blocks),
-        ops.Project(attended, branch.target, (output,), None, branch.scale, branch.accumulate, last_biases),
+        ops.Linear(attended, branch.target, (output,), None, branch.scale, branch.accumulate, last_biases),
     )
 
 
-def _index(model: Decoder, branch: Branch, heads: ops.Heads, rope: ops.Rope, block: int) -> tuple[ops.Heads, Buffer]:
+def _index(
+    model: Decoder, branch: Branch, heads: ops.AttentionSpec, rope: ops.Rope, block: int
+) -> tuple[ops.AttentionSpec, Buffer]:
     builder, prefix = model.builder, branch.name("indexer")
     count, budget = (builder.count(f"attention.indexer.{key}", most=1 << 20) for key in ("head_count", "top_k"))
     width = builder.count("attention.indexer.key_length", least=2 * len(rope.frequencies), most=WIDEST_HEAD)
@@ -71,7 +79,7 @@ def _index(model: Decoder, branch: Branch, heads: ops.Heads, rope: ops.Rope, blo
     )
     query_norm, key_norm = (model.norm(f"{prefix}.{part}_norm", width=width) for part in "qk")
     builder.add(
-        ops.Project(branch.source, source, (query, key), branch.norm),
-        ops.Index(source, blocks, heads, rope, query_norm, key_norm),
+        ops.Linear(branch.source, source, (query, key), branch.norm),
+        ops.SparseIndexer(source, blocks, heads, rope, query_norm, key_norm),
     )
     return heads, blocks

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from hotset.models.rope import read_rope
 from hotset.plan import ops
 from hotset.plan.builder import Builder
-from hotset.plan.ops import Buffer, Norm
+from hotset.plan.ops import Buffer, RmsNorm
 from hotset.weights.tensor import Tensor
 
 # Settings that would change the maths, and the values at which they do not.
@@ -30,7 +30,7 @@ class Branch:
 
     layer: int
     source: Buffer
-    norm: Norm | None
+    norm: RmsNorm | None
     target: Buffer
     scale: float = 1.0
     accumulate: bool = True
@@ -73,8 +73,8 @@ class Decoder:
     def rope(self, *, adjacent: bool, truncate: bool = True) -> ops.Rope:
         return read_rope(self.builder, self.head, adjacent, truncate)
 
-    def norm(self, name: str, streams: int = 1, width: int | None = None) -> Norm:
-        return Norm(self.builder.vector(name, streams, width or self.hidden), self._eps)
+    def norm(self, name: str, streams: int = 1, width: int | None = None) -> RmsNorm:
+        return RmsNorm(self.builder.vector(name, streams, width or self.hidden), self._eps)
 
     def stacked(self, merged: str, heights: dict[str, int], columns: int) -> tuple[Tensor, ...]:
         """Matrices that share an input, by name, which a file may hold one above the other as `merged`."""
@@ -115,16 +115,16 @@ class Decoder:
         selected = Buffer("selected", self.hidden, outputs_only=True)
         if self.drafting:
             self.builder.add(ops.Normalise(self.residual, self._carried, norm))
-        self.builder.add(ops.Select(self.residual, selected))
+        self.builder.add(ops.GatherOutputs(self.residual, selected))
         self.logits(selected, norm, scale)
 
-    def logits(self, source: Buffer, norm: Norm | None = None, scale: float = 1.0) -> None:
+    def logits(self, source: Buffer, norm: RmsNorm | None = None, scale: float = 1.0) -> None:
         name = self._own("shared_head_head", "output" if self.builder.has("output") else "token_embd")
         logits = Buffer("logits", self.vocabulary, outputs_only=True)
-        chances = Buffer("chances", 1, outputs_only=True) if self._in_draft else None
+        probs = Buffer("probs", 1, outputs_only=True) if self._in_draft else None
         self.builder.add(
-            ops.Project(source, logits, (self.builder.tensor(name, self.vocabulary, self.hidden),), norm, scale),
-            ops.Sample(logits, Buffer("tokens", 1, integer=True, outputs_only=True), chances),
+            ops.Linear(source, logits, (self.builder.tensor(name, self.vocabulary, self.hidden),), norm, scale),
+            ops.Sample(logits, Buffer("tokens", 1, integer=True, outputs_only=True), probs),
         )
 
     def begin_draft(self, streams: Buffer | None = None) -> None:
@@ -136,8 +136,10 @@ class Decoder:
         weight = self.builder.tensor(f"{prefix}.eh_proj", self.hidden, 2 * self.hidden)
         self.embed(target=self.result)
         self.builder.add(
-            ops.Join(self.result, carried, joined, self.norm(f"{prefix}.enorm"), self.norm(f"{prefix}.hnorm", count)),
-            ops.Project(joined, streams or self.residual, (weight,), streams=count),
+            ops.MtpConcat(
+                self.result, carried, joined, self.norm(f"{prefix}.enorm"), self.norm(f"{prefix}.hnorm", count)
+            ),
+            ops.Linear(joined, streams or self.residual, (weight,), streams=count),
         )
 
     def _own(self, name: str, shared: str) -> str:

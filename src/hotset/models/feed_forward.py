@@ -67,8 +67,8 @@ def _dense(model: Decoder, branch: Branch, suffix: str, width: int, row_scales: 
     last = () if suffix else model.biases({f"{prefix}_down": model.hidden})
     inner = Buffer("gate_up", 2 * width)
     model.builder.add(
-        ops.Project(branch.source, inner, (gate, up), branch.norm, biases=first),
-        ops.Project(inner, branch.target, (down,), ops.SwiGlu(), branch.scale, branch.accumulate, last, row_scales),
+        ops.Linear(branch.source, inner, (gate, up), branch.norm, biases=first),
+        ops.Linear(inner, branch.target, (down,), ops.SwiGlu(), branch.scale, branch.accumulate, last, row_scales),
     )
 
 

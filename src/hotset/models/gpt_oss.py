@@ -12,7 +12,7 @@ def wire(model: Decoder) -> None:
     rope = model.rope(adjacent=False, truncate=False)
     model.builder.require("rope.freq_base_swa", model.builder.number("rope.freq_base", 10_000))
     model.embed()
-    for layer, window in enumerate(sliding_layers(model, period=2)):
-        attention(model, model.branch(layer, "attn_norm"), rope, sinks=True, window=window)
+    for layer, sliding_window in enumerate(sliding_layers(model, period=2)):
+        attention(model, model.branch(layer, "attn_norm"), rope, sinks=True, sliding_window=sliding_window)
         mixture(model, model.branch(layer, "post_attention_norm"), biased=True, clamped=ACTIVATION)
     model.finish()

@@ -11,11 +11,13 @@ def wire(model: Decoder) -> None:
     builder, rope = model.builder, model.rope(adjacent=False)
     renormalise = bool(builder.setting("expert_weights_norm", False))
     model.embed()
-    for layer, window in enumerate(sliding_layers(model)):
+    for layer, sliding_window in enumerate(sliding_layers(model)):
         if builder.has(f"blk.{layer}.attn_q") and not builder.has(f"blk.{layer}.attn_k"):
             raise builder.unsupported("KV shared between layers, as in Kolibri 1.1")
         with model.sandwich(layer, "attn_norm", "post_attention_norm") as branch:
-            attention(model, branch, rope if window else NO_ROPE, head_norms=True, window=window)
+            attention(
+                model, branch, rope if sliding_window else NO_ROPE, head_norms=True, sliding_window=sliding_window
+            )
         with model.sandwich(layer, "ffn_norm", "post_ffw_norm") as branch:
             mixture(model, branch, gating=Gating.SIGMOID_BY_LOGIT, renormalise=renormalise, shared=True)
     model.finish()

@@ -33,7 +33,7 @@ class Streams:
     def finish(self, name: str) -> None:
         """One more mix stands where other models have their final norm."""
         selected = Buffer("selected", self.buffer.width, outputs_only=True)
-        self._builder.add(ops.Select(self.buffer, selected))
+        self._builder.add(ops.GatherOutputs(self.buffer, selected))
         self._model.logits(self._mix(name, selected, inject=False)[0])
 
     def recall(self, layer: int) -> None:
@@ -47,9 +47,9 @@ class Streams:
         norms = [model.norm(f"{prefix}_norm_{part}", self._count) for part in ("key", "query", "conv")]
         taps = builder.vector(f"{prefix}_conv1d", wide, builder.count("ple.conv_kernel", most=MOST_TAPS))
         builder.add(
-            ops.Lookup(table, rows),
-            ops.Project(rows, memory, (key, value)),
-            ops.Recall(memory, self.buffer, normed, *norms),
+            ops.NgramEmbed(table, rows),
+            ops.Linear(rows, memory, (key, value)),
+            ops.PleGate(memory, self.buffer, normed, *norms),
             ops.Convolve(normed, self.buffer, taps, dilation=len(table.multipliers), accumulate=True),
         )
 
@@ -61,9 +61,9 @@ class Streams:
         normed, low, gates, mixed = (replace(source, name=name, width=width) for name, width in widths.items())
         self._builder.add(
             ops.Normalise(source, normed, model.norm(f"{prefix}_norm", self._count), self._count),
-            ops.Project(normed, low, model.stacked(f"{prefix}_down_inject", heights, wide), scale=1 / self._count),
-            ops.Project(low, gates, (self._builder.tensor(f"{prefix}_up", wide, self._rank),), ops.Silu()),
-            ops.Mix(normed, gates, mixed),
+            ops.Linear(normed, low, model.stacked(f"{prefix}_down_inject", heights, wide), scale=1 / self._count),
+            ops.Linear(low, gates, (self._builder.tensor(f"{prefix}_up", wide, self._rank),), ops.Silu()),
+            ops.HyperMix(normed, gates, mixed),
         )
         return mixed, low
 

@@ -44,7 +44,7 @@ class NgramTable:
         return (hashes % self.sizes.reshape(back, -1)).reshape(count, len(self.sizes)) + self.offsets
 
     def gather(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.float32]:
-        """[stop - start, width]: what `Window.ngrams` holds for those positions."""
+        """[stop - start, width]: what `Batch.ngrams` holds for those positions."""
         rows, tensor = self.rows(tokens, start, stop).ravel(), self.tensor
         if self._stamp() != self._loaded:  # touching a mapping past the end of a shortened file would kill the process
             raise ReadError(

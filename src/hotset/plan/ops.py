@@ -1,4 +1,4 @@
-"""The op set. A plan is a list of these over named buffers; `backends/reference.py` defines their results.
+"""The op set. A plan is a list of these over named buffers; `backends/reference/backend.py` defines their results.
 
 Ops are coarse, so that no backend needs a fusion pass. They hold where weights lie, never the weights.
 """
@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hotset.plan.limits import MAX_DRAFTS
 from hotset.plan.ngrams import NgramTable
 from hotset.weights.tensor import Tensor
 
 PAGE_TOKENS = 32
-MAX_TENTATIVE = 7  # rows of a run that can be taken back
 
 
-class Pool(Enum):
+class CacheKind(Enum):
     """Where sequences keep their past. A pool is an array of equal pages, each over all the layers that use it."""
 
     FULL = 0  # KV of PAGE_TOKENS positions, kept for the whole sequence
@@ -35,11 +35,11 @@ class Buffer:
     name: str
     width: int
     integer: bool = False  # int32
-    outputs_only: bool = False  # has a row for each of the window's outputs, not for each of its rows
+    outputs_only: bool = False  # has a row for each of the batch's outputs, not for each of its rows
 
 
 @dataclass(frozen=True)
-class Norm:
+class RmsNorm:
     """x / sqrt(mean(x^2) + eps) * weight."""
 
     weight: Tensor
@@ -74,14 +74,14 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionSpec:
     """The shape of one attention layer, which declares a paged KV store."""
 
     store: int  # index into Plan.stores
     queries: int
     kv: int
     width: int
-    window: int = 0  # a sliding layer sees this many positions, its own included
+    sliding_window: int = 0  # a sliding layer sees this many positions, its own included
     gated: bool = False  # in [q | k | v], each head of q is followed by its gate, which is as wide
     quantised: bool = False  # each 32 values of a head are stored as int8 times an f16 scale, max|x| / 127; else as f16
     # A layer with an Index also stores in f16, after its KV, a key for each position and then one for each block.
@@ -93,8 +93,8 @@ class Heads:
         return self.width * (2 if self.gated else 1)
 
     @property
-    def pool(self) -> Pool:
-        return Pool.SLIDING if self.window else Pool.FULL
+    def pool(self) -> CacheKind:
+        return CacheKind.SLIDING if self.sliding_window else CacheKind.FULL
 
     @property
     def kv_bytes(self) -> int:
@@ -125,7 +125,7 @@ class Embed:
 
 
 @dataclass(frozen=True)
-class Project:
+class Linear:
     """target = (or +=) scale * [W0 x + b0 | W1 x + b1 | W2 x + b2], where x = before(source).
 
     The one to three matrices may differ in format. Only quantised ones may take x as int8.
@@ -134,7 +134,7 @@ class Project:
     source: Buffer
     target: Buffer
     weights: tuple[Tensor, ...]
-    before: Norm | SwiGlu | Silu | None = None
+    before: RmsNorm | SwiGlu | Silu | None = None
     scale: float = 1.0
     accumulate: bool = False
     biases: tuple[Tensor, ...] = ()  # one for each matrix, or none
@@ -150,10 +150,10 @@ class RopeStore:
     """
 
     qkv: Buffer
-    heads: Heads
+    heads: AttentionSpec
     rope: Rope
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    query_norm: RmsNorm | None = None
+    key_norm: RmsNorm | None = None
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Attend:
 
     qkv: Buffer
     target: Buffer
-    heads: Heads
+    heads: AttentionSpec
     scale: float
     sinks: Tensor | None = None  # [queries]: one more score in each softmax, not scaled, whose value is 0
     blocks: Buffer | None = None  # from Index: the row sees these, and its own block if that is unfinished
@@ -187,7 +187,7 @@ class Route:
     """
 
     source: Buffer
-    norm: Norm | None
+    norm: RmsNorm | None
     router: Tensor
     normed: Buffer
     ids: Buffer
@@ -218,8 +218,8 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Select:
-    """target = the rows of source that the window wants logits for."""
+class GatherOutputs:
+    """target = the rows of source that the batch wants logits for."""
 
     source: Buffer
     target: Buffer
@@ -227,11 +227,11 @@ class Select:
 
 @dataclass(frozen=True)
 class Sample:
-    """Draws a token for each output by the window's `Draw` records, and leaves `logits` as they are."""
+    """Draws a token for each output by the batch's `SamplingParams` records, and leaves `logits` as they are."""
 
     logits: Buffer
     tokens: Buffer
-    chances: Buffer | None = None  # [outputs, 1]: the token's share of the plain softmax of `logits`
+    probs: Buffer | None = None  # [outputs, 1]: the token's share of the plain softmax of `logits`
 
 
 @dataclass(frozen=True)
@@ -240,7 +240,7 @@ class Normalise:
 
     source: Buffer
     target: Buffer
-    norm: Norm
+    norm: RmsNorm
     streams: int = 1
 
 
@@ -253,13 +253,13 @@ class Add:
 
     source: Buffer
     target: Buffer
-    norm: Norm | None = None
+    norm: RmsNorm | None = None
     gates: Buffer | None = None
     accumulate: bool = True
 
 
 @dataclass(frozen=True)
-class Mix:
+class HyperMix:
     """target = the mean over streams s of sigmoid(gates[s]) * source[s]. A stream is as wide as the target."""
 
     source: Buffer
@@ -268,15 +268,15 @@ class Mix:
 
 
 @dataclass(frozen=True)
-class Lookup:
-    """target = Window.ngrams, which the host has gathered from `table`. No backend loads the table."""
+class NgramEmbed:
+    """target = Batch.ngrams, which the host has gathered from `table`. No backend loads the table."""
 
     table: NgramTable
     target: Buffer
 
 
 @dataclass(frozen=True)
-class Recall:
+class PleGate:
     """Adds a value to each stream, as far as the stream matches its key. `memory` is [a key a stream | value].
 
     a = dot(key_norm(key)[s], query_norm(streams)[s]) / sqrt(width), and u[s] = sigmoid(root(a)) * value, where
@@ -286,28 +286,28 @@ class Recall:
     memory: Buffer
     streams: Buffer
     normed: Buffer
-    key_norm: Norm
-    query_norm: Norm
-    out_norm: Norm
+    key_norm: RmsNorm
+    query_norm: RmsNorm
+    out_norm: RmsNorm
 
 
 @dataclass(frozen=True)
-class Join:
+class MtpConcat:
     """target[s] = [token_norm(embedded) | hidden_norm(hidden)[s]] for each stream s, as wide as `embedded`.
 
-    Row r reads row Window.sources[r] of `hidden`, as the window before left it.
+    Row r reads row Batch.sources[r] of `hidden`, as the batch before left it.
     """
 
     embedded: Buffer
     hidden: Buffer
     target: Buffer
-    token_norm: Norm
-    hidden_norm: Norm
+    token_norm: RmsNorm
+    hidden_norm: RmsNorm
 
 
 @dataclass(frozen=True)
 class Convolve:
-    """target = (or +=) silu of a causal convolution of each column of the source, over the window's runs.
+    """target = (or +=) silu of a causal convolution of each column of the source, over the batch's runs.
 
     Tap t weighs the row (taps - 1 - t) * dilation positions back. A slot holds, in float32, the `reach` rows before
     the first tentative one, and then the tentative rows.
@@ -329,12 +329,12 @@ class Convolve:
 
     @property
     def page_bytes(self) -> int:
-        return 4 * (self.reach + MAX_TENTATIVE) * self.source.width
+        return 4 * (self.reach + MAX_DRAFTS) * self.source.width
 
 
 @dataclass(frozen=True)
 class DeltaRule:
-    """Gated DeltaNet over the window's runs. `qkv` is [q | k | v], and `gates` [z | b | a] with a b and an a a head.
+    """Gated DeltaNet over the batch's runs. `qkv` is [q | k | v], and `gates` [z | b | a] with a b and an a a head.
 
     Value head j uses head j % keys of q and k, each divided by sqrt(sum of squares + 1e-6), and q by sqrt(width) too.
     S = exp(rates * softplus(a + shifts)) * S; S += outer(k, sigmoid(b) * (v - k S)); target = norm(q S) * gate(z).
@@ -349,7 +349,7 @@ class DeltaRule:
     width: int  # of every head
     rates: Tensor  # [values], negative
     shifts: Tensor  # [values]
-    norm: Norm
+    norm: RmsNorm
     sigmoid: bool = False  # the gate; otherwise silu
 
     @property
@@ -359,11 +359,11 @@ class DeltaRule:
 
     @property
     def page_bytes(self) -> int:
-        return -(-(self.values * self.width**2 + MAX_TENTATIVE * self.logged) // 16) * 64
+        return -(-(self.values * self.width**2 + MAX_DRAFTS * self.logged) // 16) * 64
 
 
 @dataclass(frozen=True)
-class Index:
+class SparseIndexer:
     """Chooses the blocks that each row attends to. `source` is [heads of q | k]; what stays in it is unspecified.
 
     Stores k. A row that ends a block stores the block's key: rope(key_norm(mean of its stored k)), at its first
@@ -373,22 +373,22 @@ class Index:
 
     source: Buffer
     blocks: Buffer
-    heads: Heads
+    heads: AttentionSpec
     rope: Rope
-    query_norm: Norm
-    key_norm: Norm
+    query_norm: RmsNorm
+    key_norm: RmsNorm
 
 
 Op = (
-    Embed | Project | RopeStore | Attend | Route | Experts | Select | Sample
-    | Normalise | Add | Mix | Lookup | Recall | Join | Convolve | DeltaRule | Index
+    Embed | Linear | RopeStore | Attend | Route | Experts | GatherOutputs | Sample
+    | Normalise | Add | HyperMix | NgramEmbed | PleGate | MtpConcat | Convolve | DeltaRule | SparseIndexer
 )  # fmt: skip
-Keeper = Heads | Convolve | DeltaRule  # whatever has a part in a pool's pages
+CacheSpec = AttentionSpec | Convolve | DeltaRule  # whatever has a part in a pool's pages
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One forward pass over a window. A whole model's ends with Select, the head's Project, and Sample.
+    """One forward pass over a batch. A whole model's ends with Select, the head's Project, and Sample.
 
     `draft` is a second such pass, the model's MTP layer. The two share buffers, weights and pages, and every list here
     covers both.
@@ -408,12 +408,14 @@ class Plan:
     @property
     def dense_tensors(self) -> list[Tensor]:
         """Every tensor but the experts' matrices and the n-gram table, once each. Only what is multiplied is 2-D."""
-        parts = (part.weight if isinstance(part, Norm) else part for part in self._parts())
+        parts = (part.weight if isinstance(part, RmsNorm) else part for part in self._parts())
         return list(dict.fromkeys(part for part in parts if isinstance(part, Tensor)))
 
     @property
-    def stores(self) -> list[Heads]:
-        return list(dict.fromkeys(op.heads for op in self.all_ops if isinstance(op, RopeStore | Attend | Index)))
+    def stores(self) -> list[AttentionSpec]:
+        return list(
+            dict.fromkeys(op.heads for op in self.all_ops if isinstance(op, RopeStore | Attend | SparseIndexer))
+        )
 
     @property
     def expert_layers(self) -> list[Experts]:
@@ -423,27 +425,27 @@ class Plan:
     def expert_bytes(self) -> int:
         return sum(len(op.experts) * op.experts[0].nbytes for op in self.expert_layers)
 
-    def places(self, pool: Pool) -> dict[Keeper, int]:
+    def places(self, pool: CacheKind) -> dict[CacheSpec, int]:
         """Where each layer's part starts in one of the pool's pages, in bytes."""
         keepers = self._keepers[pool]
         return dict(zip(keepers, accumulate((keeper.page_bytes for keeper in keepers), initial=0), strict=False))
 
-    def bytes_of(self, pool: Pool) -> int:
+    def bytes_of(self, pool: CacheKind) -> int:
         """What one of the pool's pages takes; 0 if the model has no use for the pool."""
         return sum(keeper.page_bytes for keeper in self._keepers[pool])
 
     @property
     def page_bytes(self) -> int:
-        return self.bytes_of(Pool.FULL)
+        return self.bytes_of(CacheKind.FULL)
 
     @cached_property
-    def window(self) -> int:
+    def sliding_window(self) -> int:
         """The most positions that a sliding layer sees; 0 if none slides."""
-        return max((heads.window for heads in self.stores), default=0)
+        return max((heads.sliding_window for heads in self.stores), default=0)
 
     @cached_property
     def ngrams(self) -> NgramTable | None:
-        return next((op.table for op in self.ops if isinstance(op, Lookup)), None)
+        return next((op.table for op in self.ops if isinstance(op, NgramEmbed)), None)
 
     @property
     def sample(self) -> Sample | None:
@@ -455,17 +457,17 @@ class Plan:
         return self.draft[-1] if self.draft and isinstance(self.draft[-1], Sample) else None
 
     @cached_property
-    def _keepers(self) -> dict[Pool, list[Keeper]]:
-        keepers: dict[Pool, list[Keeper]] = {pool: [] for pool in Pool}
+    def _keepers(self) -> dict[CacheKind, list[CacheSpec]]:
+        keepers: dict[CacheKind, list[CacheSpec]] = {pool: [] for pool in CacheKind}
         for heads in self.stores:
             keepers[heads.pool].append(heads)
-        keepers[Pool.STATE] += (op for op in self.ops if isinstance(op, Convolve | DeltaRule))
+        keepers[CacheKind.STATE] += (op for op in self.ops if isinstance(op, Convolve | DeltaRule))
         return keepers
 
     def _parts(self) -> Iterator[object]:
         for op in self.all_ops:
             yield from vars(op).values()
-            if isinstance(op, Project):
+            if isinstance(op, Linear):
                 yield from op.weights
-            if isinstance(op, Project | Experts):
+            if isinstance(op, Linear | Experts):
                 yield from op.biases

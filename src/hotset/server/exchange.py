@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from starlette.requests import ClientDisconnect, Request
 
-from hotset.engine import request as engine
 from hotset.engine.events import Event, Progress, Result
+from hotset.engine.requests import request as engine
 from hotset.server.errors import ApiError
 from hotset.server.intake import Intake
 from hotset.server.job import Body, Frames, Reply
@@ -75,7 +75,7 @@ class Exchange(Intake[Reply]):
         return job.reply
 
     def _post(self, choice: int, event: Event) -> None:
-        """On the engine's thread, just as a window starts: the best time for this loop to take the GIL."""
+        """On the engine's thread, just as a batch starts: the best time for this loop to take the GIL."""
         self._events.append((choice, event))
         piled_up = event.logprobs and len(self._events) % PACK_EVENTS == 0
         if not (event.last or piled_up):
@@ -122,7 +122,7 @@ class Exchange(Intake[Reply]):
                 due = now + PING_SECONDS
                 if not wrote:
                     await self._write(reply.ping())
-            # What comes in the gap wakes nobody, and must not wait for a slow round or the end of a call.
+            # What comes in the gap wakes nobody, and must not wait for a slow step or the end of a call.
             look = written + HOLD_SECONDS if now < written + HOLD_SECONDS else due
             for _, event in events:
                 if event.error is not None:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from hotset.engine.events import Event, Progress, Result
-from hotset.engine.request import Request
+from hotset.engine.requests.request import Request
 from hotset.llm import LLM
 from hotset.server.errors import ApiError
 from hotset.server.fields import Ignored

@@ -21,7 +21,7 @@ from hotset.server.wire import Json, new_id
 from hotset.text.chat import ChatRequest
 from hotset.text.parts import Call, Part, Reasoning
 
-MAX_EDITS = 8  # each may render the prompt several times
+MAX_ADJUSTMENTS = 8  # each may render the prompt several times
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
@@ -38,7 +38,7 @@ class ToolChoice(OpenFields):
 
 
 class ContextManagement(OpenFields):
-    edits: list[Edit] = pydantic.Field(default=[], max_length=MAX_EDITS)
+    edits: list[Edit] = pydantic.Field(default=[], max_length=MAX_ADJUSTMENTS)
 
 
 class MessagesBody(TurnsBody):

@@ -25,7 +25,7 @@ _LOGGED = {
     "first_token_ms": "first token {:.0f} ms",
     "prefill_tok_s": "prefill {:.1f} tok/s",
     "decode_tok_s": "decode {:.1f} tok/s",
-    "tokens_per_round": "{:.2f} tokens a round",
+    "tokens_per_round": "{:.2f} tokens a step",
     "hit_rate": "hit rate {:.1%}",
 }
 
@@ -95,7 +95,7 @@ class _EngineCollector(Collector):
         yield from _rounds({"decode": now.decode, "prefill": now.prefill})
         if self._engine.speculator is not None:
             for name, text, counts in (
-                ("drafted_tokens", "Drafts verified, by their place in the window.", now.decode.drafted),
+                ("drafted_tokens", "Drafts verified, by their place in the batch.", now.decode.drafted),
                 ("accepted_tokens", "Those of them that stood.", now.decode.accepted),
             ):
                 yield from _counter(name, text, "position", {str(at): count for at, count in enumerate(counts, 1)})
@@ -105,10 +105,10 @@ def _requests(now: Counters) -> Iterator[Metric]:
     free = now.pages - now.pages_in_use - now.pages_idle
     pages = {"in_use": now.pages_in_use, "idle": now.pages_idle, "free": free, "saved": now.pages_saved}
     moves = {"save": now.page_saves, "restore": now.page_restores}
-    yield from _gauge("requests_running", "Requests that share the window.", "", {"": now.running})
+    yield from _gauge("requests_running", "Requests that share the batch.", "", {"": now.running})
     yield from _gauge("requests_waiting", "Requests in the queue, paused ones included.", "", {"": now.waiting})
     yield from _counter("requests", "Requests that the engine has finished.", "reason", now.finished)
-    yield from _counter("pauses", "Times that a request gave up its pages.", "", {"": now.pauses})
+    yield from _counter("pauses", "Times that a request gave up its pages.", "", {"": now.preemptions})
     yield from _counter("prompt_tokens", "Tokens of finished requests' prompts.", "", {"": now.prompt_tokens})
     yield from _counter("cached_tokens", "Those of them that were cached.", "", {"": now.cached_tokens})
     yield from _counter("generated_tokens", "Tokens of finished replies.", "", {"": now.generated_tokens})
@@ -128,10 +128,10 @@ def _rounds(tallies: Mapping[str, Tally]) -> Iterator[Metric]:
         for name, count in tally.counters.items()
         if name.endswith("_bytes")
     }
-    yield from _counter("rounds", "Windows run.", "phase", each(lambda tally: tally.rounds))
+    yield from _counter("rounds", "Windows run.", "phase", each(lambda tally: tally.steps))
     yield from _counter("round_tokens", "Tokens yielded, or rows read.", "phase", each(lambda tally: tally.tokens))
-    yield from _counter("round_seconds", "Wall time of rounds.", "phase", each(lambda tally: tally.wall))
-    yield from _counter("round_term_seconds", "Time in each term of a round.", "phase term", terms)
+    yield from _counter("round_seconds", "Wall time of steps.", "phase", each(lambda tally: tally.wall))
+    yield from _counter("round_term_seconds", "Time in each term of a step.", "phase term", terms)
     yield from _counter("expert_bytes", "Expert weights read, by where they came from.", "phase tier", tiers)
     uses = each(lambda tally: tally.counters.get("expert_uses"))
     hits = each(lambda tally: tally.counters.get("expert_hits"))

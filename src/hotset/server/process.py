@@ -106,7 +106,7 @@ def serve(llm: LLM, listener: socket.socket, access: Access, drain_seconds: floa
     service = Service(llm, parse_special)
     server = Server(service, listener, access)
     stderr = unblock_stderr()
-    # When a round ends the engine needs the GIL back soon, and a full collection would hold it for many rounds.
+    # When a step ends the engine needs the GIL back soon, and a full collection would hold it for many steps.
     sys.setswitchinterval(2e-4)
     gc.freeze()
     signals = asyncio.run(_run(server, service, listener, drain_seconds))

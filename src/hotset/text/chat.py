@@ -12,17 +12,17 @@ from typing import Any
 from hotset.host.errors import HotsetError
 from hotset.text.content import OMITTED
 from hotset.text.definitions import REMINDER, answer_format
-from hotset.text.echoes import Echo, Echoes, chained, digest
 from hotset.text.efforts import LEVELS, OWN_NAMES
 from hotset.text.endings import ending
+from hotset.text.escaper import unescape
 from hotset.text.grammar import Budget, Compiler, Constraint, Demand, Grammar, NoCalls
 from hotset.text.harmony import HarmonyParser
 from hotset.text.history import BRACKET_THINK, split_think
 from hotset.text.messages import Message, Messages, read_messages
 from hotset.text.renderer import Allowance
 from hotset.text.reply import Opening, ReplyParser, TaggedParser
+from hotset.text.reply_cache import CachedReply, ReplyTokenCache, chained, digest
 from hotset.text.schema import Pattern, Schema, check_limits
-from hotset.text.shield import unshield
 from hotset.text.style import END
 from hotset.text.template import ChatTemplate
 from hotset.text.tokenizer import MAX_CHARACTERS
@@ -60,7 +60,7 @@ class PreparedChat:
 
 @dataclass(frozen=True)
 class _Prompt:
-    echo: Echo | None  # what it starts with
+    echo: CachedReply | None  # what it starts with
     rest: "array[int]"
     key: bytes | None  # of its messages; None if its reply is not to be remembered
     opening: Opening
@@ -80,7 +80,7 @@ class Chat:
         self._template = template
         self._vet = vet
         self._vet_count = vet_count
-        self._echoes = Echoes()
+        self._replies = ReplyTokenCache()
 
     def prompt(self, request: ChatRequest) -> list[int]:
         """The prompt alone, for counting tokens."""
@@ -101,7 +101,7 @@ class Chat:
         return Grammar.raw(self._compiler, schema, pattern, strict)
 
     def warm(self) -> None:
-        """Build every table now, for they hold the GIL for many rounds. What fails will fail again when it is used."""
+        """Build every table now, for they hold the GIL for many steps. What fails will fail again when it is used."""
         with suppress(HotsetError):
             self._template.tokenizer.encode("")
             self.prepare(ChatRequest(messages=[Message("user")], schema={"type": "object"}))
@@ -161,10 +161,10 @@ class Chat:
         if text is None:
             echo = None
             text = template.render(remind(told), listed, variables, allowance)
-        reasoning, answer = map(template.shield.text, (begun.reasoning_content, begun.content))
+        reasoning, answer = map(template.escaper.text, (begun.reasoning_content, begun.content))
         last, opening = ending(template.style, text, reasoning, answer, variables.get("enable_thinking") is not False)
-        self._vet(unshield(text := text + last))
-        return _Prompt(echo, array("i", template.shield.encode(text)), key, opening, begun)
+        self._vet(unescape(text := text + last))
+        return _Prompt(echo, array("i", template.escaper.encode(text)), key, opening, begun)
 
     def _refuse_huge(self, messages: Sequence[Message], tools: Mapping[str, Tool]) -> None:
         """Judges the text that every template shows, before any work is done on it."""
@@ -180,7 +180,7 @@ class Chat:
         template = self._template
         if not isinstance(request.chat_template_kwargs, Mapping | None):
             raise HotsetError('chat_template_kwargs must be an object, like {"enable_thinking": false}.')
-        given = template.shield.checked(request.chat_template_kwargs or {})
+        given = template.escaper.checked(request.chat_template_kwargs or {})
         for name in ("messages", "tools"):
             if name in given:
                 raise HotsetError(f"chat_template_kwargs has {name!r}. Send it as the request's own field.")
@@ -218,7 +218,7 @@ class Chat:
         if not isinstance(schema, Mapping):
             raise HotsetError('The response format\'s schema must be a JSON object, like {"type": "object"}.')
         check_limits(schema, "The response format's schema")
-        return answer_format(self._template.shield.checked(schema), tools)
+        return answer_format(self._template.escaper.checked(schema), tools)
 
     def _reminded(self, messages: list[Message]) -> list[Message]:
         """Follows results with a reminder. Not as the user's turn, after which templates drop the reasoning so far."""
@@ -228,10 +228,10 @@ class Chat:
             return [*messages, Message("system", REMINDER)]
         return [*messages[:-1], replace(messages[-1], content=f"{messages[-1].content}\n\n{REMINDER}")]
 
-    def _latest(self, keys: list[bytes]) -> tuple[int, Echo | None]:
+    def _latest(self, keys: list[bytes]) -> tuple[int, CachedReply | None]:
         """Finds the latest remembered reply, and its place among the messages."""
         for at in reversed(range(len(keys) - 1)):
-            if echo := self._echoes.get(keys[at + 1]):
+            if echo := self._replies.get(keys[at + 1]):
                 return at, echo
         return -1, None
 
@@ -245,7 +245,7 @@ class Chat:
         reasoning = begun.reasoning_content + reply.reasoning_content
         whole = Message("assistant", begun.content + reply.content, reasoning, reply.tool_calls)
         tokens = tokens[:-1] if tokens[-1] in self._template.tokenizer.end_tokens else tokens
-        self._echoes.add(Echo(chained(prompt.key, whole, tools), prompt.echo, prompt.rest + array("i", tokens)))
+        self._replies.add(CachedReply(chained(prompt.key, whole, tools), prompt.echo, prompt.rest + array("i", tokens)))
 
     def _parser(self, prompt: _Prompt, tools: Mapping[str, Tool], stop: Sequence[str]) -> ReplyParser:
         style = self._template.style

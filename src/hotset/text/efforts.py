@@ -104,7 +104,7 @@ def probe_efforts(render: Callable[[Variables], str | None], source: str) -> Eff
             continue
         if (off := render(_OFF | {name: value})) is None:
             continue
-        if off != on and (name != efforts.name or not _echoes(render, name) or value != "none"):
+        if off != on and (name != efforts.name or not _replies(render, name) or value != "none"):
             efforts.off[name] = value
             return efforts
         if off == on and name == efforts.name and value != "none":  # it does not reason unless it is given an effort
@@ -133,7 +133,7 @@ def _levels(render: Callable[[Variables], str | None], name: str, source: str) -
     return tuple(level for level in texts if level in known or level in defaults)
 
 
-def _echoes(render: Callable[[Variables], str | None], name: str) -> bool:
+def _replies(render: Callable[[Variables], str | None], name: str) -> bool:
     return _UNKNOWN in (render(_ON | {name: _UNKNOWN}) or "")
 
 

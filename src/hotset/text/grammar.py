@@ -21,7 +21,7 @@ from hotset.text.tokenizer import Tokenizer, without_surrogates
 
 __all__ = ["Budget", "Compiler", "Constraint", "Demand", "Grammar", "Mask", "NoCalls"]
 
-Mask = NDArray[np.uint32]  # [ceil(vocabulary / 32)], a row of Window.masks
+Mask = NDArray[np.uint32]  # [ceil(vocabulary / 32)], a row of Batch.masks
 
 # Masks are computed on the engine's thread. A reply's may take this much CPU time each, and the allowance besides.
 MASK_SECONDS = 0.1

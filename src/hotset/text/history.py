@@ -11,9 +11,9 @@ from typing import Any
 from hotset.host.errors import HotsetError
 from hotset.text.abilities import Abilities, Turn
 from hotset.text.definitions import with_descriptions, with_typescript
+from hotset.text.escaper import SpecialTokenEscaper
 from hotset.text.messages import Message, ToolCall
 from hotset.text.sandbox import MARKS, WRITTEN
-from hotset.text.shield import Shield
 from hotset.text.style import (
     CALL,
     CHANNEL,
@@ -61,10 +61,10 @@ class History:
     Every change depends only on a turn and its neighbours, so a longer conversation keeps the same beginning.
     """
 
-    def __init__(self, style: Style, can: Abilities, shield: Shield) -> None:
+    def __init__(self, style: Style, can: Abilities, escaper: SpecialTokenEscaper) -> None:
         self._style = style
         self._can = can
-        self._shield = shield
+        self._escaper = escaper
         self._beside_calls: list[str] = []  # texts that the template would drop, by their places' numbers
 
     def fit(self, messages: Sequence[Message], tools: Mapping[str, Tool]) -> tuple[list[Turn], list[Turn] | None]:
@@ -128,8 +128,8 @@ class History:
         can = self._can
         if message.role == "assistant":
             return self._assistant(message)
-        content = self._shield.text(message.content)
-        name = self._shield.text(message.name)
+        content = self._escaper.text(message.content)
+        name = self._escaper.text(message.name)
         if message.role == "tool":
             return [self._result(content, name, message.tool_call_id, last)]
         if name and can.names and message.role == "user":
@@ -142,13 +142,13 @@ class History:
     def _result(self, content: str, name: str, call_id: str, last: Turn) -> Turn:
         follows_call = last["role"] == "tool" or "tool_calls" in last
         if self._can.results and (self._can.stray_results or follows_call):
-            names = {"tool_call_id": self._shield.text(self._style.call_id(call_id)), "name": name}
+            names = {"tool_call_id": self._escaper.text(self._style.call_id(call_id)), "name": name}
             return {"role": "tool", "content": content} | {key: value for key, value in names.items() if value}
         return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
 
     def _assistant(self, message: Message) -> list[Turn]:
         style = self._style
-        text = self._shield.text
+        text = self._escaper.text
         content = text(message.content)
         turn: Turn = {"role": "assistant"}
         if reasoning := text(message.reasoning_content):
@@ -181,13 +181,13 @@ class History:
         written = call.arguments.strip()
         value = parse_object(call.arguments)
         try:
-            arguments = self._shield.value(value or {})
+            arguments = self._escaper.value(value or {})
         except HotsetError:  # nested too deeply
             value = None
         if value is None:
             written = dump({"raw": call.arguments})
-            arguments = {"raw": self._shield.text(call.arguments)}
-        return {"name": self._shield.text(call.name), "arguments": arguments | {WRITTEN: self._shield.text(written)}}
+            arguments = {"raw": self._escaper.text(call.arguments)}
+        return {"name": self._escaper.text(call.name), "arguments": arguments | {WRITTEN: self._escaper.text(written)}}
 
     def _spell(self, content: str, calls: list[Turn]) -> str:
         """Calls as the model writes them, for a template that does not."""
@@ -211,14 +211,14 @@ class History:
         return "\n".join(filter(None, [content, *(f"{CALL}\n{one}\n{END_CALL}" for one in objects)]))
 
     def _definition(self, tool: Tool) -> Turn:
-        shielded: Turn = self._shield.value(tool.definition)  # which also refuses what JSON cannot hold
+        shielded: Turn = self._escaper.value(tool.definition)  # which also refuses what JSON cannot hold
         if not self._can.whole_schemas:
-            shielded = self._shield.value(with_typescript(tool) if self._can.type_lists else with_descriptions(tool))
+            shielded = self._escaper.value(with_typescript(tool) if self._can.type_lists else with_descriptions(tool))
         return shielded
 
     def _explain(self, tools: Mapping[str, Tool]) -> str:
         listing = "\n".join(
-            json.dumps(self._shield.value(one.definition), ensure_ascii=False) for one in tools.values()
+            json.dumps(self._escaper.value(one.definition), ensure_ascii=False) for one in tools.values()
         )
         explanation = f"# Tools\n\nYou can call these functions:\n{listing}"
         if self._style.kind == "harmony":

@@ -17,10 +17,10 @@ from hotset.text import excerpts, renderer, sandbox
 from hotset.text.abilities import Abilities, Turn, probe
 from hotset.text.audit import first_lost
 from hotset.text.efforts import Efforts, probe_efforts
+from hotset.text.escaper import SpecialTokenEscaper, unescape
 from hotset.text.history import History
 from hotset.text.messages import Message, ToolCall
 from hotset.text.renderer import Allowance, TemplateError
-from hotset.text.shield import Shield, unshield
 from hotset.text.source import Source, find_source, read_source
 from hotset.text.style import END_CALL, Style, detect_style
 from hotset.text.tokenizer import Tokenizer
@@ -94,8 +94,8 @@ class ChatTemplate:
             return detect_style("", self.tokenizer.tags)
 
     @cached_property
-    def shield(self) -> Shield:
-        return Shield(self.tokenizer)
+    def escaper(self) -> SpecialTokenEscaper:
+        return SpecialTokenEscaper(self.tokenizer)
 
     @cached_property
     def abilities(self) -> Abilities:
@@ -111,11 +111,11 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
     ) -> tuple[str, str | None]:
         """Gives the text, and what it lacks if no form of the conversation comes through whole."""
-        context = self.shield.value(variables)
+        context = self.escaper.value(variables)
         refusals: list[TemplateError] = []
         lossy: list[tuple[str, str]] = []
         for abilities in dict.fromkeys(self._fallbacks()):
-            history = History(self.style, abilities, self.shield)
+            history = History(self.style, abilities, self.escaper)
             try:
                 text = history.finish(self._run_long(*history.fit(messages, tools), context, allowance))
             except TemplateError as error:
@@ -123,7 +123,7 @@ class ChatTemplate:
                     raise self._explained(error) from None
                 refusals.append(error)
                 continue
-            if (lost := first_lost(unshield(text), messages, tools)) is None:
+            if (lost := first_lost(unescape(text), messages, tools)) is None:
                 return text, None
             lossy.append((text, lost))
         if not lossy:
@@ -161,7 +161,7 @@ class ChatTemplate:
                 return None, None
             text = text[closers.end() :]
         text = text.lstrip()
-        return text if found and self.shield.starts_with_tag(text) else None, lost
+        return text if found and self.escaper.starts_with_tag(text) else None, lost
 
     @cached_property
     def _after_arguments(self) -> re.Pattern[str]:
@@ -207,7 +207,7 @@ class ChatTemplate:
         run = partial(self._run, variables={}, allowance=Allowance(2 * _PROBE_SECONDS))
         with suppress(TemplateError):
             for length in (10, len(_SAMPLE)):
-                turns, tools = History(self.style, self.abilities, self.shield).fit(_SAMPLE[:length], _TOOLS)
+                turns, tools = History(self.style, self.abilities, self.escaper).fit(_SAMPLE[:length], _TOOLS)
                 if excerpts.in_pieces(run, turns, tools, 1) != run(turns, tools):
                     return False
             return True
@@ -284,7 +284,7 @@ class ChatTemplate:
         return f"The chat template of {self._path or self._file.path}"
 
     def _explained(self, error: TemplateError) -> TemplateError:
-        cause = unshield(str(error))[:300].rstrip(".")
+        cause = unescape(str(error))[:300].rstrip(".")
         limits = f"{sandbox.MAX_BYTES >> 20} MiB, or wrote more than {sandbox.MAX_CHARACTERS:,} characters"
         faults = {
             sandbox.INVALID: f"is not valid Jinja: {cause}. Pass a working one with --chat-template FILE.",

@@ -4,32 +4,32 @@ from types import SimpleNamespace
 import pytest
 
 from hotset.backends.base import Capacity
-from hotset.backends.cuda import cards
-from hotset.backends.reference import ReferenceBackend
+from hotset.backends.cuda import gpus
+from hotset.backends.reference.backend import ReferenceBackend
 from hotset.models import load_model
 from hotset.weights.gguf import ModelFile
 from support import emulator
-from support.cards import CARDS, feed, real_card
+from support.gpus import GPUS, feed, real_gpu
 from support.shapes import WITH_MTP
 from support.ties import tokens_without_ties
 from support.tiny import write_tiny
 
 
-@pytest.fixture(params=CARDS)
+@pytest.fixture(params=GPUS)
 def kind(request):
     return request.param
 
 
 @pytest.fixture
-def card_in_use(kind, monkeypatch):
-    """Makes the commands find the card of this kind."""
+def gpu_in_use(kind, monkeypatch):
+    """Makes the commands find the GPU of this kind."""
     if kind == "real":
-        return real_card()
-    monkeypatch.setattr(cards, "choose_card", lambda index: emulator.CARD)
-    monkeypatch.setattr("hotset.measure.doctor.choose_card", cards.choose_card)
-    driver = SimpleNamespace(Driver=lambda card: emulator.EmulatedDevice())
+        return real_gpu()
+    monkeypatch.setattr(gpus, "choose_gpu", lambda index: emulator.GPU)
+    monkeypatch.setattr("hotset.measure.doctor.choose_gpu", gpus.choose_gpu)
+    driver = SimpleNamespace(Driver=lambda gpu: emulator.EmulatedDevice())
     monkeypatch.setitem(sys.modules, "hotset.backends.cuda.driver", driver)
-    return emulator.CARD
+    return emulator.GPU
 
 
 @pytest.fixture(scope="session")

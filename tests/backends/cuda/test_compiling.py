@@ -1,4 +1,4 @@
-"""Every kernel compiles for every supported generation of card, with no toolkit, and fits its shared memory."""
+"""Every kernel compiles for every supported generation of GPU, with no toolkit, and fits its shared memory."""
 
 import os
 import re
@@ -10,11 +10,11 @@ from itertools import chain, product
 import pytest
 
 from hotset.backends.base import Capacity
-from hotset.backends.cuda.launch import SOURCES, kernel
+from hotset.backends.gpu.launch import SOURCES, kernel
 from hotset.models import load_model
 from hotset.weights.formats import FORMATS
 from hotset.weights.gguf import ModelFile
-from support.cards import open_cuda
+from support.gpus import open_cuda
 from support.tiny import QWEN3_30B, write_hollow
 
 compiler = pytest.importorskip("hotset.backends.cuda.compiler", reason="the `cuda` extra is not installed")

@@ -1,4 +1,4 @@
-"""The disk tier beneath a card's hot set, the saved hot set, and routing traces."""
+"""The disk tier beneath a GPU's hot set, the saved hot set, and routing traces."""
 
 import shutil
 from contextlib import closing
@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hotset.backends.cuda.layout import plan_card
+from hotset.backends.gpu.layout import plan_gpu
 from hotset.engine.config import Config
-from hotset.engine.memory import plan_for_card
+from hotset.engine.loading.memory import plan_for_gpu
 from hotset.experts.hot_set import EMPTY
 from hotset.experts.saved import SavedHotSet
 from hotset.experts.trace import TraceWriter, read_trace, with_routing_kept
@@ -17,7 +17,7 @@ from hotset.host.errors import ReadError
 from hotset.models import load_model
 from hotset.weights.gguf import ModelFile
 from support import emulator
-from support.cards import feed, open_cuda, row_errors
+from support.gpus import feed, open_cuda, row_errors
 from support.tiny import QWEN3_30B, write_hollow
 
 FLOAT_ERROR = 3e-3
@@ -36,7 +36,7 @@ def test_the_disk_changes_no_answer(kind, case, options):
         ) as backend:
             return feed(backend, case.plan, case.tokens, WIDTHS)
 
-    # Where the card and the pool share the misses, timing decides which computes what, and so the last bits.
+    # Where the GPU and the pool share the misses, timing decides which computes what, and so the last bits.
     expected = run(None)[0] if options.get("pcie_frac") != 0.5 else None
     for expert_ram in (0, case.plan.expert_bytes // 4):
         logits, counters = run(expert_ram)
@@ -48,7 +48,7 @@ def test_the_disk_changes_no_answer(kind, case, options):
 
 
 @pytest.mark.parametrize(("rows", "transport"), [(1, "doorbell"), (1, "plain"), (12, "doorbell")])
-def test_a_failed_read_loses_one_window_and_leaves_no_false_hit(kind, case, tmp_path, rows, transport):
+def test_a_failed_read_loses_one_batch_and_leaves_no_false_hit(kind, case, tmp_path, rows, transport):
     path = Path(shutil.copy(case.path, tmp_path / "model.gguf"))
     plan = load_model(ModelFile.open(path)).plan
     with closing(
@@ -58,7 +58,7 @@ def test_a_failed_read_loses_one_window_and_leaves_no_false_hit(kind, case, tmp_
         with pytest.raises(ReadError, match="moved or deleted"):
             feed(backend, plan, case.tokens, [rows])
         (tmp_path / "away").rename(path)
-        assert (backend._on.slots.hot_set.owner != EMPTY).sum() >= 36 - 12  # all but those that the window was filling
+        assert (backend._on.slots.hot_set.owner != EMPTY).sum() >= 36 - 12  # all but those that the batch was filling
         logits, _ = feed(backend, plan, case.tokens, [rows, 1])
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
 
@@ -78,25 +78,25 @@ def test_the_saved_hot_set_warms_both_caches(kind, case, tmp_path):
     assert hits < 12
     assert read > 0
     assert run(0.3) == (12, 0)
-    hits, read = run(0)  # RAM holds what no longer fits on the card
+    hits, read = run(0)  # RAM holds what no longer fits on the GPU
     assert hits <= 4
     assert read == 0
 
 
-def test_a_trace_has_the_routing_of_narrow_and_wide_windows(kind, case, tmp_path):
+def test_a_trace_has_the_routing_of_narrow_and_wide_batches(kind, case, tmp_path):
     plan = with_routing_kept(case.plan)
     with closing(open_cuda(kind, plan, case.capacity, cached=0.25)) as backend:
         backend.trace = TraceWriter(tmp_path / "trace", plan)
         feed(backend, plan, case.tokens, [12])
         feed(backend, plan, case.tokens, [1, 3, 8])
-    wide, *narrow = read_trace(tmp_path / "trace").windows
+    wide, *narrow = read_trace(tmp_path / "trace").batches
     assert len({layer.tobytes() for layer in wide}) == 3
     np.testing.assert_array_equal(np.sort(wide), np.sort(np.concatenate(narrow, axis=1)))
 
 
-def test_the_memory_plan_puts_the_disk_beneath_a_card(tmp_path):
+def test_the_memory_plan_puts_the_disk_beneath_a_gpu(tmp_path):
     plan = load_model(ModelFile.open(write_hollow(tmp_path / "30b.gguf", **QWEN3_30B))).plan
-    layout = plan_card(plan, emulator.CARD, model_context=4096, expert_cache=1 << 30)
-    assert plan_for_card("30b", plan, layout, Config(), 32 << 30).expert_ram is None
-    assert 6 << 30 < plan_for_card("30b", plan, layout, Config(), 8 << 30).expert_ram < 7 << 30
-    assert 1.99 < plan_for_card("30b", plan, layout, Config(expert_ram=2 << 30), 32 << 30).expert_ram / 2**30 <= 2
+    layout = plan_gpu(plan, emulator.GPU, model_context=4096, expert_cache=1 << 30)
+    assert plan_for_gpu("30b", plan, layout, Config(), 32 << 30).expert_ram is None
+    assert 6 << 30 < plan_for_gpu("30b", plan, layout, Config(), 8 << 30).expert_ram < 7 << 30
+    assert 1.99 < plan_for_gpu("30b", plan, layout, Config(expert_ram=2 << 30), 32 << 30).expert_ram / 2**30 <= 2

@@ -1,4 +1,4 @@
-"""The families with sliding, recurrent and sparse layers on a card that holds a part of their experts."""
+"""The families with sliding, recurrent and sparse layers on a GPU that holds a part of their experts."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -7,37 +7,37 @@ from functools import partial
 import numpy as np
 import pytest
 
-from hotset.backends.cuda import offload
-from hotset.backends.reference import ReferenceBackend
-from hotset.plan.ops import Pool
-from hotset.plan.window import RUN
-from support.cards import open_cuda
-from support.logits import capacity_for, row_errors, sequence_window
+from hotset.backends.gpu import offload
+from hotset.backends.reference.backend import ReferenceBackend
+from hotset.plan.batch import RUN
+from hotset.plan.ops import CacheKind
+from support.gpus import open_cuda
+from support.logits import capacity_for, row_errors, sequence_batch
 from support.shapes import LATER_FAMILIES, RECURRENT, WITH_MTP
 from support.ties import tokens_without_ties
 
 FLOAT_ERROR = 3e-3
-TOKENS = np.random.default_rng(0).integers(0, 320, 100).tolist()  # past the window and the indexer's budget
+TOKENS = np.random.default_rng(0).integers(0, 320, 100).tolist()  # past the batch and the indexer's budget
 WIDTHS = [1, 3, 60, 1, 4, 24, 1]
 
 
-def windows(plan, widths, tokens=TOKENS, **options):
+def batches(plan, widths, tokens=TOKENS, **options):
     starts = np.cumsum([0, *widths]).tolist()
     for step, (start, width) in enumerate(zip(starts, widths, strict=False)):
         source = 1 - step % 2 if step else -1
-        yield sequence_window(plan, tokens, start, start + width, source=source, target=step % 2, **options)
+        yield sequence_batch(plan, tokens, start, start + width, source=source, target=step % 2, **options)
 
 
 def on_both(kind, plan, work):
-    """What `work(backend)` gives on the card, and on the reference."""
+    """What `work(backend)` gives on the GPU, and on the reference."""
     capacity = capacity_for(plan, 128, 64, states=4)
     with closing(open_cuda(kind, plan, capacity, cached=0.3, pcie_frac=0.5)) as backend:
         return work(backend), work(ReferenceBackend(plan, capacity))
 
 
-def logits_of(backend, plan, window):
-    backend.run(window)
-    return backend.read(plan.sample.logits, len(window.outputs))
+def logits_of(backend, plan, batch):
+    backend.run(batch)
+    return backend.read(plan.sample.logits, len(batch.outputs))
 
 
 def assert_close(got, wanted):
@@ -51,7 +51,7 @@ def test_logits_match_the_reference(kind, plan_of, family):
     tokens = tokens_without_ties(plan, sum(WIDTHS)).tolist()
 
     def work(backend):
-        return np.concatenate([logits_of(backend, plan, window) for window in windows(plan, WIDTHS, tokens)])
+        return np.concatenate([logits_of(backend, plan, batch) for batch in batches(plan, WIDTHS, tokens)])
 
     assert_close(*on_both(kind, plan, work))
 
@@ -63,11 +63,11 @@ def test_chains_of_drafts_match_the_reference(kind, plan_of, family, monkeypatch
 
     def work(backend):
         chains = []
-        for window, steps in zip(windows(plan, [30, 20, 1, 4, 4], spare=8), (0, 2, 3, 0, 2), strict=True):
-            backend.run(window)
-            outputs = window.outputs[-1:][:steps]
-            following = np.array(TOKENS, np.int32)[window.positions + 1]
-            draft = replace(window, tokens=following, outputs=outputs, draws=window.draws[: len(outputs)])
+        for batch, steps in zip(batches(plan, [30, 20, 1, 4, 4], spare=8), (0, 2, 3, 0, 2), strict=True):
+            backend.run(batch)
+            outputs = batch.outputs[-1:][:steps]
+            following = np.array(TOKENS, np.int32)[batch.positions + 1]
+            draft = replace(batch, tokens=following, outputs=outputs, params=batch.params[: len(outputs)])
             drafts = backend.draft(draft, max(steps, 1))
             if steps:
                 chains.append((drafts, backend.read(plan.draft_sample.logits, 1)))
@@ -75,21 +75,21 @@ def test_chains_of_drafts_match_the_reference(kind, plan_of, family, monkeypatch
 
     for (got, logits), (wanted, wanted_logits) in zip(*on_both(kind, plan, work), strict=True):
         np.testing.assert_array_equal(got.tokens, wanted.tokens)
-        np.testing.assert_allclose(got.chances, wanted.chances, rtol=10 * FLOAT_ERROR)
+        np.testing.assert_allclose(got.probs, wanted.probs, rtol=10 * FLOAT_ERROR)
         assert_close(logits, wanted_logits)
 
 
 @pytest.mark.parametrize("family", RECURRENT)
-def test_state_can_be_taken_back_copied_and_kept_in_mid_window(kind, plan_of, family):
+def test_state_can_be_taken_back_copied_and_kept_in_mid_batch(kind, plan_of, family):
     plan = plan_of(family)
-    window = partial(sequence_window, plan, TOKENS)
+    batch = partial(sequence_batch, plan, TOKENS)
     with closing(open_cuda(kind, plan, capacity_for(plan, 64, 8, states=4), cached=0.3, deterministic=True)) as backend:
-        wanted = np.concatenate([logits_of(backend, plan, each) for each in windows(plan, [1] * 9)])
-        cut = replace(window(0, 4), runs=np.array([(1, -1, 0, 0, 0), (3, 0, 0, 1, 3)], RUN))
+        wanted = np.concatenate([logits_of(backend, plan, each) for each in batches(plan, [1] * 9)])
+        cut = replace(batch(0, 4), runs=np.array([(1, -1, 0, 0, 0), (3, 0, 0, 1, 3)], RUN))
         np.testing.assert_array_equal(logits_of(backend, plan, cut), wanted[:4])
-        backend.copy_page(1, 2, Pool.STATE)
+        backend.copy_page(1, 2, CacheKind.STATE)
         for start, source, replay in ((1, 0, 0), (1, 1, 0), (3, 2, 2), (4, 1, 3)):
-            resumed = window(start, start + 4, source=source, replay=replay, target=3, tentative=2)
+            resumed = batch(start, start + 4, source=source, replay=replay, target=3, tentative=2)
             np.testing.assert_array_equal(logits_of(backend, plan, resumed), wanted[start : start + 4])
-        last = window(7, 8, source=3, replay=1, target=0)
+        last = batch(7, 8, source=3, replay=1, target=0)
         np.testing.assert_array_equal(logits_of(backend, plan, last), wanted[7:8])

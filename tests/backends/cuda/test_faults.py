@@ -11,17 +11,17 @@ import pytest
 
 from hotset import LLM, _native
 from hotset.backends.base import Capacity
-from hotset.backends.cuda import mailbox, offload
-from hotset.backends.cuda.dense_ops import dense_launches
-from hotset.backends.cuda.device import CudaError, OutOfMemoryError
-from hotset.backends.cuda.layout import plan_card
-from hotset.backends.cuda.sizes import temporaries
-from hotset.engine.memory import RESERVE
+from hotset.backends.cuda.lowering.dense import dense_launches
+from hotset.backends.gpu import mailbox, offload
+from hotset.backends.gpu.device import CudaError, OutOfMemoryError
+from hotset.backends.gpu.layout import plan_gpu
+from hotset.backends.gpu.sizes import temporaries
+from hotset.engine.loading.memory import RESERVE
 from hotset.experts.hot_set import EMPTY
 from hotset.host.errors import HotsetError
-from hotset.plan.window import Window, greedy_draws
+from hotset.plan.batch import Batch, greedy_params
 from support import emulator
-from support.cards import feed, open_cuda, row_errors
+from support.gpus import feed, open_cuda, row_errors
 
 FLOAT_ERROR = 3e-3
 
@@ -62,13 +62,13 @@ def open_shrunk(case, monkeypatch, **options):
     driver = importlib.import_module("hotset.backends.cuda.driver")
     open_driver = driver.Driver
 
-    def open_refusing(card):
+    def open_refusing(gpu):
         def refusing(size):
             if 0.5 * case.plan.expert_bytes < size < 1.01 * case.plan.expert_bytes:
                 raise OutOfMemoryError("The test refused this memory.")
             return allocate(size)
 
-        device = open_driver(card)
+        device = open_driver(gpu)
         allocate = device.allocate
         device.allocate = refusing
         return device
@@ -79,24 +79,24 @@ def open_shrunk(case, monkeypatch, **options):
 
 @pytest.mark.parametrize(("asked", "free", "most"), [(None, 3, 1), (0.25, 3, 0.25), (None, 0.5, 0.5)])
 def test_a_hot_set_that_shrinks_keeps_to_the_ram_that_is_free_or_asked_for(
-    card_in_use, case, monkeypatch, asked, free, most
+    gpu_in_use, case, monkeypatch, asked, free, most
 ):
     """Sizes are in shares of all the experts."""
     size = case.plan.expert_bytes
-    others = RESERVE + plan_card(case.plan, card_in_use, model_context=64).host_bytes
-    monkeypatch.setattr("hotset.engine.devices.available_memory", lambda: others + int(free * size))
-    monkeypatch.setattr("hotset.engine.memory.wave_bytes", lambda plan, rows: 0)
+    others = RESERVE + plan_gpu(case.plan, gpu_in_use, model_context=64).host_bytes
+    monkeypatch.setattr("hotset.engine.loading.devices.available_memory", lambda: others + int(free * size))
+    monkeypatch.setattr("hotset.engine.loading.memory.wave_bytes", lambda plan, rows: 0)
     with open_shrunk(case, monkeypatch, expert_ram=asked and int(asked * size)) as llm:
-        assert llm.device.memory.card.host_expert_bytes == 0
+        assert llm.device.memory.gpu.host_expert_bytes == 0
         disk = llm.engine.visit(lambda backend: backend._on.disk)
         held = len(disk.hot_set.owner) / len(disk.hot_set.scores) if disk else 1
         assert 0.75 * most < held <= most
         assert row_errors(llm.logits(case.tokens[:4].tolist()), case.logits).max() < FLOAT_ERROR
 
 
-def test_a_hot_set_that_shrinks_with_no_ram_left_is_refused(card_in_use, case, monkeypatch):
-    others = RESERVE + plan_card(case.plan, card_in_use, model_context=64).host_bytes
-    monkeypatch.setattr("hotset.engine.devices.available_memory", lambda: others + 1000)
+def test_a_hot_set_that_shrinks_with_no_ram_left_is_refused(gpu_in_use, case, monkeypatch):
+    others = RESERVE + plan_gpu(case.plan, gpu_in_use, model_context=64).host_bytes
+    monkeypatch.setattr("hotset.engine.loading.devices.available_memory", lambda: others + 1000)
     with pytest.raises(HotsetError, match="too big for this machine's memory"):
         open_shrunk(case, monkeypatch)
 
@@ -104,7 +104,7 @@ def test_a_hot_set_that_shrinks_with_no_ram_left_is_refused(card_in_use, case, m
 def test_whatever_the_driver_answers_to_pinning_the_ring_is_used(kind, case, caplog):
     def refuse(call, size):
         if call == "pin":
-            raise CudaError("The card failed (cuMemHostRegister: CUDA_ERROR_NOT_SUPPORTED).")
+            raise CudaError("The GPU failed (cuMemHostRegister: CUDA_ERROR_NOT_SUPPORTED).")
 
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25, pcie_frac=1, refuse=refuse)) as backend:
         logits, counters = feed(backend, case.plan, case.tokens, [1, 1])
@@ -142,7 +142,7 @@ def test_no_room_at_all_is_an_error(kind, case):
 
 @pytest.fixture
 def stalls(monkeypatch):
-    """While `stalls.left` is positive, the host oversleeps the card's patience before it serves a whole round."""
+    """While `stalls.left` is positive, the host oversleeps the GPU's patience before it serves a whole step."""
     monkeypatch.setattr(offload, "PATIENCE_SECONDS", 0.2)
     state, real = SimpleNamespace(left=0, whole_rounds=0), _native.Doorbell
 
@@ -197,9 +197,9 @@ def test_a_doorbell_that_keeps_failing_gives_way_to_the_plain_transport(kind, ca
 
 
 @pytest.mark.parametrize("rows", [1, 30])
-def test_a_chore_is_done_once_and_a_narrow_window_launches_nothing_after_it(kind, case, rows):
+def test_a_chore_is_done_once_and_a_narrow_batch_launches_nothing_after_it(kind, case, rows):
     calls, ids = [], np.arange(rows, dtype=np.int32)
-    window = Window(ids, ids, 0 * ids, ids[:1], ids[-1:], greedy_draws(1))
+    batch = Batch(ids, ids, 0 * ids, ids[:1], ids[-1:], greedy_params(1))
 
     def noted(call, *args, **options):
         calls.append("driver")
@@ -209,6 +209,6 @@ def test_a_chore_is_done_once_and_a_narrow_window_launches_nothing_after_it(kind
         device = backend._device
         for name in ("replay", "launch"):
             setattr(device, name, partial(noted, getattr(device, name)))
-        backend.run_with(window, lambda: calls.append("chore"))
+        backend.run_with(batch, lambda: calls.append("chore"))
     assert calls.count("chore") == 1
     assert calls.index("chore") == (len(calls) - 1 if rows == 1 else 0)

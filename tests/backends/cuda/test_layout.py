@@ -1,23 +1,23 @@
-"""Choosing a card, and what goes on it."""
+"""Choosing a GPU, and what goes on it."""
 
 from dataclasses import replace
 
 import pytest
 
 from hotset import HotsetError
-from hotset.backends.cuda import cards
-from hotset.backends.cuda.layout import DESKTOP_MARGIN, MIB, plan_card
+from hotset.backends.cuda import gpus
+from hotset.backends.gpu.layout import DESKTOP_MARGIN, MIB, plan_gpu
 from hotset.models import load_model
 from hotset.weights.gguf import ModelFile
 from support.tiny import QWEN3_30B, write_hollow
 
-CARD = cards.Card(0, "a 12 GB card", 86, free=11 << 30, total=12 << 30, processors=28)
+GPU = gpus.Gpu(0, "a 12 GB GPU", 86, free=11 << 30, total=12 << 30, processors=28)
 
 
 @pytest.fixture(scope="module")
 def plan_30b(tmp_path_factory):
     model = load_model(ModelFile.open(write_hollow(tmp_path_factory.mktemp("layout") / "30b.gguf", **QWEN3_30B)))
-    return lambda card=CARD, **options: plan_card(model.plan, card, model_context=model.context, **options)
+    return lambda gpu=GPU, **options: plan_gpu(model.plan, gpu, model_context=model.context, **options)
 
 
 def taken(layout):
@@ -26,7 +26,7 @@ def taken(layout):
 
 def test_a_30b_model_with_11_gib_free(plan_30b):
     layout = plan_30b()
-    assert 0 <= CARD.free - DESKTOP_MARGIN - taken(layout) < 4 * MIB
+    assert 0 <= GPU.free - DESKTOP_MARGIN - taken(layout) < 4 * MIB
     assert layout.context >= 32_000
     assert layout.kv_bytes == layout.context * 48 * 2 * 4 * 128 * 2
     assert layout.cached_experts > 0.35 * 48 * 128
@@ -41,17 +41,17 @@ def test_a_shorter_context_leaves_room_for_experts(plan_30b):
 
 def test_budgets_are_kept(plan_30b):
     assert plan_30b(expert_cache=3888 * MIB).cached_experts == 48 * 32
-    assert taken(plan_30b(vram=4 << 30)) + CARD.driver_bytes <= 4 << 30
+    assert taken(plan_30b(vram=4 << 30)) + GPU.driver_bytes <= 4 << 30
 
 
-def test_on_a_large_card_no_expert_needs_ram(plan_30b):
-    layout = plan_30b(replace(CARD, free=23 << 30))
+def test_on_a_large_gpu_no_expert_needs_ram(plan_30b):
+    layout = plan_30b(replace(GPU, free=23 << 30))
     assert (layout.cached_experts, layout.context) == (48 * 128, 40_960)
     assert layout.host_expert_bytes == 0
 
 
 def test_an_expert_cache_that_cannot_fit_is_cut_with_a_warning(plan_30b, caplog):
-    assert taken(plan_30b(expert_cache=14 << 30)) <= CARD.free - DESKTOP_MARGIN
+    assert taken(plan_30b(expert_cache=14 << 30)) <= GPU.free - DESKTOP_MARGIN
     assert "--expert-cache is cut" in caplog.text
 
 
@@ -69,10 +69,10 @@ def machine(monkeypatch):
     driver = pytest.importorskip("hotset.backends.cuda.driver", reason="the `cuda` extra is not installed")
 
     def fit(*found, version=13000, extra=True):
-        monkeypatch.setattr(cards, "_driver_version", lambda: version)
-        monkeypatch.setattr(cards, "_has_extra", lambda: extra)
-        monkeypatch.setattr(driver, "count_cards", lambda: len(found))
-        monkeypatch.setattr(driver, "describe_card", lambda index: replace(CARD, index=index, **found[index]))
+        monkeypatch.setattr(gpus, "_driver_version", lambda: version)
+        monkeypatch.setattr(gpus, "_has_extra", lambda: extra)
+        monkeypatch.setattr(driver, "count_gpus", lambda: len(found))
+        monkeypatch.setattr(driver, "describe_gpu", lambda index: replace(GPU, index=index, **found[index]))
 
     return fit
 
@@ -87,14 +87,14 @@ def machine(monkeypatch):
         ([{"capability": 61}], {}, "compute capability 6.1"),
     ],
 )
-def test_the_reason_for_having_no_card(machine, found, options, reason):
+def test_the_reason_for_having_no_gpu(machine, found, options, reason):
     machine(*found, **options)
     with pytest.raises(HotsetError, match=reason):
-        cards.choose_card()
+        gpus.choose_gpu()
 
 
-def test_the_usable_card_with_most_free_memory_is_chosen(machine):
+def test_the_usable_gpu_with_most_free_memory_is_chosen(machine):
     machine({"free": 1 << 30}, {"capability": 61, "free": 20 << 30}, {"free": 5 << 30})
-    assert (cards.choose_card().index, cards.choose_card(0).index) == (2, 0)
+    assert (gpus.choose_gpu().index, gpus.choose_gpu(0).index) == (2, 0)
     with pytest.raises(HotsetError, match="numbered 0 to 2"):
-        cards.choose_card(3)
+        gpus.choose_gpu(3)

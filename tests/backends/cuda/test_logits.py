@@ -1,4 +1,4 @@
-"""Whole tiny models on a card, wherever their experts are computed."""
+"""Whole tiny models on a GPU, wherever their experts are computed."""
 
 from contextlib import closing
 
@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from hotset.experts import split
-from hotset.plan.window import Window, greedy_draws
-from support.cards import feed, open_cuda, row_errors
+from hotset.plan.batch import Batch, greedy_params
+from support.gpus import feed, open_cuda, row_errors
 
-# Float models differ from the reference only by f16 in attention and, in wide windows, in the matrices.
+# Float models differ from the reference only by f16 in attention and, in prefill batches, in the matrices.
 FLOAT_ERROR = 3e-3
 WIDTHS = [1, 1, 3, 8, 30, 1, 2, 1]  # narrow, wide, and narrow again with the slots that streaming left
 
@@ -92,16 +92,16 @@ def test_a_long_prompt_sends_experts_ahead_of_the_routing(kind, case, cached, mo
 
 
 @pytest.mark.parametrize("lengths", [(3, 2), (40, 1, 7)])
-def test_sequences_share_a_window(kind, case, lengths):
+def test_sequences_share_a_batch(kind, case, lengths):
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
     first_page = np.repeat(np.array([0, 2, 3][: len(lengths)], np.int32), lengths)
     outputs = np.cumsum(lengths, dtype=np.int32) - 1
     pages = np.array([2, 0, 3, 1], np.int32)
-    window = Window(
-        case.tokens[positions].astype(np.int32), positions, first_page, pages, outputs, greedy_draws(len(outputs))
+    batch = Batch(
+        case.tokens[positions].astype(np.int32), positions, first_page, pages, outputs, greedy_params(len(outputs))
     )
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25)) as backend:
-        backend.run(window)
+        backend.run(batch)
         logits = backend.read(case.plan.sample.logits, len(outputs))
     assert row_errors(logits, case.logits[positions[outputs]]).max() < FLOAT_ERROR
 

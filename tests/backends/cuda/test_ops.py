@@ -1,4 +1,4 @@
-"""Each op on a card against the reference. Up to eight rows take int8 activations, and more take f16 throughout."""
+"""Each op on a GPU against the reference. Up to eight rows take int8 activations, and more take f16 throughout."""
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -6,21 +6,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hotset.backends.reference import swiglu
+from hotset.backends.reference.backend import swiglu
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
 from hotset.weights.formats import FORMATS
 from support import fragments
-from support.cards import CARDS, open_cuda, row_errors
-from support.fragments import ROUNDING, assert_within, project, results, window_of, with_reference
+from support.fragments import ROUNDING, assert_within, batch_of, project, results, with_reference
+from support.gpus import GPUS, open_cuda, row_errors
 
 HALF = 2.0**-11  # the rounding of f16
-real_only = pytest.mark.parametrize("kind", CARDS[1:])  # the emulated card would compile too many kernels
+real_only = pytest.mark.parametrize("kind", GPUS[1:])  # the emulated GPU would compile too many kernels
 
 
 @pytest.fixture
-def on_card(kind):
-    """A function from ops and a count of rows to the card's backend and the reference."""
+def on_gpu(kind):
+    """A function from ops and a count of rows to the GPU's backend and the reference."""
     with ExitStack() as stack:
 
         def make(plan_ops, rows, pages=1, **options):
@@ -44,9 +44,9 @@ def columns_for(format_name):
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
-def test_extreme_codes_and_scales(on_card, kind, tensors, format_name):
+def test_extreme_codes_and_scales(on_gpu, kind, tensors, format_name):
     op = project(tensors.extreme(37, columns_for(format_name), format_name))
-    backends = on_card([op], 8)
+    backends = on_gpu([op], 8)
     for rows in (1, 3, 8) if kind == "real" else (1,):
         x = fragments.exact_activations(tensors.random, rows, op.source.width)
         assert_within(*results(backends, {op.source: x}, op.target), fragments.float_error(x, op.weights[0]))
@@ -54,10 +54,10 @@ def test_extreme_codes_and_scales(on_card, kind, tensors, format_name):
 
 @real_only
 @pytest.mark.parametrize("format_name", FORMATS)
-def test_products_with_outliers(on_card, tensors, format_name):
+def test_products_with_outliers(on_gpu, tensors, format_name):
     weight = tensors.matrix(300, columns_for(format_name), format_name)
     op = project(weight)
-    backends = on_card([op], 150)
+    backends = on_gpu([op], 150)
     for rows in (1, 2, 4, 5, 8, 9, 150):
         x = fragments.hard_activations(tensors.random, rows, op.source.width)
         bound = (half_error if rows > 8 else fragments.product_error)(x, weight)
@@ -66,21 +66,21 @@ def test_products_with_outliers(on_card, tensors, format_name):
 
 @real_only
 @pytest.mark.parametrize("format_name", FORMATS)
-def test_extreme_weights_in_a_wide_window(on_card, tensors, format_name):
+def test_extreme_weights_in_a_wide_batch(on_gpu, tensors, format_name):
     """Rows with a weight that f16 cannot hold are past the stated limit."""
     extreme = tensors.extreme(400, max(FORMATS[format_name].block, 32), format_name)
     weight = tensors.stored(extreme.read()[np.abs(extreme.floats()).max(1) <= 65504], format_name)
     op, x = project(weight), fragments.hard_activations(tensors.random, 20, weight.shape[1])
-    assert_within(*results(on_card([op], 20), {op.source: x}, op.target), half_error(x, weight))
+    assert_within(*results(on_gpu([op], 20), {op.source: x}, op.target), half_error(x, weight))
 
 
 @real_only
 @pytest.mark.parametrize("format_name", FORMATS)
-def test_embedding_reads_each_tokens_row(on_card, tensors, format_name):
+def test_embedding_reads_each_tokens_row(on_gpu, tensors, format_name):
     columns = columns_for(format_name)
     op = ops.Embed(tensors.extreme(37, columns, format_name), Buffer("x", columns), 12.0)
-    window = window_of((tensors.random.permutation(37), 0, []), outputs=[])
-    got, expected = results(on_card([op], 37), {}, op.target, window)
+    batch = batch_of((tensors.random.permutation(37), 0, []), outputs=[])
+    got, expected = results(on_gpu([op], 37), {}, op.target, batch)
     assert_within(got, expected, 2 * ROUNDING * np.abs(expected).max(1, keepdims=True))
 
 
@@ -95,11 +95,11 @@ def test_embedding_reads_each_tokens_row(on_card, tensors, format_name):
         (("Q8_0",), (20,), 14_336),  # staged a piece at a time
     ],
 )
-def test_a_projection_prepares_joins_scales_and_accumulates(on_card, tensors, formats, heights, columns, before):
+def test_a_projection_prepares_joins_scales_and_accumulates(on_gpu, tensors, formats, heights, columns, before):
     weights = [tensors.matrix(rows, columns, name) for rows, name in zip(heights, formats, strict=True)]
     step = {None: None, "norm": tensors.norm(columns), "swiglu": ops.SwiGlu()}[before]
     op = project(*weights, before=step, scale=-0.5, accumulate=True)
-    backends = on_card([op], 70)
+    backends = on_gpu([op], 70)
     for rows in (1, 8, 70):
         x = fragments.hard_activations(tensors.random, rows, op.source.width)
         old = tensors.random.standard_normal((rows, op.target.width), np.float32)
@@ -116,10 +116,10 @@ def test_a_projection_prepares_joins_scales_and_accumulates(on_card, tensors, fo
 
 
 @pytest.mark.parametrize(("experts", "renormalise"), [(300, True), (300, False), (10, True), (1024, True)])
-def test_routing_stays_in_float(on_card, tensors, experts, renormalise):
+def test_routing_stays_in_float(on_gpu, tensors, experts, renormalise):
     buffers = Buffer("normed", 256), Buffer("ids", 10, integer=True), Buffer("weights", 10)
     op = ops.Route(Buffer("x", 256), tensors.norm(256), tensors.matrix(experts, 256), *buffers, renormalise)
-    backends = on_card([op], 12)
+    backends = on_gpu([op], 12)
     for rows in (1, 12):
         x = tensors.random.standard_normal((rows, 256), np.float32)
         x[1:2] = 0  # every expert ties
@@ -133,9 +133,9 @@ def test_routing_stays_in_float(on_card, tensors, experts, renormalise):
 @real_only
 @pytest.mark.parametrize("options", [{}, {"cached": 0.25, "pcie_frac": 0.5}], ids=["hits", "misses"])
 @pytest.mark.parametrize("formats", [*((name,) * 3 for name in FORMATS), ("Q4_K", "F16", "Q8_0")], ids="-".join)
-def test_experts(on_card, tensors, formats, options):
+def test_experts(on_gpu, tensors, formats, options):
     op = tensors.experts(16, 256, 512, formats, top_k=3, scale=0.7)
-    backends, random = on_card([op], 150, **options), tensors.random
+    backends, random = on_gpu([op], 150, **options), tensors.random
     for rows, outlier in ((1, 1), (1, 1000), (5, 1), (8, 1000), (150, 1), (150, 1000)):
         x = random.standard_normal((rows, 256), np.float32)
         x[:, 5] *= outlier
@@ -150,34 +150,39 @@ def test_experts(on_card, tensors, formats, options):
 
 
 def attention(queries, kv, width, rope=None, *norms):
-    heads, qkv = ops.Heads(0, queries, kv, width), Buffer("qkv", (queries + 2 * kv) * width)
+    heads, qkv = ops.AttentionSpec(0, queries, kv, width), Buffer("qkv", (queries + 2 * kv) * width)
     store = ops.RopeStore(qkv, heads, rope or ops.Rope(np.zeros(1, np.float32), adjacent=True), *norms)
     return store, ops.Attend(qkv, Buffer("y", queries * width), heads, width**-0.5)
 
 
 @real_only
 @pytest.mark.parametrize(("queries", "kv", "width"), [(4, 2, 64), (8, 1, 128), (3, 3, 32), (24, 2, 256), (35, 1, 96)])
-def test_attention_over_chunks_and_scattered_pages(on_card, tensors, queries, kv, width):
+def test_attention_over_chunks_and_scattered_pages(on_gpu, tensors, queries, kv, width):
     store, attend = attention(queries, kv, width)
-    backends, pages, start = on_card([store, attend], 1200, pages=80), tensors.random.permutation(80), 0
+    backends, pages, start = on_gpu([store, attend], 1200, pages=80), tensors.random.permutation(80), 0
     for rows in (1, 1, 37, 210, 6, 1, 1, 8, 1200, 590, 7, 20, 1):  # the last are past one page for each split
         qkv = tensors.random.standard_normal((rows, store.qkv.width)).astype(np.float16)
-        window = window_of(([0] * rows, start, pages), outputs=[])
-        got, expected = results(backends, {store.qkv: qkv}, attend.target, window)
+        batch = batch_of(([0] * rows, start, pages), outputs=[])
+        got, expected = results(backends, {store.qkv: qkv}, attend.target, batch)
         assert_within(got, expected, 4 * HALF)  # the scores' softmax is f16, on values of up to 4 or so
         start += rows
 
 
 @pytest.mark.parametrize(
-    "options", [{"quantised": True}, {"window": 70, "gated": True}, {"block": 4, "index_width": 64, "quantised": True}]
+    "options",
+    [{"quantised": True}, {"sliding_window": 70, "gated": True}, {"block": 4, "index_width": 64, "quantised": True}],
 )
-def test_quantised_sliding_and_sparse_attention(on_card, kind, tensors, options):
-    heads = ops.Heads(0, 3, 1, 64, **options)
+def test_quantised_sliding_and_sparse_attention(on_gpu, kind, tensors, options):
+    heads = ops.AttentionSpec(0, 3, 1, 64, **options)
     qkv, rope = Buffer("qkv", 3 * heads.query_stride + 128), ops.Rope(np.zeros(1, np.float32), adjacent=True)
     blocks = Buffer("blocks", 10, integer=True) if heads.block else None
     attend = ops.Attend(qkv, Buffer("y", 192), heads, 0.125, tensors.of(np.array([-9.0, 1, 4])), blocks)
-    index = [ops.Index(Buffer("index", 128), blocks, heads, rope, tensors.norm(64), tensors.norm(64))] if blocks else []
-    backends, pages, start = on_card([*index, ops.RopeStore(qkv, heads, rope), attend], 600, 80), range(80)[::-1], 0
+    index = (
+        [ops.SparseIndexer(Buffer("index", 128), blocks, heads, rope, tensors.norm(64), tensors.norm(64))]
+        if blocks
+        else []
+    )
+    backends, pages, start = on_gpu([*index, ops.RopeStore(qkv, heads, rope), attend], 600, 80), range(80)[::-1], 0
     for rows in (1, 2, 37, 100, 5, *((600, 600, 600, 300, 8) if kind == "real" else ())):
         # Never half-way between two codes, where float32 and the reference may round apart.
         codes = tensors.random.integers(-126, 127, (rows, 4, 32)) + tensors.random.uniform(-0.4, 0.4, (rows, 4, 32))
@@ -186,8 +191,8 @@ def test_quantised_sliding_and_sparse_attention(on_card, kind, tensors, options)
         inputs = {qkv: np.hstack([tensors.random.standard_normal((rows, qkv.width - 128)), kv]).astype(np.float16)}
         # Keys of one sign, so that no score is cut to 0, and of few values, so that f16 holds their means exactly.
         inputs |= {op.source: tensors.random.integers(1, 64, (rows, 128)) for op in index}
-        window = window_of(([0] * rows, start, pages), outputs=[])
-        got, expected = results(backends, inputs, attend.target, replace(window, sliding_pages=window.pages))
+        batch = batch_of(([0] * rows, start, pages), outputs=[])
+        got, expected = results(backends, inputs, attend.target, replace(batch, sliding_pages=batch.pages))
         same = np.ones(rows, bool)
         if blocks:  # a block's key is rounded to f16, which can tip a near tie
             same = np.equal(*(backend.read(blocks, rows) for backend in backends)).all(axis=1)
@@ -197,33 +202,33 @@ def test_quantised_sliding_and_sparse_attention(on_card, kind, tensors, options)
 
 
 @pytest.mark.parametrize(("adjacent", "pairs", "normed"), [(True, 32, False), (False, 32, True), (False, 8, False)])
-def test_rope_and_head_norms_far_into_a_sequence(on_card, tensors, adjacent, pairs, normed):
+def test_rope_and_head_norms_far_into_a_sequence(on_gpu, tensors, adjacent, pairs, normed):
     rope = ops.Rope((1e4 ** -(np.arange(pairs) / pairs)).astype(np.float32), adjacent, 1.1)
     store, _ = attention(4, 2, 64, rope, *(tensors.norm(64) for _ in range(2 * normed)))
     qkv = tensors.random.standard_normal((12, store.qkv.width), np.float32)
-    far = window_of(([0] * 12, 131_000, [0, 1, 2] * 1400), outputs=[])
-    got, expected = results(on_card([store], 12, pages=3), {store.qkv: qkv}, store.qkv, far)
+    far = batch_of(([0] * 12, 131_000, [0, 1, 2] * 1400), outputs=[])
+    got, expected = results(on_gpu([store], 12, pages=3), {store.qkv: qkv}, store.qkv, far)
     assert_within(got[:, :256], expected[:, :256], 16 * ROUNDING * np.abs(expected).max())
 
 
-def test_stored_values_clamp_and_scores_far_apart_pick_one(on_card, tensors):
+def test_stored_values_clamp_and_scores_far_apart_pick_one(on_gpu, tensors):
     store, attend = attention(2, 1, 64)
     qkv = tensors.random.standard_normal((70, 256)).astype(np.float16).astype(np.float32)
     qkv[:, :128] *= 2.0**13
     qkv[:, 200:204] = 1e9, -1e9, 65521, 3 * 2**-25
-    got, expected = results(on_card([store, attend], 70, pages=3), {store.qkv: qkv}, attend.target)
+    got, expected = results(on_gpu([store, attend], 70, pages=3), {store.qkv: qkv}, attend.target)
     assert_within(got, expected, 4 * ROUNDING * np.abs(expected))
 
 
-def test_a_page_can_be_moved(on_card, tensors):
+def test_a_page_can_be_moved(on_gpu, tensors):
     store, attend = attention(4, 2, 64)
-    backend, _ = on_card([store, attend], 40, pages=4)
+    backend, _ = on_gpu([store, attend], 40, pages=4)
     qkv = tensors.random.standard_normal((41, store.qkv.width), np.float32)
     fragments.run_on(backend, {store.qkv: qkv[:40]})
-    (before,) = results([backend], {store.qkv: qkv[40:]}, attend.target, window_of(([0], 40, [0, 1])))
+    (before,) = results([backend], {store.qkv: qkv[40:]}, attend.target, batch_of(([0], 40, [0, 1])))
     np.testing.assert_array_equal(saved := backend.read_pages([0, 1]), [backend.read_page(page) for page in (0, 1)])
     for old, new, data in zip((0, 1), (3, 2), saved, strict=True):
         backend.write_page(new, data)
         backend.write_page(old, np.zeros_like(data))
-    (after,) = results([backend], {store.qkv: qkv[40:]}, attend.target, window_of(([0], 40, [3, 2])))
+    (after,) = results([backend], {store.qkv: qkv[40:]}, attend.target, batch_of(([0], 40, [3, 2])))
     np.testing.assert_array_equal(after, before)

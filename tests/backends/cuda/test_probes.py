@@ -1,4 +1,4 @@
-"""The instruments' parts that need a card."""
+"""The instruments' parts that need a GPU."""
 
 import json
 import time
@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from hotset.backends.base import Capacity
-from hotset.backends.cuda.probes import Floor, Link, Probe
+from hotset.backends.gpu.probes import Floor, Link, Probe
 from hotset.cli import invoke
 from hotset.cli.bench import print_markdown, print_plain
 from hotset.measure.ceilings import Ceilings
 from hotset.models import load_model
-from hotset.plan.window import Window, greedy_draws
+from hotset.plan.batch import Batch, greedy_params
 from hotset.weights.gguf import ModelFile
-from support.cards import feed, open_cuda, open_device
+from support.gpus import feed, open_cuda, open_device
 from support.tiny import write_tiny
 
 STAGES = {"other ops", "projections", "attention", "routing", "experts", "sum", "head"}
@@ -25,20 +25,20 @@ STAGES = {"other ops", "projections", "attention", "routing", "experts", "sum", 
 
 @pytest.fixture(autouse=True)
 def small_probes(monkeypatch):
-    monkeypatch.setattr("hotset.backends.cuda.probes._REPEATS", 2)
+    monkeypatch.setattr("hotset.backends.gpu.probes._REPEATS", 2)
     monkeypatch.setattr(Link, "PIECE", 4 << 20)
 
 
-def window(case, rows):
+def batch(case, rows):
     index = np.arange(rows, dtype=np.int32)
-    return Window(case.tokens[:rows].astype(np.int32), index, 0 * index, index[:1], index, greedy_draws(rows))
+    return Batch(case.tokens[:rows].astype(np.int32), index, 0 * index, index[:1], index, greedy_params(rows))
 
 
 @pytest.mark.parametrize(("cached", "rows"), [(0.25, 1), (0.25, 4), (1, 1)])
 def test_the_floor_has_no_misses_and_leaves_the_hot_set_as_it_was(kind, case, cached, rows):
     with closing(open_cuda(kind, case.plan, case.capacity, cached=cached, pcie_frac=0.0)) as backend:
         before, counters = feed(backend, case.plan, case.tokens, [rows])
-        floor = backend.probe().floor(window(case, rows))
+        floor = backend.probe().floor(batch(case, rows))
         after, again = feed(backend, case.plan, case.tokens, [rows])
     assert (counters["expert_hits"] < counters["expert_uses"]) == (cached < 1)
     assert (floor.rows, floor.misses, set(floor.stages)) == (rows, 0, STAGES)
@@ -52,7 +52,7 @@ def test_the_floor_covers_quantised_layers_of_different_sizes(kind, make_case):
     case = make_case(formats=lambda name: "Q6_K" if "blk.1.ffn_down" in name else "Q4_K", width=256, experts=8, top_k=2)
     assert len({op.experts[0].nbytes for op in case.plan.expert_layers}) == 2
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.4)) as backend:
-        assert backend.probe().floor(window(case, 1)).misses == 0
+        assert backend.probe().floor(batch(case, 1)).misses == 0
         assert np.isfinite(backend.read(case.plan.sample.logits, 1)).all()
 
 
@@ -65,7 +65,7 @@ def test_the_floor_never_reads_an_expert_in_another_format_of_its_size(kind, tmp
     assert len({op.experts[0].nbytes for op in plan.expert_layers}) == 1
     with closing(open_cuda(kind, plan, Capacity(8, 8, 1), cached=cached, pcie_frac=0.0)) as backend:
         scores = backend._on.slots.hot_set.scores.copy()
-        floor = backend.probe().floor(Window(one, one, one, one, one, greedy_draws(1)))
+        floor = backend.probe().floor(Batch(one, one, one, one, one, greedy_params(1)))
         assert np.isfinite(backend.read(plan.sample.logits, 1)).all()
         np.testing.assert_array_equal(backend._on.slots.hot_set.scores, scores)
     assert floor.misses == 0 if cached else floor is None
@@ -117,7 +117,7 @@ def test_the_link_is_timed_alone_and_beside_a_rival(kind):
     assert min(alone, shared) > 0
 
 
-def test_bench_puts_the_card_and_the_link_in_its_report_and_its_trace(card_in_use, case, tmp_path, capsys):
+def test_bench_puts_the_gpu_and_the_link_in_its_report_and_its_trace(gpu_in_use, case, tmp_path, capsys):
     flags = ["--device", "cuda", "--expert-cache", case.plan.expert_bytes // 4, "--pcie-frac", 0.5, "--pool-workers", 1]
     sizes = ["--prompt-tokens", 4, "--tokens", 4, "--runs", 1, "--spec", "off"]
     assert invoke([*map(str, ["bench", "-m", case.path, *flags, *sizes, "--json", "--trace", tmp_path / "t"])]) == 0
@@ -133,10 +133,10 @@ def test_bench_puts_the_card_and_the_link_in_its_report_and_its_trace(card_in_us
     for show in (print_plain, print_markdown):
         show(report)
         printed = capsys.readouterr().out
-        assert all(text in printed for text in (card_in_use.name, "GPU floor, ms", "both together", "gate/up"))
+        assert all(text in printed for text in (gpu_in_use.name, "GPU floor, ms", "both together", "gate/up"))
 
 
-def test_with_drafting_on_each_width_has_a_floor_and_the_chain_is_traced(card_in_use, tmp_path, capsys, monkeypatch):
+def test_with_drafting_on_each_width_has_a_floor_and_the_chain_is_traced(gpu_in_use, tmp_path, capsys, monkeypatch):
     for module in ("mtp", "speculator"):  # whatever drafts cost
         monkeypatch.setattr(f"hotset.engine.drafting.{module}.choose_lengths", lambda rows, *_, **__: [*map(len, rows)])
     path = write_tiny(tmp_path / "m.gguf", "qwen35moe", mtp=True, hidden=128, width=128, heads=2, kv_heads=1)
@@ -150,10 +150,10 @@ def test_with_drafting_on_each_width_has_a_floor_and_the_chain_is_traced(card_in
 
 
 def test_a_floor_slower_than_a_step_is_no_ceiling_and_parallel_counts_where_it_sizes_state(
-    card_in_use, tmp_path, capsys, monkeypatch
+    gpu_in_use, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr(Probe, "floor", lambda self, window: Floor(1, 18.0, {"routing": 11.7, "head": 6.3}, 18.1, 0))
-    monkeypatch.setattr("hotset.measure.bench.measure_ceilings", lambda path, card: Ceilings(20.0, 2))
+    monkeypatch.setattr(Probe, "floor", lambda self, batch: Floor(1, 18.0, {"routing": 11.7, "head": 6.3}, 18.1, 0))
+    monkeypatch.setattr("hotset.measure.bench.measure_ceilings", lambda path, gpu: Ceilings(20.0, 2))
     path = write_tiny(tmp_path / "m.gguf", "qwen35moe", hidden=128, width=128, heads=2, kv_heads=1)
     flags = ["--device", "cuda", "--parallel", 1, "--max-queue", 1, "--spec", "off"]
     sizes = ["--prompt-tokens", 1, "--tokens", 3, "--runs", 1]
@@ -169,7 +169,7 @@ def test_a_floor_slower_than_a_step_is_no_ceiling_and_parallel_counts_where_it_s
     assert "at its ceiling" not in printed
 
 
-def test_doctor_describes_the_card_and_its_link(card_in_use, capsys):
+def test_doctor_describes_the_gpu_and_its_link(gpu_in_use, capsys):
     assert invoke(["doctor"]) == 0
     printed = capsys.readouterr().out
-    assert all(text in printed for text in (card_in_use.name, "PCIe", "both together"))
+    assert all(text in printed for text in (gpu_in_use.name, "PCIe", "both together"))

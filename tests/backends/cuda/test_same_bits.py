@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from hotset import LLM
-from hotset.backends.cuda import attention_ops
-from hotset.engine import request
-from support.cards import open_cuda
+from hotset.backends.cuda.lowering import attention as attention_ops
+from hotset.engine.requests import request
 from support.drafts import ENDLESS
-from support.logits import capacity_for, sequence_window
+from support.gpus import open_cuda
+from support.logits import capacity_for, sequence_batch
 from support.scripted import Call, random_ids
 from support.tiny import write_tiny
 
@@ -27,7 +27,7 @@ def whole_logits(monkeypatch):
 
 
 @pytest.fixture
-def open_llm(card_in_use, tmp_path):
+def open_llm(gpu_in_use, tmp_path):
     def make(family, **options):
         path = write_tiny(tmp_path / f"{family}.gguf", family, **SHAPE)
         options = {"expert_cache": "1M", "pool_workers": 0, "spec": "off", "warm_start": "off", "ctx": 256} | options
@@ -105,9 +105,9 @@ def test_a_prompt_gives_the_same_bits_however_it_is_cut(kind, plan_of, family, m
     def read(*cuts):
         found = []
         for step, (start, stop) in enumerate(pairwise([0, *cuts, length])):
-            window = sequence_window(plan, tokens, start, stop, source=1 - step % 2 if step else -1, target=step % 2)
-            backend.run(replace(window, prompt=True))
-            found.append(backend.read(plan.sample.logits, len(window)))
+            batch = sequence_batch(plan, tokens, start, stop, source=1 - step % 2 if step else -1, target=step % 2)
+            backend.run(replace(batch, prompt=True))
+            found.append(backend.read(plan.sample.logits, len(batch)))
         return np.concatenate(found)
 
     with closing(open_cuda(kind, plan, capacity_for(plan, length, length), deterministic=True)) as backend:

@@ -1,5 +1,5 @@
-"""A card played by CPU threads, running the real kernels' source. It lets a machine with no GPU test the CUDA backend's
-logic, the doorbell included. It says nothing about speed or about a real card's memory order.
+"""A GPU played by CPU threads, running the real kernels' source. It lets a machine with no GPU test the CUDA backend's
+logic, the doorbell included. It says nothing about speed or about a real GPU's memory order.
 """
 
 import ctypes
@@ -17,19 +17,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hotset.backends.cuda.cards import Card
-from hotset.backends.cuda.device import Mapped, Stream
-from hotset.backends.cuda.launch import SOURCES, codebooks_header
+from hotset.backends.cuda.gpus import Gpu
+from hotset.backends.gpu.device import Mapped, Stream
+from hotset.backends.gpu.launch import SOURCES, codebooks_header
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[2] / "build" / "emulator"
-CARD = Card(0, "an emulated card", 86, free=8 << 30, total=8 << 30, processors=1)
+GPU = Gpu(0, "an emulated GPU", 86, free=8 << 30, total=8 << 30, processors=1)
 
 
 @cache
 def _folder():
     if platform.machine() != "x86_64" or " avx2 " not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("the emulated card needs an x86-64 processor with AVX2")
+        pytest.skip("the emulated GPU needs an x86-64 processor with AVX2")
     BUILT.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=BUILT, delete=False) as file:
         file.write(codebooks_header())
@@ -52,7 +52,7 @@ def _build(name, *arguments):
 
 @cache
 def _library(kernel):
-    # Like a card, it stops at a misaligned access.
+    # Like a GPU, it stops at a misaligned access.
     flags = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{_folder()}"]
     flags += [*kernel.flags, f"-DNAME={kernel.name}", f'-DSOURCE="{SOURCES / kernel.name}.cu"', HERE / "entry.cpp"]
     library = ctypes.CDLL(_build(kernel.name, *flags))

@@ -3,13 +3,14 @@
 import sys
 from types import SimpleNamespace
 
-from hotset.backends.cuda import cards, probes
+from hotset.backends.cuda import gpus
+from hotset.backends.gpu import probes
 from hotset.cli import main
 from support import emulator
 
 if __name__ == "__main__":
-    cards.choose_card = lambda index=None: emulator.CARD
-    sys.modules["hotset.backends.cuda.driver"] = SimpleNamespace(Driver=lambda card: emulator.EmulatedDevice())
+    gpus.choose_gpu = lambda index=None: emulator.GPU
+    sys.modules["hotset.backends.cuda.driver"] = SimpleNamespace(Driver=lambda gpu: emulator.EmulatedDevice())
     probes._REPEATS = 2
     probes.Link.PIECE = 4 << 20
     main()

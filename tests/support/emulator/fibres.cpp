@@ -1,4 +1,4 @@
-// Runs a grid on one x86-64 thread. A barrier that can never open aborts, as it would hang a card.
+// Runs a grid on one x86-64 thread. A barrier that can never open aborts, as it would hang a GPU.
 #include <immintrin.h>
 
 #include <chrono>

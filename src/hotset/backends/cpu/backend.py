@@ -1,4 +1,4 @@
-"""The CPU backend: a window is one native call, with the GIL released."""
+"""The CPU backend: a batch is one native call, with the GIL released."""
 
 import math
 from time import perf_counter
@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset import _native
-from hotset.backends.base import Backend, Capacity, Drafts, Outcome, StepAbandonedError
-from hotset.backends.cpu.isa import choose_isa
+from hotset.backends.base import Backend, Capacity, Drafts, StepAbandonedError
 from hotset.backends.cpu.program import Program, buffer_shape
 from hotset.experts.saved import SavedHotSet
 from hotset.host.errors import HotsetError
+from hotset.host.isa import choose_isa
 from hotset.host.placement import Placement
-from hotset.plan.ops import Buffer, Plan, Pool, Project
-from hotset.plan.window import Window
+from hotset.plan.batch import Batch
+from hotset.plan.ops import Buffer, CacheKind, Linear, Plan
+from hotset.plan.outcome import Outcome
 
 _ACTIVATION_BYTES = 7  # a value, if it is held as a float and in both sizes of int8 block
 _ATTENTION_BYTES = 32 << 20  # the most that a long context's partial results take
@@ -24,7 +25,7 @@ _ATTENTION_BYTES = 32 << 20  # the most that a long context's partial results ta
 def scratch_bytes(plan: Plan, capacity: Capacity) -> int:
     """A bound on the RAM that the backend takes besides weights and KV."""
     buffers = sum(4 * math.prod(buffer_shape(buffer, capacity)) for buffer in plan.buffers)
-    projects = [op for op in plan.all_ops if isinstance(op, Project)]
+    projects = [op for op in plan.all_ops if isinstance(op, Linear)]
     columns = max((op.streams * op.weights[0].shape[1] for op in projects), default=0)
     experts = 0
     for op in plan.expert_layers:
@@ -35,13 +36,13 @@ def scratch_bytes(plan: Plan, capacity: Capacity) -> int:
     return buffers + _ACTIVATION_BYTES * capacity.rows * columns + experts + _ATTENTION_BYTES
 
 
-def _arguments(window: Window, *, draft: bool) -> tuple[Any, ...]:
+def _arguments(batch: Batch, *, draft: bool) -> tuple[Any, ...]:
     """In the order that the runner takes them, with records as bytes."""
-    draws, edits, runs = (
-        np.ascontiguousarray(part).view(np.uint8) for part in (window.draws, window.edits, window.runs)
+    params, adjustments, runs = (
+        np.ascontiguousarray(part).view(np.uint8) for part in (batch.params, batch.adjustments, batch.runs)
     )
-    rows = window.tokens, window.positions, window.first_page, window.pages, window.outputs
-    return *rows, draws, edits, window.masks, window.sliding_pages, runs, window.ngrams, window.sources, draft
+    rows = batch.tokens, batch.positions, batch.first_page, batch.pages, batch.outputs
+    return *rows, params, adjustments, batch.masks, batch.sliding_pages, runs, batch.ngrams, batch.sources, draft
 
 
 class CpuBackend(Backend):
@@ -69,35 +70,35 @@ class CpuBackend(Backend):
             ) from error
         try:
             self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa, expert_ram)
-            if self._loaded.disk and saved and (chances := saved.load()) is not None:
-                self._loaded.disk.warm(chances)
+            if self._loaded.disk and saved and (probs := saved.load()) is not None:
+                self._loaded.disk.warm(probs)
         except BaseException:
             self._pool.close()
             raise
 
-    def run(self, window: Window) -> Outcome:
+    def run(self, batch: Batch) -> Outcome:
         start = perf_counter()
-        arguments = _arguments(window, draft=False)
+        arguments = _arguments(batch, draft=False)
         called = perf_counter()
         experts, dense, sampling, pool_bytes = self._call(arguments)
         returned = perf_counter()
-        self.record_routing(len(window))
-        tokens = self.read(self._sample.tokens, len(window.outputs))[:, 0] if self._sample else np.empty(0, np.int32)
+        self.record_routing(len(batch))
+        tokens = self.read(self._sample.tokens, len(batch.outputs))[:, 0] if self._sample else np.empty(0, np.int32)
         seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
         seconds["python"] = called - start + perf_counter() - returned
         outcome = Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
         if disk := self._program.disk:
-            disk.settle(outcome, len(window))
+            disk.settle(outcome, len(batch))
         return outcome
 
-    def draft_once(self, window: Window) -> Drafts:
-        sample, outputs = self._draft_sample, len(window.outputs)
-        if sample is None or sample.chances is None:
-            return super().draft_once(window)
-        self._call(_arguments(window, draft=True))
+    def draft_once(self, batch: Batch) -> Drafts:
+        sample, outputs = self._draft_sample, len(batch.outputs)
+        if sample is None or sample.probs is None:
+            return super().draft_once(batch)
+        self._call(_arguments(batch, draft=True))
         if disk := self._program.disk:
             disk.carry_over()
-        return Drafts(self.read(sample.tokens, outputs), self.read(sample.chances, outputs))
+        return Drafts(self.read(sample.tokens, outputs), self.read(sample.probs, outputs))
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
         return self._program.arrays[buffer][:rows].copy()
@@ -105,13 +106,13 @@ class CpuBackend(Backend):
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
         self._program.arrays[buffer][: len(values)] = values
 
-    def read_page(self, page: int, pool: Pool = Pool.FULL) -> NDArray[np.uint8]:
+    def read_page(self, page: int, pool: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
         return np.array(self._program.pools[pool][page])
 
-    def write_page(self, page: int, data: NDArray[np.uint8], pool: Pool = Pool.FULL) -> None:
+    def write_page(self, page: int, data: NDArray[np.uint8], pool: CacheKind = CacheKind.FULL) -> None:
         self._program.pools[pool][page] = data
 
-    def copy_page(self, source: int, target: int, pool: Pool = Pool.FULL) -> None:
+    def copy_page(self, source: int, target: int, pool: CacheKind = CacheKind.FULL) -> None:
         self.write_page(target, self._program.pools[pool][source], pool)
 
     def set_patience(self, seconds: float) -> None:
@@ -126,14 +127,14 @@ class CpuBackend(Backend):
     def close(self) -> None:
         self._pool.close()
         if self._loaded and self._loaded.disk and self._saved:
-            self._saved.save(self._loaded.disk.hot_set.chances())
+            self._saved.save(self._loaded.disk.hot_set.probs())
         self._loaded = None
 
     def _call(self, arguments: tuple[Any, ...]) -> tuple[float, float, float, int]:
         try:
             cost = self._program.runner.run(*arguments)
         except ValueError as error:
-            raise HotsetError(f"The CPU backend refused a window: {error}.") from error
+            raise HotsetError(f"The CPU backend refused a batch: {error}.") from error
         if cost is None:
             if disk := self._program.disk:
                 disk.carry_over()

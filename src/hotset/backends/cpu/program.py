@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from hotset import _native
 from hotset.backends.base import Capacity
-from hotset.backends.cpu.experts import HostExperts
-from hotset.backends.cpu.loading import LINE, fill, lay_out, load_codebooks
+from hotset.experts.host import HostExperts
 from hotset.host.arena import Arena
 from hotset.plan import ops
-from hotset.plan.ops import Buffer, Plan, Pool
+from hotset.plan.ops import Buffer, CacheKind, Plan
+from hotset.weights.loading import LINE, fill, lay_out, load_codebooks
 from hotset.weights.tensor import Tensor
 
 
@@ -25,14 +25,14 @@ class Program:
     """`runner` holds addresses in this object's arenas, so it must not outlive it."""
 
     def __init__(self, plan: Plan, capacity: Capacity, pool: _native.Pool, isa: str, expert_ram: int | None) -> None:
-        self.runner = _native.Runner(pool, isa, capacity.rows, capacity.outputs, *map(capacity.pages_of, Pool))
+        self.runner = _native.Runner(pool, isa, capacity.rows, capacity.outputs, *map(capacity.pages_of, CacheKind))
         self.arrays: dict[Buffer, NDArray[Any]] = {}
         self._capacity = capacity
         self._angles: dict[ops.Rope, _native.Buffer] = {}
 
-        self.pools: dict[Pool, NDArray[np.uint8]] = {}
-        self._places: dict[ops.Keeper, tuple[int, int]] = {}  # an address in the first page, and a page's bytes
-        for kind in Pool:
+        self.pools: dict[CacheKind, NDArray[np.uint8]] = {}
+        self._places: dict[ops.CacheSpec, tuple[int, int]] = {}  # an address in the first page, and a page's bytes
+        for kind in CacheKind:
             pages, page_bytes = capacity.pages_of(kind), plan.bytes_of(kind)
             arena = Arena(pages * page_bytes + LINE)  # the attention kernel reads whole vectors, and so a little more
             self.pools[kind] = arena.array[: pages * page_bytes].reshape(pages, page_bytes)
@@ -74,8 +74,8 @@ class Program:
     def _optional(self, buffer: Buffer | None) -> _native.Buffer | None:
         return self._buffer(buffer) if buffer else None
 
-    def _heads(self, heads: ops.Heads) -> _native.Heads:
-        return _native.Heads(*self._places[heads], *astuple(heads)[1:])
+    def _heads(self, heads: ops.AttentionSpec) -> _native.AttentionSpec:
+        return _native.AttentionSpec(*self._places[heads], *astuple(heads)[1:])
 
     def _matrix(self, tensor: Tensor) -> _native.Matrix:
         rows, columns = tensor.shape
@@ -92,9 +92,9 @@ class Program:
         self.runner.embed(self._matrix(op.table), self._buffer(op.target), op.scale)
 
     @_add.register
-    def _project(self, op: ops.Project) -> None:
+    def _project(self, op: ops.Linear) -> None:
         weights = [self._matrix(weight) for weight in op.weights]
-        norm = _norm(op.before) if isinstance(op.before, ops.Norm) else None
+        norm = _norm(op.before) if isinstance(op.before, ops.RmsNorm) else None
         swiglu, silu = isinstance(op.before, ops.SwiGlu), isinstance(op.before, ops.Silu)
         source, target = self._buffer(op.source, op.streams), self._buffer(op.target, op.streams)
         bias, row_scales = _floats(*op.biases), self._optional(op.row_scales)
@@ -129,12 +129,12 @@ class Program:
         self.runner.experts(self._experts.native, op.layer, source, ids, weights, target, op.scale)
 
     @_add.register
-    def _select(self, op: ops.Select) -> None:
+    def _select(self, op: ops.GatherOutputs) -> None:
         self.runner.select(self._buffer(op.source), self._buffer(op.target))
 
     @_add.register
     def _sample(self, op: ops.Sample) -> None:
-        self.runner.sample(self._buffer(op.logits), self._buffer(op.tokens), self._optional(op.chances))
+        self.runner.sample(self._buffer(op.logits), self._buffer(op.tokens), self._optional(op.probs))
 
     @_add.register
     def _normalise(self, op: ops.Normalise) -> None:
@@ -146,20 +146,20 @@ class Program:
         self.runner.add(self._buffer(op.source), self._buffer(op.target), norm, gates, op.accumulate)
 
     @_add.register
-    def _mix(self, op: ops.Mix) -> None:
+    def _mix(self, op: ops.HyperMix) -> None:
         self.runner.mix(self._buffer(op.source), self._buffer(op.gates), self._buffer(op.target))
 
     @_add.register
-    def _lookup(self, op: ops.Lookup) -> None:
+    def _lookup(self, op: ops.NgramEmbed) -> None:
         self.runner.lookup(self._buffer(op.target))
 
     @_add.register
-    def _recall(self, op: ops.Recall) -> None:
+    def _recall(self, op: ops.PleGate) -> None:
         memory, streams, normed = map(self._buffer, (op.memory, op.streams, op.normed))
         self.runner.recall(memory, streams, normed, _norm(op.key_norm), _norm(op.query_norm), _norm(op.out_norm))
 
     @_add.register
-    def _join(self, op: ops.Join) -> None:
+    def _join(self, op: ops.MtpConcat) -> None:
         embedded, hidden, target = map(self._buffer, (op.embedded, op.hidden, op.target))
         self.runner.join(embedded, hidden, target, _norm(op.token_norm), _norm(op.hidden_norm))
 
@@ -177,7 +177,7 @@ class Program:
         self.runner.delta_rule(qkv, gates, target, slots, *heads, *decay, _norm(op.norm), op.sigmoid)
 
     @_add.register
-    def _index(self, op: ops.Index) -> None:
+    def _index(self, op: ops.SparseIndexer) -> None:
         source, blocks, heads = self._buffer(op.source), self._buffer(op.blocks), self._heads(op.heads)
         norms = _norm(op.query_norm), _norm(op.key_norm)
         self.runner.index(source, blocks, heads, _rope(op.rope), op.rope.adjacent, *norms)
@@ -192,5 +192,5 @@ def _rope(rope: ops.Rope) -> _native.Rope:
     return _native.Rope(rope.frequencies.tolist(), rope.magnitude)
 
 
-def _norm(norm: ops.Norm) -> _native.Norm:
-    return _native.Norm(norm.weight.floats(), norm.eps)
+def _norm(norm: ops.RmsNorm) -> _native.RmsNorm:
+    return _native.RmsNorm(norm.weight.floats(), norm.eps)

@@ -1,1 +1,1 @@
-"""The backend for NVIDIA cards. Importing `cards` or `layout` needs no CUDA package."""
+"""The backend for NVIDIA GPUs. Importing `gpus` or `layout` needs no CUDA package."""

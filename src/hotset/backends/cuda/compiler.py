@@ -14,7 +14,7 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 from platformdirs import user_cache_path
 
-from hotset.backends.cuda.launch import SOURCES, Kernel, codebooks_header
+from hotset.backends.gpu.launch import SOURCES, Kernel, codebooks_header
 from hotset.host.errors import HotsetError
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def cubins(kernels: Iterable[Kernel], capability: int) -> dict[Kernel, bytes]:
     images = {kernel: image for kernel, path in paths.items() if (image := _load(path))}
     if missing := [kernel for kernel in paths if kernel not in images]:
         codebooks_header()  # once, before the threads ask for it
-        log.info("Compiling %d kernels for this card and model; later runs reuse them.", len(missing))
+        log.info("Compiling %d kernels for this GPU and model; later runs reuse them.", len(missing))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
             compiled = threads.map(lambda kernel: compile_kernel(kernel, capability)[0], missing)
             for kernel, image in zip(missing, compiled, strict=True):

@@ -1,4 +1,4 @@
-"""A card through NVIDIA's driver API. Every call that hotset makes to the driver is here."""
+"""A GPU through NVIDIA's driver API. Every call that hotset makes to the driver is here."""
 
 import ctypes
 import struct
@@ -9,10 +9,10 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from hotset.backends.cuda.cards import Card
 from hotset.backends.cuda.compiler import cubins
-from hotset.backends.cuda.device import CudaError, Mapped, OutOfMemoryError, Stream
-from hotset.backends.cuda.launch import Kernel, Launch
+from hotset.backends.cuda.gpus import Gpu
+from hotset.backends.gpu.device import CudaError, Mapped, OutOfMemoryError, Stream
+from hotset.backends.gpu.launch import Kernel, Launch
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _MOST_ARGUMENTS = 64
@@ -25,26 +25,26 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
         return results[0] if len(results) == 1 else results
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError(
-            f"The card ran out of memory ({function.__name__}). Close other programs, or lower --vram or --ctx."
+            f"The GPU ran out of memory ({function.__name__}). Close other programs, or lower --vram or --ctx."
         )
-    raise CudaError(f"The card failed ({function.__name__}: {status.name}). Check nvidia-smi, or use --device cpu.")
+    raise CudaError(f"The GPU failed ({function.__name__}: {status.name}). Check nvidia-smi, or use --device cpu.")
 
 
-def count_cards() -> int:
+def count_gpus() -> int:
     if cu.cuInit(0)[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:
         return 0
     _call(cu.cuInit, 0)
     return int(_call(cu.cuDeviceGetCount))
 
 
-def describe_card(index: int) -> Card:
+def describe_gpu(index: int) -> Gpu:
     device = _call(cu.cuDeviceGet, index)
     major, minor, processors = (
         _call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
     name = _call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode()
-    _, address = cu.cuDeviceGetPCIBusId(32, device)  # a virtual card may have none
+    _, address = cu.cuDeviceGetPCIBusId(32, device)  # a virtual GPU may have none
     bus = (address or b"").partition(b"\0")[0].decode().lower()
     _call(cu.cuCtxPushCurrent, _call(cu.cuDevicePrimaryCtxRetain, device))
     try:
@@ -52,7 +52,7 @@ def describe_card(index: int) -> Card:
     finally:
         cu.cuCtxPopCurrent()
         cu.cuDevicePrimaryCtxRelease(device)
-    return Card(index, name, 10 * major + minor, free, total, processors, bus)
+    return Gpu(index, name, 10 * major + minor, free, total, processors, bus)
 
 
 def _launch_config(stream: object, early: bool) -> Any:
@@ -69,15 +69,15 @@ def _launch_config(stream: object, early: bool) -> Any:
 class Driver:
     """The real `Device`."""
 
-    def __init__(self, card: Card) -> None:
-        self._capability = card.capability
+    def __init__(self, gpu: Gpu) -> None:
+        self._capability = gpu.capability
         self._functions: dict[Kernel, Any] = {}
         self._layouts: dict[Kernel, struct.Struct] = {}
         self._cells = ctypes.create_string_buffer(8 * _MOST_ARGUMENTS)  # the driver copies them at each launch
         start = ctypes.addressof(self._cells)
         self._pointers = (ctypes.c_uint64 * _MOST_ARGUMENTS)(*range(start, start + len(self._cells), 8))
         self._allocations: set[int] = set()
-        device = _call(cu.cuDeviceGet, card.index)
+        device = _call(cu.cuDeviceGet, gpu.index)
         context = _call(cu.cuDevicePrimaryCtxRetain, device)
         self._releases: list[tuple[Callable[..., Any], object]] = [(cu.cuDevicePrimaryCtxRelease, device)]
         _call(cu.cuCtxSetCurrent, context)

@@ -1,1 +1,1 @@
-"""Speculation: drafters guess the next tokens, and a window verifies as many of them as are likely to pay."""
+"""Speculation: drafters guess the next tokens, and a batch verifies as many of them as are likely to pay."""

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from hotset.engine.drafting.base import Draft
 from hotset.engine.drafting.policy import Odds
-from hotset.engine.request import Request
+from hotset.engine.requests.request import Request
 
 SHORTEST, LONGEST = 2, 16  # tokens of a match: fewer predict too little, and more are no better
 KINDS = (0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 5)  # by a match's length

@@ -1,4 +1,4 @@
-"""How long a window is: the length with the most expected tokens a second. Pure: it is told what was measured."""
+"""How long a batch is: the length with the most expected tokens a second. Pure: it is told what was measured."""
 
 import math
 from collections import deque
@@ -10,15 +10,15 @@ MARGIN = 1.03  # drafts must promise this much more than plain decoding
 
 
 def choose_lengths(
-    chances: Sequence[Sequence[float]], costs: Sequence[float], min_p: float = 0.0, step_cost: float = 0.0
+    probs: Sequence[Sequence[float]], costs: Sequence[float], min_p: float = 0.0, step_cost: float = 0.0
 ) -> list[int]:
     """How many of each request's drafts to verify.
 
-    `costs[n]` is the cost of the round with n drafts in all, where costs[0] is 1, and it has no room for more than are
+    `costs[n]` is the cost of the step with n drafts in all, where costs[0] is 1, and it has no room for more than are
     listed. `step_cost` is that of each step of a drafter that has yet to run. A draft that is certain is always taken.
     """
     offers = []
-    for request, row in enumerate(chances):
+    for request, row in enumerate(probs):
         reach = 1.0
         for depth, chance in enumerate(row, 1):
             if chance < min_p:
@@ -27,7 +27,7 @@ def choose_lengths(
             offers.append((-reach, depth, request))
     offers.sort()  # likeliest first, which keeps each request's in their order
 
-    lengths, tokens, deepest = [0] * len(chances), float(len(chances)), 0
+    lengths, tokens, deepest = [0] * len(probs), float(len(probs)), 0
     best, best_rate = lengths.copy(), MARGIN * tokens
     for (unlikeliness, depth, request), cost in zip(offers, costs[1:], strict=False):
         lengths[request], tokens, deepest = depth, tokens - unlikeliness, max(deepest, depth)
@@ -38,14 +38,14 @@ def choose_lengths(
 
 
 class Costs:
-    """What a round of each width takes, tracked by a Kalman filter over the logarithms.
+    """What a step of each width takes, tracked by a Kalman filter over the logarithms.
 
-    Most of what moves a round's time (the context, the hit rate, a busy machine) moves all widths together, and widths
+    Most of what moves a step's time (the context, the hit rate, a busy machine) moves all widths together, and widths
     that are near each other cost alike. So one measurement informs them all. Only a change of width shows the ratios
     between widths, so now and then they are quoted too high or too low, by as much as they are in doubt.
     """
 
-    FIRST_GUESS = 0.3  # of a round, for each row after the first
+    FIRST_GUESS = 0.3  # of a step, for each row after the first
     NOISE = 0.15  # these are standard deviations: of one measurement,
     DRIFT = 0.02  # of the common factor from one round to the next,
     JUMP = 0.3  # and of that factor when the requests change
@@ -65,14 +65,14 @@ class Costs:
         self._latest: deque[tuple[int, float]] = deque(maxlen=4)
 
     def observe(self, rows: int, seconds: float) -> None:
-        """The filter runs only when a cost is asked for, so a round with no draft on offer pays almost nothing."""
+        """The filter runs only when a cost is asked for, so a step with no draft on offer pays almost nothing."""
         self._rounds += 1
         if rows in self._seen:  # a width's first round may capture a graph
             self._latest.append((rows, seconds))
         self._seen.add(rows)
 
     def disturb(self) -> None:
-        """The next rounds may be much slower or faster than the last."""
+        """The next steps may be much slower or faster than the last."""
         self._absorb()
         self._covariance += self.JUMP**2
 
@@ -101,7 +101,7 @@ class Costs:
             rows, seconds = self._latest.popleft()
             column = covariance[rows - 1]
             variance = column.item(rows - 1) + self.NOISE**2
-            limit = 2 * math.sqrt(variance)  # a round that lost its core says little
+            limit = 2 * math.sqrt(variance)  # a step that lost its core says little
             gain = column / variance
             self._mean += gain * max(-limit, min(math.log(seconds) - self._mean.item(rows - 1), limit))
             covariance -= gain[:, None] * column

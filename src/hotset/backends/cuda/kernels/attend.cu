@@ -1,12 +1,12 @@
-// The Attend op, on tensor cores. Defines: those of kv.cuh and sight.cuh, and STAGED.
+// The Attend op, on tensor cores. Defines: those of kv.cuh and attention_span.cuh, and STAGED.
 //
 // A run is `run_rows` adjacent rows of one sequence, and just one in a sparse layer. Its (row, query head) items that
 // share a KV head are cut into tiles of 16. A warp takes one tile, over every splits-th stretch of PAGE tokens, so the
 // order of sums depends on positions alone. Grid: (tiles / warps a block, splits * KV heads, runs). With one split the
 // result goes to `target`; otherwise each leaves HEAD sums, its largest score and its weight for merge_splits.
 // If STAGED, a block's warps walk the same pages together, and each page goes through shared memory once for all.
+#include "attention_span.cuh"
 #include "kv.cuh"
-#include "sight.cuh"
 
 // Four neighbouring tokens, which always share a page.
 struct Quad {
@@ -37,8 +37,8 @@ attend(const float* qkv, float* target, float* partials, int queries, int query_
   int tile = (gridDim.x - 1 - blockIdx.x) * (blockDim.x / 32) + warp_id(), first_row = blockIdx.z * run_rows;
   int g = lane_id() / 4, t = lane_id() % 4, start = peek(positions + first_row);
   int first_tile = STAGED ? tile - warp_id() : tile, last_tile = STAGED ? first_tile + blockDim.x / 32 - 1 : tile;
-  Sight sight(start + min(16 * last_tile + 15, items - 1) / share, reach);
-  int earliest = Sight(start + 16 * first_tile / share, reach).first / PAGE, last_stretch = sight.last / PAGE;
+  AttentionSpan span(start + min(16 * last_tile + 15, items - 1) / share, reach);
+  int earliest = AttentionSpan(start + 16 * first_tile / share, reach).first / PAGE, last_stretch = span.last / PAGE;
   int stretch = earliest + (split + splits - earliest % splits) % splits;
   bool idle = 16 * first_tile >= items || stretch > last_stretch;
   pages += peek(first_page + first_row);
@@ -81,7 +81,7 @@ attend(const float* qkv, float* target, float* partials, int queries, int query_
     auto quad = [&](int index) {
       if constexpr (STAGED) return Quad{KvHead(reinterpret_cast<u8*>(staged[turn])), 4 * index};
       if constexpr (BLOCK == 0) return Quad{page(stretch), 4 * index};
-      int position = sight.position_of(min(stretch * PAGE + 4 * index, sight.last & ~3), blocks);
+      int position = span.position_of(min(stretch * PAGE + 4 * index, span.last & ~3), blocks);
       return Quad{page(position / PAGE), position % PAGE};
     };
     // Keys are dealt out so that lane t ends up with the scores of tokens 8t to 8t + 7, which are one word of values.
@@ -99,7 +99,7 @@ attend(const float* qkv, float* target, float* partials, int queries, int query_
     u32 p[2][4];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      Sight own(start + row[h] - first_row, reach);
+      AttentionSpan own(start + row[h] - first_row, reach);
       int from = own.first - stretch * PAGE - 8 * t, to = own.last - stretch * PAGE - 8 * t;
       float best = top[h], score[8];
 #pragma unroll

@@ -1,4 +1,4 @@
-// Sorts a narrow window's experts into hits, pulls and the pool's share, and rings the doorbell. One block.
+// Sorts a decode batch's experts into hits, pulls and the pool's share, and rings the doorbell. One block.
 //
 // A pull takes the next slot in the policy's eviction order that this layer is not using. Its old expert stayed a hit
 // until now, and the new one is mapped at once: its bytes land before any later kernel can look it up.
@@ -14,7 +14,7 @@ struct Pair {
 KERNEL(256)
 dispatch(const int* ids, const float* weights, const float* source, int rows, int top_k, int width, Jobs* jobs,
          int first_key, int* slot_of, int* owner, int* owner_mirror, const float* scores, const float* pull_counts,
-         const int* victims, int victim_count, int* cursor, int most_pulls, int staging, const u32* round_number,
+         const int* victims, int victim_count, int* cursor, int most_pulls, int staging, const u32* step_number,
          Mail* mail, float* host_inputs) {
   __shared__ Pair pairs[MAX_PAIRS];
   __shared__ int job_of[MAX_PAIRS], free_slots[MAX_PAIRS];
@@ -25,7 +25,7 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   // Everything that depends on no other thread is read first, so that the latencies overlap.
   int expert = i < count ? ids[i] : -1, slot = -1, start = 0, victim = -1;
   float score = 0.0f, credit = jobs->credit;
-  u32 round = *round_number;
+  u32 round = *step_number;
   if (expert >= 0) slot = slot_of[first_key + expert];
   if (mail) {
     start = *cursor;
@@ -60,15 +60,15 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   if (i < count) job_of[i] = job, usable[i] = victim >= 0;
   __syncthreads();
 
-  bool on_card = expert >= 0 && job_of[leader] >= 0;
-  if (i < count) jobs->card_ids[i] = on_card ? expert : -1;
+  bool on_gpu = expert >= 0 && job_of[leader] >= 0;
+  if (i < count) jobs->gpu_ids[i] = on_gpu ? expert : -1;
   if (mail) {
     u32 wants = (pooled ? WANTS_POOL : 0) | (pulls && staging ? WANTS_STAGING : 0);
     if (i < count) mail->routed[i] = expert;
     if (i == 0) mail->hits = hits, mail->pulls = pulls, mail->pooled = pooled;
     if (staging && job >= hits) mail->pulled[job - hits] = expert;
     if (pooled) {
-      if (i < count) mail->pool_ids[i] = on_card ? -1 : expert, mail->weights[i] = weights[i];
+      if (i < count) mail->pool_ids[i] = on_gpu ? -1 : expert, mail->weights[i] = weights[i];
       for (int k = 4 * i; k < rows * width; k += 4 * 256) store4(host_inputs + k, load4(source + k));
     }
     __syncthreads();

@@ -1,4 +1,4 @@
-// The activation and down of a narrow window's hits and pulls. Grid: (matrix blocks, jobs).
+// The activation and down of a decode batch's hits and pulls. Grid: (matrix blocks, jobs).
 // Defines: FORMAT, WIDTH, BATCH, SPAN, BEFORE.
 #include "experts.cuh"
 #include "matvec.cuh"

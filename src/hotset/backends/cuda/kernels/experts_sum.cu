@@ -1,12 +1,12 @@
-// Adds up a row's experts in routing order, then the pool's answer if it was asked for one. A wide window has no
-// `mail`: an `answer` is already on the card, and `on_card` is -1 for the experts that it covers.
+// Adds up a row's experts in routing order, then the pool's answer if it was asked for one. A prefill batch has no
+// `mail`: an `answer` is already on the GPU, and `on_gpu` is -1 for the experts that it covers.
 // Grid: (width / 512, rows).
 #include "experts.cuh"
 
 KERNEL(128)
 experts_sum(const float* results, const int* ids, const float* weights, int top_k, int width, float scale,
-            float* target, const int* on_card, Jobs* jobs, const u32* round_number, const Mail* mail,
-            const float* answer, u32* voided, u64 patience_ns) {
+            float* target, const int* on_gpu, Jobs* jobs, const u32* step_number, const Mail* mail, const float* answer,
+            u32* voided, u64 patience_ns) {
   await_turn();
   u64 row = blockIdx.y;
   int k = min(4 * int(blockIdx.x * 128 + threadIdx.x), width);
@@ -18,10 +18,10 @@ experts_sum(const float* results, const int* ids, const float* weights, int top_
     for (u64 pair = row * top_k; pair < (row + 1) * top_k; ++pair) {
       // Loaded whether or not it counts, so that no load waits for another.
       float4 with = add_scaled(sum, load4(results + pair * width + k), weights[pair]);
-      if (ids[pair] >= 0 && (!on_card || on_card[ids[pair]] >= 0)) sum = with;
+      if (ids[pair] >= 0 && (!on_gpu || on_gpu[ids[pair]] >= 0)) sum = with;
     }
   }
-  if (pooled && mail) await_host(&mail->answered, *round_number, jobs, voided, patience_ns);
+  if (pooled && mail) await_host(&mail->answered, *step_number, jobs, voided, patience_ns);
   if (!mine) return;
   if (pooled) {
     uint4 v = load_fresh(reinterpret_cast<const uint4*>(answer + row * width + k));

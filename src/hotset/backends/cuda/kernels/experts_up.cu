@@ -1,7 +1,7 @@
-// Gate and up of a narrow window's experts, with the pulls riding along in the grid's first blocks.
+// Gate and up of a decode batch's experts, with the pulls riding along in the grid's first blocks.
 //
 // Phase 0 computes the hits while the pulls' gate and up cross the link; phase 1 computes those while their down
-// follows. So link and card overlap in a graph with no branches, which is much cheaper to launch.
+// follows. So link and GPU overlap in a graph with no branches, which is much cheaper to launch.
 // Defines: GATE, UP, WIDTH, BATCH, SPAN.
 #include "experts.cuh"
 #include "matvec.cuh"
@@ -30,7 +30,7 @@ DEVICE void pull(const Jobs* jobs, const u8* host, int staging, u8* slots, u64 s
 KERNEL(MATVEC_THREADS)
 experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 down_offset, int height,
            const float* gate_bias, const float* up_bias, const float* source, int top_k, float* inner, int pull_blocks,
-           const u8* host, int staging, const u32* round_number, Mail* mail, u32* voided, u64 patience_ns) {
+           const u8* host, int staging, const u32* step_number, Mail* mail, u32* voided, u64 patience_ns) {
   using Gate = MatVec<GATE, WIDTH, BATCH, SPAN, AS_IS>;
   using Up = MatVec<UP, WIDTH, BATCH, SPAN, AS_IS>;
   __shared__ uint4 shared[larger<Gate::SHARED_BYTES, Up::SHARED_BYTES> / 16];
@@ -38,7 +38,7 @@ experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 
   await_turn();
   if (int(blockIdx.x) < pull_blocks) {
     if (jobs->pulls == 0) return;
-    if (staging && phase == 0) await_host(&mail->staged, *round_number, jobs, voided, patience_ns);
+    if (staging && phase == 0) await_host(&mail->staged, *step_number, jobs, voided, patience_ns);
     u64 start = now_ns();
     pull(jobs, host, staging, slots, slot_bytes, phase ? down_offset : 0, phase ? slot_bytes : down_offset,
          pull_blocks);

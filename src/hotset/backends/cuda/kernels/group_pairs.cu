@@ -1,4 +1,4 @@
-// Groups a wide window's pairs by expert, into tiles for matmul. One block.
+// Groups a prefill batch's pairs by expert, into tiles for matmul. One block.
 // The order within an expert varies from run to run, which changes no result.
 #include "experts.cuh"
 

@@ -1,4 +1,4 @@
-// A matrix times a wide window's rows, on tensor cores. Grid: (128 matrix rows, TILE_ROWS inputs). Defines: FORMAT.
+// A matrix times a prefill batch's rows, on tensor cores. Grid: (128 matrix rows, TILE_ROWS inputs). Defines: FORMAT.
 //
 // Dense: `tiles` is null and the inputs are rows 0 to rows - 1. Experts: each tile names an expert and a range of
 // `order`, whose entries are (row, choice) pairs; pair p reads input p / share and writes target row p.

@@ -1,6 +1,6 @@
 // Joins what attend left for each split, of which there are at most 64. Grid: (query heads, rows).
-// Defines: those of sight.cuh.
-#include "sight.cuh"
+// Defines: those of attention_span.cuh.
+#include "attention_span.cuh"
 
 KERNEL(256)
 merge_splits(const float* partials, float* target, const int* positions, int splits, int reach, const float* sinks,
@@ -9,8 +9,8 @@ merge_splits(const float* partials, float* target, const int* positions, int spl
   __shared__ float shares[64];
   __shared__ float4 sums[PARTS][COLUMNS];
   u64 index = u64(blockIdx.y) * gridDim.x + blockIdx.x;
-  Sight sight(peek(positions + blockIdx.y), reach);
-  int earliest = sight.first / PAGE % splits, used = min(splits, sight.last / PAGE - sight.first / PAGE + 1);
+  AttentionSpan span(peek(positions + blockIdx.y), reach);
+  int earliest = span.first / PAGE % splits, used = min(splits, span.last / PAGE - span.first / PAGE + 1);
   auto partial = [&](int i) {
     return partials + (index * splits + earliest + i - (earliest + i < splits ? 0 : splits)) * STRIDE;
   };

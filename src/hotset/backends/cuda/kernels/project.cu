@@ -1,4 +1,4 @@
-// The Project op for narrow windows: up to three matrices that share an input. Grid: (matrix blocks, row batches).
+// The Project op for decode batches: up to three matrices that share an input. Grid: (matrix blocks, row batches).
 // Defines: FORMAT0, FORMAT1, FORMAT2, WIDTH, BATCH, SPAN, BEFORE, FLOAT_ONLY (a router takes no int8).
 #include "matvec.cuh"
 

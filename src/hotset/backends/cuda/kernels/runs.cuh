@@ -1,4 +1,4 @@
-// A window's runs, as plan/window.py defines them, for the ops that keep state.
+// A batch's runs, as plan/batch.py defines them, for the ops that keep state.
 // A thread keeps the same cells of every slot, so a run can read what the one before wrote with no barrier.
 #pragma once
 #include "common.cuh"

@@ -1,6 +1,6 @@
 // The Sample op, as reference_sampling.py defines it. Grid: outputs.
 // Sums are of integers, so that the result does not depend on the order in which threads list the candidates.
-#include "draws.cuh"
+#include "sampling_params.cuh"
 
 constexpr int THREADS = 1024;
 constexpr float REACH = 20.0f;  // noise cannot lift a token that is further than this below the best
@@ -44,28 +44,29 @@ DEVICE u32 floor_for(const Candidate* candidates, int count, u64 goal, Measure m
   return floor;
 }
 
-// `extras` holds the word offsets, from itself, of the window's edits and masks.
+// `extras` holds the word offsets, from itself, of the batch's edits and masks.
 KERNEL(THREADS)
-sample(const float* logits, int vocabulary, const Draw* draws, const int* extras, float* edited, Candidate* candidates,
-       int* tokens, int* host_tokens, float* chances, float* host_chances) {
+sample(const float* logits, int vocabulary, const SamplingParams* params, const int* extras, float* edited,
+       Candidate* candidates, int* tokens, int* host_tokens, float* probs, float* host_probs) {
   __shared__ int count;
   await_turn();
-  Draw draw = draws[blockIdx.x];
+  SamplingParams draw = params[blockIdx.x];
   u64 offset = u64(blockIdx.x) * vocabulary;
   logits += offset, edited += offset, candidates += offset;
   const float* plain = logits;
   if (threadIdx.x == 0) count = 0;
 
-  if (draw.edits > 0 || draw.mask >= 0) {
-    const Edit* edits = reinterpret_cast<const Edit*>(extras + extras[0]) + draw.first_edit;
+  if (draw.adjustments > 0 || draw.mask >= 0) {
+    const LogitAdjustment* adjustments =
+        reinterpret_cast<const LogitAdjustment*>(extras + extras[0]) + draw.first_adjustment;
     const int* mask = extras + extras[1] + draw.mask * ((vocabulary + 31) / 32);
 #pragma unroll 8
     for (int t = threadIdx.x; t < vocabulary; t += THREADS)
       edited[t] = draw.mask < 0 || mask[t / 32] >> t % 32 & 1 ? logits[t] : minus_infinity();
     __syncthreads();
-    for (int i = threadIdx.x; i < draw.edits; i += THREADS) {
-      float& logit = edited[edits[i].token];
-      logit = (logit > 0 ? logit / edits[i].penalty : logit * edits[i].penalty) + edits[i].bias;
+    for (int i = threadIdx.x; i < draw.adjustments; i += THREADS) {
+      float& logit = edited[adjustments[i].token];
+      logit = (logit > 0 ? logit / adjustments[i].penalty : logit * adjustments[i].penalty) + adjustments[i].bias;
     }
     __syncthreads();
     logits = edited;
@@ -108,11 +109,11 @@ sample(const float* logits, int vocabulary, const Draw* draws, const int* extras
   }
   if (threadIdx.x == 0) tokens[blockIdx.x] = host_tokens[blockIdx.x] = token;
 
-  if (chances) {
+  if (probs) {
     float total = 0.0f, own = plain[token];  // a sum that overflows gives a chance of 0, as it should
 #pragma unroll 16
     for (int t = threadIdx.x; t < vocabulary; t += THREADS) total += expf(plain[t] - own);
     total = across_block<THREADS>(total, Sum());
-    if (threadIdx.x == 0) chances[blockIdx.x] = host_chances[blockIdx.x] = fmaxf(1.0f / total, 0.0f);
+    if (threadIdx.x == 0) probs[blockIdx.x] = host_probs[blockIdx.x] = fmaxf(1.0f / total, 0.0f);
   }
 }

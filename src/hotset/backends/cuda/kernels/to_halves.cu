@@ -1,4 +1,4 @@
-// Makes a wide window's inputs ready for tensor cores: each row as f16, scaled into range, and the factor that undoes
+// Makes a prefill batch's inputs ready for tensor cores: each row as f16, scaled into range, and the factor that undoes
 // that. Grid: rows. Defines: BEFORE.
 #include "common.cuh"
 

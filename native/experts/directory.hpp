@@ -1,0 +1,38 @@
+// Where every expert's weights lie in host memory.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "ops/matrix.hpp"
+
+namespace hotset {
+
+// An expert is one contiguous blob, gate | up | down, in the file's layout. The directory owns none of them.
+struct Directory {
+  enum Part { kGate, kUp, kDown };
+
+  struct Layer {
+    std::array<Matrix, 3> parts;                    // the formats and shapes that the layer's experts share; no data
+    std::array<size_t, 3> offsets;                  // of each part in a blob
+    std::vector<const uint8_t*> blobs;              // by expert; null while it is only on disk
+    std::array<std::vector<float>, 3> biases = {};  // of each part, [expert][row]; or empty
+    float limit = 0, slope = 0;                     // of ClampedSwiGlu, if that is the activation
+    // By expert, if the disk tier is in use: how far each part lies from its offset, since it is read in whole sectors.
+    std::vector<std::array<ptrdiff_t, 3>> shifts{};
+
+    int hidden() const { return parts[kGate].columns; }
+    int width() const { return parts[kGate].rows; }
+    Matrix matrix(int expert, Part part) const {
+      return parts[part].at(blobs[expert] + offsets[part] + (shifts.empty() ? 0 : shifts[expert][part]));
+    }
+
+    size_t part_bytes(int part) const { return parts[part].rows * parts[part].row_bytes; }
+    size_t expert_bytes() const { return part_bytes(kGate) + part_bytes(kUp) + part_bytes(kDown); }
+  };
+
+  std::vector<Layer> layers;
+};
+
+}  // namespace hotset

@@ -1,0 +1,175 @@
+#include "experts/experts.hpp"
+
+#include <utility>
+
+#include "system/trace.hpp"
+
+namespace hotset {
+
+using Layer = Directory::Layer;
+using enum Directory::Part;
+
+namespace {
+
+// Threads write whole cache lines of a row, and successive rows fall in different sets.
+size_t padded(int floats) { return size_t(divide_up(floats, kTileRows) | 1) * kTileRows; }
+
+// Adds an expert's bias, if it has one, to a tile of `count` products.
+void add_bias(const Kernels& kernels, const Layer& layer, Directory::Part part, int expert, int tile, int count,
+              float* out, size_t stride) {
+  if (layer.biases[part].empty()) return;
+  const int rows = layer.parts[part].rows, first = tile * kTileRows;
+  const float* bias = &layer.biases[part][size_t(expert) * rows + first];
+  for (int i = 0; i < count; ++i) kernels.add_scaled(bias, 1, std::min(kTileRows, rows - first), out + i * stride);
+}
+
+}  // namespace
+
+void Experts::interleave(int index) {
+  Layer& layer = directory_.layers.at(index);
+  for (const auto part : {kGate, kUp, kDown}) {
+    std::vector<const uint8_t*> places;
+    for (const uint8_t* blob : layer.blobs) places.push_back(blob + layer.offsets[part]);
+    layer.parts[part].interleave(pool_, places);
+  }
+}
+
+size_t Experts::run(int index, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
+                    float scale, float* target) {
+  require(index >= 0 && index < std::ssize(directory_.layers), "there is no such layer of experts");
+  require(rows >= 0 && top_k > 0, "a row needs at least one expert id");
+  const Layer& layer = directory_.layers[index];
+  require(std::all_of(ids, ids + size_t(rows) * top_k, [&](int32_t id) { return id < std::ssize(layer.blobs); }),
+          "an expert id is out of range");
+  if (disk_) return run_from_disk(index, x, ids, weights, rows, top_k, scale, target);
+  return run_resident(index, x, ids, weights, rows, top_k, scale, target);
+}
+
+size_t Experts::run_resident(int index, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
+                             float scale, float* target) {
+  const Layer& layer = directory_.layers[index];
+  size_t bytes = 0;
+  const int slab = divide_up(kSlabUses, top_k);
+  for (int first = 0; first < rows; first += slab) {
+    const int count = std::min(slab, rows - first);
+    const size_t use = size_t(first) * top_k, value = size_t(first) * layer.hidden();
+    bytes += sort_uses(layer, ids + use, count * top_k) * layer.expert_bytes();
+    if (groups_.empty()) continue;
+    expand(layer, x + value, count, top_k);
+    contract(layer);
+    sum(layer.hidden(), weights + use, count, top_k, scale, target + value);
+  }
+  return bytes;
+}
+
+// A counting sort by expert, cut into batches. Returns the number of experts in use.
+int Experts::sort_uses(const Layer& layer, const int32_t* ids, int uses) {
+  starts_.assign(layer.blobs.size(), 0);
+  for (int use = 0; use < uses; ++use) {
+    if (ids[use] >= 0) ++starts_[ids[use]];
+  }
+  groups_.clear();
+  int slots = 0, experts = 0;
+  for (int expert = 0; expert < std::ssize(starts_); ++expert) {
+    int left = std::exchange(starts_[expert], slots);
+    experts += left > 0;
+    while (left > 0) {
+      const int count = std::min(left, kBatchRows);
+      groups_.push_back({expert, slots, count});
+      slots += count;
+      left -= count;
+    }
+  }
+  slots_.resize(uses);
+  uses_.resize(slots);
+  for (int use = 0; use < uses; ++use) {
+    slots_[use] = ids[use] < 0 ? -1 : starts_[ids[use]]++;
+    if (ids[use] >= 0) uses_[slots_[use]] = use;
+  }
+  return experts;
+}
+
+// inner = silu(gate x) * up x
+void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
+  const trace::Span span("gate/up");
+  const int hidden = layer.hidden(), width = layer.width(), slots = std::ssize(uses_);
+  inputs_.reset(rows, std::span(layer.parts).first(2));
+  for_rows(pool_, rows, hidden, [&](int row, int) { inputs_.set(row, x + size_t(row) * hidden); });
+  gate_inputs_.resize(slots);
+  up_inputs_.resize(slots);
+  for (int slot = 0; slot < slots; ++slot) {
+    gate_inputs_[slot] = inputs_.row(uses_[slot] / top_k, layer.parts[kGate]);
+    up_inputs_[slot] = inputs_.row(uses_[slot] / top_k, layer.parts[kUp]);
+  }
+
+  const int tiles = layer.parts[kGate].tiles();
+  const size_t stride = padded(width);
+  float* inner = floats_.reserve(slots * padded(std::max(width, hidden)));
+  const auto tile_of = [&](int unit) {
+    return layer.matrix(groups_[unit / tiles].expert, kGate).row(unit % tiles * kTileRows);
+  };
+  const auto gate_and_up = [&](int unit, const uint8_t* next) {
+    const auto [expert, first, count] = groups_[unit / tiles];
+    const int tile = unit % tiles, column = tile * kTileRows;
+    const Matrix gate = layer.matrix(expert, kGate), up = layer.matrix(expert, kUp);
+    alignas(64) float gates[kBatchRows][kTileRows], ups[kBatchRows][kTileRows];
+    gate.multiply_tile(tile, {up.row(column), &gate_inputs_[first], count, gates[0], kTileRows});
+    up.multiply_tile(tile, {next, &up_inputs_[first], count, ups[0], kTileRows});
+    add_bias(kernels_, layer, kGate, expert, tile, count, gates[0], kTileRows);
+    add_bias(kernels_, layer, kUp, expert, tile, count, ups[0], kTileRows);
+    const int size = std::min(kTileRows, width - column);
+    for (int i = 0; i < count; ++i) {
+      float* out = inner + (first + i) * stride + column;
+      layer.limit > 0 ? kernels_.clamped_swiglu(gates[i], ups[i], layer.limit, layer.slope, size, out)
+                      : kernels_.swiglu(gates[i], ups[i], size, out);
+    }
+  };
+  for_tiles(pool_, std::ssize(groups_) * tiles, tile_of, gate_and_up, {1, kTileRows * layer.parts[kGate].row_bytes},
+            [&](int thread) { return first_down(layer, thread); });
+  inner_.reset(slots, std::span(layer.parts).last(1));
+  for_rows(pool_, slots, width, [&](int slot, int) { inner_.set(slot, inner + slot * stride); });
+}
+
+// The weights with which a thread's share of contract() starts, so that memory is busy between the two jobs.
+std::span<const uint8_t> Experts::first_down(const Layer& layer, int thread) const {
+  const int tiles = layer.parts[kDown].tiles(), units = std::ssize(groups_) * tiles;
+  const int start = share_start(units, thread, pool_.threads()), stop = share_start(units, thread + 1, pool_.threads());
+  if (start == stop) return {};
+  const Matrix down = layer.matrix(groups_[start / tiles].expert, kDown);
+  const int row = start % tiles * kTileRows;
+  return {down.row(row), std::min(down.rows - row, (stop - start) * kTileRows) * down.row_bytes};
+}
+
+// floats = down inner
+void Experts::contract(const Layer& layer) {
+  const trace::Span span("down");
+  down_inputs_.resize(uses_.size());
+  for (int slot = 0; slot < std::ssize(uses_); ++slot) down_inputs_[slot] = inner_.row(slot, layer.parts[kDown]);
+
+  const int tiles = layer.parts[kDown].tiles();
+  const size_t stride = padded(layer.hidden());
+  const auto tile_of = [&](int unit) {
+    return layer.matrix(groups_[unit / tiles].expert, kDown).row(unit % tiles * kTileRows);
+  };
+  const auto down = [&](int unit, const uint8_t* next) {
+    const auto [expert, first, count] = groups_[unit / tiles];
+    float* out = floats_.data() + first * stride + unit % tiles * kTileRows;
+    layer.matrix(expert, kDown).multiply_tile(unit % tiles, {next, &down_inputs_[first], count, out, stride});
+    add_bias(kernels_, layer, kDown, expert, unit % tiles, count, out, stride);
+  };
+  // These tiles are short, and one is used up sooner than memory can bring the next.
+  const size_t bytes = kTileRows * layer.parts[kDown].row_bytes;
+  for_tiles(pool_, std::ssize(groups_) * tiles, tile_of, down, {std::min(divide_up(12 << 10, bytes), 4), bytes});
+}
+
+void Experts::sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target) {
+  for_rows(pool_, rows, hidden * top_k, [&](int row, int) {
+    for (int use = row * top_k; use < (row + 1) * top_k; ++use) {
+      if (slots_[use] < 0) continue;
+      const float* result = floats_.data() + slots_[use] * padded(hidden);
+      kernels_.add_scaled(result, scale * weights[use], hidden, target + size_t(row) * hidden);
+    }
+  });
+}
+
+}  // namespace hotset

@@ -1,0 +1,41 @@
+// The ops that touch the KV pool.
+#pragma once
+
+#include <vector>
+
+#include "ops/matrix.hpp"
+#include "runner/batch.hpp"
+#include "runner/ops.hpp"
+
+namespace hotset {
+
+class Attention {
+ public:
+  Attention(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels) {}
+
+  void store(const ops::RopeStore& op, const Batch& batch);
+
+  // A query's result is its spans' partial results, merged first to last, whether one thread computes them or many.
+  void attend(const ops::Attend& op, const Batch& batch);
+
+ private:
+  // Queries of one sequence that share a KV head. They are numbered row * group + head within the group.
+  struct Tile {
+    int first, count;
+    int oldest, spans;  // the first span of the sequence that they see, and how many
+    int first_span;     // among all tiles' spans
+  };
+  struct Job;
+
+  int cut_tiles(Job& job);
+  void attend_whole(const Job& job);
+  void attend_split(const Job& job, int spans);
+
+  Pool& pool_;
+  const Kernels& kernels_;
+  std::vector<Tile> tiles_;
+  Scratch<float> partials_;
+  Scratch<uint16_t> halves_;  // by thread: a head being stored, or the pages of a span that are not read where they lie
+};
+
+}  // namespace hotset

@@ -1,0 +1,95 @@
+#include "ops/indexer.hpp"
+
+#include <functional>
+#include <numeric>
+
+#include "ops/rope.hpp"
+
+namespace hotset {
+namespace {
+
+constexpr int kSlabRows = 32;  // are scored at a time, so that scratch grows with the context and not its square
+constexpr int kTaskPages = 32;
+
+// The keys of the page that holds a position: one for each position, and then one for each block.
+uint16_t* keys(const ops::AttentionSpec& heads, const Batch& batch, int row, int position) {
+  return reinterpret_cast<uint16_t*>(heads.head(heads.page_list(batch, row)[position / kPageTokens], heads.kv));
+}
+
+// The ids of the best `count` of more scores than that, ascending.
+void keep_best(const float* scores, int size, int count, float* spare, int32_t* ids) {
+  std::copy_n(scores, size, spare);
+  std::nth_element(spare, spare + count - 1, spare + size, std::greater());
+  const float least = spare[count - 1];
+  int ties = std::count(spare, spare + count, least);
+  for (int i = 0; i < size; ++i) {
+    if (scores[i] > least || (scores[i] == least && ties-- > 0)) *ids++ = i;
+  }
+}
+
+}  // namespace
+
+void Indexer::run(const ops::SparseIndexer& op, const Batch& batch) {
+  store(op, batch);
+  for (int first = 0; first < batch.rows(); first += kSlabRows) {
+    choose(op, batch, first, std::min(kSlabRows, batch.rows() - first));
+  }
+}
+
+void Indexer::store(const ops::SparseIndexer& op, const Batch& batch) {
+  const int width = op.heads.index_width, block = op.heads.block, pairs = std::ssize(op.rope.frequencies);
+  const int queries = op.source.width / width - 1;
+  floats_.reserve(pool_.threads() * 2 * width);
+  for_rows(pool_, batch.rows(), 4 * op.source.width, [&](int row, int thread) {
+    const int position = batch.positions[row];
+    float *x = op.source.floats(row), *angles = floats_.data() + thread * 2 * width;
+    set_angles(op.rope, position, angles);
+    for (int head = 0; head < queries; ++head, x += width) {
+      kernels_.norm(x, op.query_norm.weight.data(), op.query_norm.eps, width, x);
+      rotate(x, angles, pairs, op.adjacent);
+    }
+    kernels_.to_halves(x, width, keys(op.heads, batch, row, position) + position % kPageTokens * width);
+  });
+  for_rows(pool_, batch.rows(), 4 * width, [&](int row, int thread) {
+    const int start = batch.positions[row] + 1 - block, slot = start % kPageTokens;
+    if (start < 0 || start % block) return;
+    float *angles = floats_.data() + thread * 2 * width, *mean = angles + width;
+    uint16_t* page = keys(op.heads, batch, row, start);
+    kernels_.mean_of_halves(page + slot * width, block, width, mean);
+    kernels_.norm(mean, op.key_norm.weight.data(), op.key_norm.eps, width, mean);
+    set_angles(op.rope, start, angles);
+    rotate(mean, angles, pairs, op.adjacent);
+    kernels_.to_halves(mean, width, page + (kPageTokens + slot / block) * width);
+  });
+}
+
+void Indexer::choose(const ops::SparseIndexer& op, const Batch& batch, int first, int count) {
+  const int width = op.heads.index_width, block = op.heads.block, in_page = kPageTokens / block;
+  const auto finished = [&](int i) { return (batch.positions[first + i] + 1) / block; };
+  int most = 0;
+  for (int i = 0; i < count; ++i) {
+    most = std::max(most, finished(i));
+    int32_t* ids = op.blocks.integers(first + i);
+    if (finished(i) <= op.blocks.width) std::iota(ids, ids + finished(i), 0);
+  }
+  if (most <= op.blocks.width) return;
+
+  const size_t stride = divide_up(most, kWidestVector) * kWidestVector;
+  float* scores = floats_.reserve((count + pool_.threads()) * stride);
+  pool_.run(divide_up(most, kTaskPages * in_page) * count, [&](int task, int) {
+    const int i = task % count, start = task / count * kTaskPages * in_page;
+    if (finished(i) <= op.blocks.width) return;
+    for (int at = start; at < std::min(finished(i), start + kTaskPages * in_page); at += in_page) {
+      const uint16_t* pooled = keys(op.heads, batch, first + i, at * block) + kPageTokens * width;
+      kernels_.score_keys(op.source.floats(first + i), op.source.width / width - 1, pooled,
+                          std::min(in_page, finished(i) - at), width, scores + i * stride + at);
+    }
+  });
+  for_rows(pool_, count, 8 * most, [&](int i, int thread) {
+    if (finished(i) <= op.blocks.width) return;
+    keep_best(scores + i * stride, finished(i), op.blocks.width, scores + (count + thread) * stride,
+              op.blocks.integers(first + i));
+  });
+}
+
+}  // namespace hotset

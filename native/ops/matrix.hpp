@@ -1,0 +1,162 @@
+// Weight matrices, the activations that they take, and how their products are shared out over the pool.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <type_traits>
+
+#include "kernels/kernels.hpp"
+#include "system/pool.hpp"
+
+namespace hotset {
+
+constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+// Throws std::invalid_argument, which Python sees as ValueError.
+void require(bool condition, const char* problem);
+
+// Memory on a cache line's boundary that grows as needed, and keeps nothing when it does.
+template <class T>
+class Scratch {
+ public:
+  T* reserve(size_t count) {
+    if (count > capacity_) {
+      capacity_ = 0;
+      data_.reset();
+      data_.reset(new Line[(count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line)]);
+      capacity_ = count;
+    }
+    return data();
+  }
+  T* data() const { return reinterpret_cast<T*>(data_.get()); }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  std::unique_ptr<Line[]> data_;
+  size_t capacity_ = 0;
+};
+
+// A row-major matrix, in the file's layout until it is interleaved. It owns nothing.
+struct Matrix {
+  Matrix(const Kernels& kernels, const std::string& format_name, const uint8_t* data, int rows, int columns);
+
+  int tiles() const { return divide_up(rows, kTileRows); }
+  const uint8_t* row(int index) const { return data + index * row_bytes; }
+
+  Matrix at(const uint8_t* elsewhere) const {
+    Matrix moved = *this;
+    moved.data = elsewhere;
+    return moved;
+  }
+
+  Tile tile(int index) const {
+    const int height = std::min(kTileRows, rows - index * kTileRows);
+    return {row(index * kTileRows), row_bytes, height, columns, interleaved && height == kTileRows};
+  }
+
+  // The rest of `product` is the caller's.
+  void multiply_tile(int index, Product product) const {
+    product.tile = tile(index);
+    format->multiply(product);
+  }
+
+  void read_row(int index, float scale, float* out) const;
+
+  // Rewrites each whole tile of the matrices of this shape at `places`, in the layout that the kernels read fastest.
+  // The memory must be writable, and from then on only an interleaved Matrix can read it.
+  void interleave(Pool& pool, std::span<const uint8_t* const> places);
+
+  const FormatKernels* format;
+  const uint8_t* data;
+  int rows, columns;
+  size_t row_bytes;
+  bool interleaved = false;
+};
+
+// Rows of activations, in each of the forms that some matrices take: floats, or int8 in blocks of 32 or 256.
+class Activations {
+ public:
+  explicit Activations(const Kernels& kernels) : kernels_(kernels) {}
+
+  // Forgets the rows, and makes room for `rows` that suit all of `matrices`.
+  void reset(int rows, std::span<const Matrix> matrices);
+
+  // Threads may set different rows at once.
+  void set(int row, const float* values);
+
+  const void* row(int index, const Matrix& matrix) const {
+    const Form& form = forms_[form_of(matrix)];
+    return form.bytes.data() + index * form.stride;
+  }
+
+ private:
+  enum { kFloats, kBlocks32, kBlocks256, kForms };
+  struct Form {
+    Scratch<uint8_t> bytes;
+    size_t stride = 0;  // 0 if no matrix takes this form
+  };
+
+  static int form_of(const Matrix& matrix) {
+    const int block = matrix.format->activation_block;
+    return block == 1 ? kFloats : block == 32 ? kBlocks32 : kBlocks256;
+  }
+
+  const Kernels& kernels_;
+  Form forms_[kForms];
+  int columns_ = 0;
+};
+
+// Calls f(row, thread) for each row of about `width` values: on the pool, if there are enough to pay for it.
+template <class F>
+void for_rows(Pool& pool, int rows, int width, F f) {
+  const int step = divide_up(8192, width);
+  const auto run = [&](int task, int thread) {
+    for (int row = task * step; row < std::min(rows, (task + 1) * step); ++row) f(row, thread);
+  };
+  rows <= step ? run(0, 0) : pool.run(divide_up(rows, step), run);
+}
+
+// The first unit of a thread's share in for_tiles.
+constexpr int share_start(int units, int thread, int threads) {
+  return int((int64_t(units) * thread + threads - 1) / threads);
+}
+
+struct Lookahead {
+  int units = 1;
+  size_t bytes = 0;  // of a tile: a thread asks for its first `units` at once
+};
+
+// Calls f(unit, next) for each unit of work, whose first tile of weights is tile_of(unit). `next` is the tile that the
+// same thread is likely to want `ahead` of it. A thread that then has to wait fetches later(thread), a span of bytes.
+template <class TileOf, class F, class Later = std::nullptr_t>
+void for_tiles(Pool& pool, int units, TileOf tile_of, F f, Lookahead ahead = {}, Later later = nullptr) {
+  if (units == 0) return;
+  // A share's tasks shrink toward its end, where the others take from: few claims, and yet all finish together.
+  const int threads = pool.threads(), steps = std::min(divide_up(units, threads), 16);
+  pool.run(steps * threads, [&](int task, int thread) {
+    const int share = task / steps, step = task % steps;
+    const int start = share_start(units, share, threads), stop = share_start(units, share + 1, threads);
+    const int64_t spare = std::max(stop - start - steps, 0);
+    const auto edge = [&](int at) {
+      return std::min<int>(start + at + spare * at * (2 * steps - at) / (steps * steps), stop);
+    };
+    const int first = edge(step), end = edge(step + 1), last = (share == thread ? stop : end) - 1;
+    if (step == 0 || share != thread) {  // no earlier unit has asked for these
+      for (int unit = first; unit <= std::min(first + ahead.units - 1, last); ++unit) {
+        const uint8_t* tile = tile_of(unit);
+        for (size_t at = 0; at < ahead.bytes; at += 64) __builtin_prefetch(tile + at, 0, 2);
+      }
+    }
+    for (int unit = first; unit < end; ++unit) f(unit, tile_of(std::min(unit + ahead.units, last)));
+    if constexpr (!std::is_null_pointer_v<Later>) {
+      if (task == thread * steps) pool.fetch_when_idle(thread, later(thread));
+    }
+  });
+}
+
+}  // namespace hotset

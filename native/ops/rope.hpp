@@ -1,0 +1,33 @@
+// Rotary position embedding.
+#pragma once
+
+#include <cmath>
+
+#include "runner/ops.hpp"
+
+namespace hotset {
+
+// angles = [cosines | sines], times the rope's magnitude.
+inline void set_angles(const ops::Rope& rope, int position, float* angles) {
+  const int pairs = std::ssize(rope.frequencies);
+  for (int i = 0; i < pairs; ++i) {
+    const double angle = static_cast<float>(position) * rope.frequencies[i];
+    angles[i] = static_cast<float>(rope.magnitude * std::cos(angle));
+    angles[pairs + i] = static_cast<float>(rope.magnitude * std::sin(angle));
+  }
+}
+
+inline void rotate(float* x, const float* angles, int pairs, bool adjacent) {
+  const auto turn = [&](int pair, float& first, float& second) {
+    const float a = first, b = second, cosine = angles[pair], sine = angles[pairs + pair];
+    first = a * cosine - b * sine;
+    second = a * sine + b * cosine;
+  };
+  if (adjacent) {
+    for (int i = 0; i < pairs; ++i) turn(i, x[2 * i], x[2 * i + 1]);
+  } else {
+    for (int i = 0; i < pairs; ++i) turn(i, x[i], x[pairs + i]);
+  }
+}
+
+}  // namespace hotset

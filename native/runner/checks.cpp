@@ -1,0 +1,209 @@
+#include "runner/checks.hpp"
+
+namespace hotset {
+namespace {
+
+bool fits(const std::optional<ops::RmsNorm>& norm, int width) { return !norm || std::ssize(norm->weight) == width; }
+
+bool fits(const ops::AttentionSpec& heads, const ops::Buffer& qkv) {
+  return heads.kv > 0 && heads.width > 0 && heads.queries > 0 && heads.queries % heads.kv == 0 && !qkv.outputs_only &&
+         qkv.width == heads.queries * heads.query_stride() + 2 * heads.kv * heads.width && heads.sliding_window >= 0 &&
+         !(heads.quantised && heads.width % 32);
+}
+
+bool fits(const ops::Vector& optional, int size) { return optional.empty() || std::ssize(optional) == size; }
+
+bool is_sparse(const ops::AttentionSpec& heads) {
+  return heads.block > 0 && kPageTokens % heads.block == 0 && !heads.sliding_window;
+}
+
+bool divides(int part, int whole) { return part > 0 && whole >= part && whole % part == 0; }
+
+template <class... Buffers>
+bool same_rows(const ops::Buffer& first, const Buffers&... rest) {
+  return ((first.outputs_only == rest.outputs_only && first.repeats == rest.repeats) && ...);
+}
+
+// A number for each row of `other`.
+bool fits(const std::optional<ops::Buffer>& column, const ops::Buffer& other) {
+  return !column || (column->width == 1 && same_rows(*column, other));
+}
+
+bool fits(const ops::Embed& op) { return op.table.columns == op.target.width && !op.target.outputs_only; }
+
+bool fits(const ops::Linear& op) {
+  int width = 0;
+  for (const Matrix& matrix : op.weights) {
+    const int needed = matrix.columns * (op.swiglu ? 2 : 1);
+    if (matrix.columns != op.weights[0].columns || (op.silu ? needed > op.source.width : needed != op.source.width)) {
+      return false;
+    }
+    width += matrix.rows;
+  }
+  return width > 0 && width == op.target.width && fits(op.norm, op.source.width) &&
+         bool(op.norm) + op.swiglu + op.silu <= 1 && fits(op.bias, width) && fits(op.row_scales, op.source) &&
+         (op.bias.empty() || !op.row_scales) && same_rows(op.source, op.target);
+}
+
+bool fits(const ops::Angles& op) { return 2 * std::ssize(op.rope.frequencies) == op.target.width; }
+
+bool fits(const ops::RopeStore& op) {
+  const int width = op.heads.width;
+  return fits(op.heads, op.qkv) && op.angles.width <= width && fits(op.query_norm, width) && fits(op.key_norm, width);
+}
+
+bool fits(const ops::Attend& op) {
+  return fits(op.heads, op.qkv) && op.target.width == op.heads.queries * op.heads.width &&
+         same_rows(op.qkv, op.target) && fits(op.sinks, op.heads.queries) &&
+         (!op.blocks || (is_sparse(op.heads) && op.blocks->width > 0 && same_rows(op.qkv, *op.blocks)));
+}
+
+bool fits(const ops::Route& op) {
+  const int width = op.source.width;
+  return fits(op.norm, width) && op.router.columns == width && op.normed.width == width && op.ids.width > 0 &&
+         op.ids.width <= op.router.rows && op.weights.width == op.ids.width &&
+         same_rows(op.source, op.normed, op.ids, op.weights) && fits(op.bias, op.router.rows) &&
+         fits(op.shared_weight, op.source) && std::ssize(op.shared_gate) == (op.shared_weight ? width : 0);
+}
+
+bool fits(const ops::RunExperts& op) {
+  const auto& layers = op.experts->directory().layers;
+  return op.layer >= 0 && op.layer < std::ssize(layers) && op.source.width == layers[op.layer].hidden() &&
+         op.target.width == op.source.width && op.weights.width == op.ids.width &&
+         same_rows(op.source, op.ids, op.weights, op.target);
+}
+
+bool fits(const ops::GatherOutputs& op) {
+  return op.source.width == op.target.width && !op.source.outputs_only && op.target.outputs_only;
+}
+
+bool fits(const ops::Sample& op) {
+  return op.logits.outputs_only && op.tokens.outputs_only && op.tokens.width == 1 && fits(op.probs, op.tokens);
+}
+
+bool fits(const ops::Normalise& op) {
+  return divides(op.streams, op.source.width) && op.target.width == op.source.width && fits(op.norm, op.source.width) &&
+         same_rows(op.source, op.target);
+}
+
+bool fits(const ops::Add& op) {
+  return divides(op.source.width, op.target.width) && fits(op.norm, op.source.width) &&
+         same_rows(op.source, op.target) &&
+         (!op.gates || (op.gates->width >= op.target.width / op.source.width && same_rows(op.source, *op.gates)));
+}
+
+bool fits(const ops::HyperMix& op) {
+  return divides(op.target.width, op.source.width) && op.gates.width == op.source.width &&
+         same_rows(op.source, op.gates, op.target);
+}
+
+bool fits(const ops::NgramEmbed& op) { return !op.target.outputs_only; }
+
+bool fits(const ops::PleGate& op) {
+  const int wide = op.streams.width;
+  return divides(op.memory.width - wide, wide) && op.normed.width == wide && fits(op.key_norm, wide) &&
+         fits(op.query_norm, wide) && fits(op.out_norm, wide) && !op.memory.outputs_only &&
+         same_rows(op.memory, op.streams, op.normed);
+}
+
+bool fits(const ops::MtpConcat& op) {
+  return divides(op.embedded.width, op.hidden.width) && op.target.width == 2 * op.hidden.width &&
+         fits(op.token_norm, op.embedded.width) && fits(op.hidden_norm, op.hidden.width) && !op.target.outputs_only &&
+         same_rows(op.target, op.embedded, op.hidden);
+}
+
+bool fits(const ops::Convolve& op) {
+  const int width = op.source.width, size = std::ssize(op.weights);
+  return divides(width, size) && size / width <= ops::kMostTaps && op.dilation > 0 && op.target.width == width &&
+         !op.source.outputs_only && same_rows(op.source, op.target);
+}
+
+bool fits(const ops::DeltaRule& op) {
+  return divides(kWidestVector, op.width) && divides(op.keys, op.values) &&
+         op.qkv.width == (2 * op.keys + op.values) * op.width && op.target.width == op.values * op.width &&
+         op.gates.width == op.target.width + 2 * op.values && std::ssize(op.rates) == op.values &&
+         std::ssize(op.shifts) == op.values && fits(op.norm, op.width) && !op.qkv.outputs_only &&
+         same_rows(op.qkv, op.gates, op.target);
+}
+
+bool fits(const ops::SparseIndexer& op) {
+  const int width = op.heads.index_width;
+  return is_sparse(op.heads) && divides(kWidestVector, width) && divides(width, op.source.width - width) &&
+         2 * std::ssize(op.rope.frequencies) <= width && fits(op.query_norm, width) && fits(op.key_norm, width) &&
+         op.blocks.width > 0 && !op.source.outputs_only && same_rows(op.source, op.blocks);
+}
+
+bool all_below(std::span<const int32_t> values, int limit) {
+  return std::ranges::all_of(values, [&](int32_t value) { return value >= 0 && value < limit; });
+}
+
+void check_runs(const Batch& batch, int slots) {
+  int64_t rows = 0;
+  for (const Run& run : batch.runs) {
+    require(run.source >= -1 && run.source < slots && run.target >= 0 && run.target < slots,
+            "a slot is outside the state pool");
+    require(run.rows > 0 && run.tentative >= 0 && run.tentative <= std::min(run.rows, kMostTentative) &&
+                run.replay >= 0 && run.replay <= (run.source < 0 ? 0 : kMostTentative),
+            "a run's rows, tentative rows or replay are out of range");
+    bool clash = run.source == run.target;
+    for (const Run* earlier = batch.runs.data(); earlier < &run; ++earlier) {
+      clash |= run.target == earlier->source || run.target == earlier->target ||
+               (run.source == earlier->target && run.replay > 0);
+    }
+    require(!clash, "a run writes a slot that is in use");
+    rows += run.rows;
+  }
+  require(rows == batch.rows(), "the runs do not cover the batch");
+}
+
+}  // namespace
+
+void Needs::add(const ops::Op& op) {
+  const auto note = [this]<class Op>(const Op& one) {
+    require(fits(one), "an op's shapes do not fit together");
+    if constexpr (requires { one.heads; }) {
+      paged_ |= one.heads.sliding_window == 0;
+      sliding_window_ = std::max(sliding_window_, one.heads.sliding_window);
+    }
+    if constexpr (std::is_same_v<Op, ops::Embed>) vocabulary_ = std::min(vocabulary_, one.table.rows);
+    if constexpr (std::is_same_v<Op, ops::NgramEmbed>) {
+      require(ngram_width_ == 0, "a plan has only one n-gram table");
+      ngram_width_ = one.target.width;
+    }
+    recurrent_ |= requires { one.slots; };
+    joins_ |= std::is_same_v<Op, ops::MtpConcat>;
+  };
+  std::visit(note, op);
+}
+
+void Needs::check(const Batch& batch, const Capacity& capacity) const {
+  const int rows = batch.rows();
+  require(std::ssize(batch.tokens) <= capacity.rows && std::ssize(batch.outputs) <= capacity.outputs,
+          "the batch is larger than the backend's capacity");
+  require(std::ssize(batch.positions) == rows && std::ssize(batch.first_page) == rows &&
+              batch.params.size() == batch.outputs.size() && (!joins_ || std::ssize(batch.sources) == rows) &&
+              (!ngram_width_ || batch.ngrams.size() == size_t(rows) * ngram_width_),
+          "the batch's arrays differ in length");
+  require(all_below(batch.tokens, vocabulary_), "a token is outside the vocabulary");
+  require(all_below(batch.outputs, rows), "an output is not a row of the batch");
+  require(!joins_ || all_below(batch.sources, capacity.rows), "a source is not a row of any batch");
+  if (recurrent_) check_runs(batch, capacity.states);
+  if (paged_ || sliding_window_) check_pages(batch, capacity);
+}
+
+void Needs::check_pages(const Batch& batch, const Capacity& capacity) const {
+  require(!paged_ || all_below(batch.pages, capacity.pages), "a page is outside the KV pool");
+  for (int row = 0; row < batch.rows(); ++row) {
+    const int64_t first = batch.first_page[row], position = batch.positions[row];
+    const int64_t last = first + position / kPageTokens;
+    require(first >= 0 && position >= 0 && (!paged_ || last < std::ssize(batch.pages)) &&
+                (!sliding_window_ || last < std::ssize(batch.sliding_pages)),
+            "a position has no page");
+    if (!sliding_window_) continue;
+    const int64_t oldest = first + std::max<int64_t>(position + 1 - sliding_window_, 0) / kPageTokens;
+    require(all_below(batch.sliding_pages.subspan(oldest, last + 1 - oldest), capacity.sliding_pages),
+            "a position inside the sliding window has no page");
+  }
+}
+
+}  // namespace hotset

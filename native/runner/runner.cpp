@@ -1,0 +1,204 @@
+#include "runner/runner.hpp"
+
+#include <chrono>
+#include <cmath>
+
+#include "ops/rope.hpp"
+#include "system/trace.hpp"
+
+namespace hotset {
+namespace {
+
+void keep_best(const float* scores, int experts, int count, int32_t* ids) {
+  for (int expert = 0; expert < experts; ++expert) {
+    int rank = std::min(expert, count);
+    for (; rank > 0 && scores[expert] > scores[ids[rank - 1]]; --rank) {
+      if (rank < count) ids[rank] = ids[rank - 1];
+    }
+    if (rank < count) ids[rank] = expert;
+  }
+}
+
+// One row's experts, best first, and their weights. `scores` is scratch.
+void choose(const ops::Route& op, const float* logits, float* scores, int32_t* ids, float* weights) {
+  const int experts = op.router.rows, count = op.ids.width;
+  for (int i = 0; i < experts; ++i) {
+    scores[i] = (op.gating == op.kSigmoid ? ops::sigmoid(logits[i]) : logits[i]) + (op.bias.empty() ? 0 : op.bias[i]);
+  }
+  keep_best(scores, experts, count, ids);
+  const auto weigh = [&](int id) {
+    return op.gating == op.kSoftmax ? std::exp(scores[id] - scores[ids[0]]) : ops::sigmoid(logits[id]);
+  };
+  float total = 1e-20f;  // every sigmoid may be 0
+  if (op.renormalise) {
+    for (int rank = 0; rank < count; ++rank) total += weigh(ids[rank]);
+  } else if (op.gating == op.kSoftmax) {
+    for (int id = 0; id < experts; ++id) total += weigh(id);
+  } else {
+    total = 1;
+  }
+  for (int rank = 0; rank < count; ++rank) weights[rank] = weigh(ids[rank]) / total;
+}
+
+}  // namespace
+
+void Runner::add(ops::Op op) {
+  Pass& pass = passes_.back();
+  pass.needs.add(op);
+  if (const auto* sample = std::get_if<ops::Sample>(&op)) {
+    require(pass.samplers.empty(), "a pass samples only once");
+    for (int i = 0; i < pool_.threads(); ++i) pass.samplers.emplace_back(kernels_, sample->logits.width);
+  }
+  if (std::holds_alternative<ops::RopeStore>(op)) pass.storing = pass.ops.size() + 1;
+  pass.ops.push_back(std::move(op));
+}
+
+std::optional<Runner::Cost> Runner::run(const Batch& batch, bool draft) {
+  using Clock = std::chrono::steady_clock;
+  auto start = Clock::now();
+  require(draft < passes_.size(), "the plan has no draft");
+  pass_ = &passes_[draft];
+  pass_->needs.check(batch, capacity_);
+  if (!pass_->samplers.empty()) {
+    for (const SamplingParams& draw : batch.params) pass_->samplers[0].check(draw, batch);
+  }
+  batch_ = batch;
+  cost_ = {};
+  // A draft that draws nothing has only its KV to store.
+  const size_t count = draft && batch.outputs.empty() ? pass_->storing : pass_->ops.size();
+  for (size_t done = 0; done < count; ++done) {
+    const double seconds_left = done ? (cost_.experts + cost_.dense) / done * (count - done) : 0;
+    if (seconds_left > patience_.load(std::memory_order_relaxed)) return std::nullopt;
+    const ops::Op& op = pass_->ops[done];
+    std::visit(
+        [this](const auto& one) {
+          const trace::Span span(typeid(one).name());
+          apply(one);
+        },
+        op);
+    double& term = std::holds_alternative<ops::RunExperts>(op) ? cost_.experts
+                   : std::holds_alternative<ops::Sample>(op)   ? cost_.sampling
+                                                               : cost_.dense;
+    const auto end = Clock::now();
+    term += std::chrono::duration<double>(end - start).count();
+    start = end;
+  }
+  return cost_;
+}
+
+void Runner::reserve_for_threads(int floats) {
+  thread_stride_ = divide_up(floats, 32) * 32;
+  thread_floats_.reserve(pool_.threads() * thread_stride_);
+}
+
+// target = (or +=) scale * ([W0 x | W1 x | ...] + bias), for the rows in `activations_`.
+void Runner::multiply(std::span<const Matrix> weights, int rows, const ops::Buffer& target, float scale,
+                      bool accumulate, const ops::Vector& bias) {
+  inputs_.clear();
+  int tiles = 0;
+  for (const Matrix& matrix : weights) {
+    for (int row = 0; row < rows; ++row) inputs_.push_back(activations_.row(row, matrix));
+    tiles += matrix.tiles();
+  }
+  struct Place {
+    int matrix, tile, column;
+  };
+  const auto locate = [&](int unit) {
+    Place place{0, unit % tiles, 0};
+    for (; place.tile >= weights[place.matrix].tiles(); ++place.matrix) {
+      place.tile -= weights[place.matrix].tiles();
+      place.column += weights[place.matrix].rows;
+    }
+    return place;
+  };
+  const auto tile_of = [&](int unit) {
+    const Place place = locate(unit);
+    return weights[place.matrix].row(place.tile * kTileRows);
+  };
+  for_tiles(pool_, divide_up(rows, kBatchRows) * tiles, tile_of, [&](int unit, const uint8_t* next) {
+    const auto [matrix, tile, column] = locate(unit);
+    const int first = unit / tiles * kBatchRows, count = std::min(kBatchRows, rows - first);
+    float* out = target.floats(first) + column + tile * kTileRows;
+    weights[matrix].multiply_tile(
+        tile, {next, &inputs_[matrix * rows + first], count, out, size_t(target.width), scale, accumulate});
+    if (bias.empty()) return;
+    const int height = std::min(kTileRows, weights[matrix].rows - tile * kTileRows);
+    for (int i = 0; i < count; ++i) {
+      kernels_.add_scaled(&bias[column + tile * kTileRows], scale, height, out + size_t(i) * target.width);
+    }
+  });
+}
+
+void Runner::apply(const ops::Embed& op) {
+  for_rows(pool_, batch_.rows(), op.target.width,
+           [&](int row, int) { op.table.read_row(batch_.tokens[row], op.scale, op.target.floats(row)); });
+}
+
+void Runner::apply(const ops::Linear& op) {
+  const int count = rows(op.source), columns = op.weights[0].columns;
+  activations_.reset(count, op.weights);
+  reserve_for_threads(columns);
+  for_rows(pool_, count, columns, [&](int row, int thread) {
+    float *x = op.source.floats(row), *prepared = own_floats(thread);
+    if (op.norm) normalise(x, *op.norm, 0, columns, prepared);
+    if (op.swiglu) kernels_.swiglu(x, x + columns, columns, prepared);
+    if (op.silu) kernels_.gate(x, x, columns, prepared);
+    if (op.norm || op.swiglu || op.silu) x = prepared;
+    if (op.row_scales) {
+      const float scale = *op.row_scales->floats(row);
+      for (int i = 0; i < columns; ++i) prepared[i] = x[i] * scale;
+      x = prepared;
+    }
+    activations_.set(row, x);
+  });
+  multiply(op.weights, count, op.target, op.scale, op.accumulate, op.bias);
+}
+
+void Runner::apply(const ops::Angles& op) {
+  for_rows(pool_, batch_.rows(), 1 + 32 * op.target.width,
+           [&](int row, int) { set_angles(op.rope, batch_.positions[row], op.target.floats(row)); });
+}
+
+void Runner::apply(const ops::Route& op) {
+  const int count = rows(op.source), width = op.source.width, experts = op.router.rows;
+  const std::span router(&op.router, 1);
+  activations_.reset(count, router);
+  for_rows(pool_, count, width, [&](int row, int) {
+    float *x = op.source.floats(row), *normed = op.normed.floats(row);
+    op.norm ? normalise(x, *op.norm, 0, width, normed) : void(std::copy_n(x, width, normed));
+    activations_.set(row, normed);
+    if (op.shared_weight)
+      *op.shared_weight->floats(row) = ops::sigmoid(kernels_.dot(normed, op.shared_gate.data(), width));
+  });
+  const ops::Buffer logits{floats_.reserve(size_t(count) * experts), experts, false};
+  multiply(router, count, logits, 1, false, {});
+  reserve_for_threads(experts);
+  for_rows(pool_, count, 16 * experts, [&](int row, int thread) {
+    choose(op, logits.floats(row), own_floats(thread), op.ids.integers(row), op.weights.floats(row));
+  });
+}
+
+void Runner::apply(const ops::RunExperts& op) {
+  cost_.expert_bytes += op.experts->run(op.layer, op.source.floats(0), op.ids.integers(0), op.weights.floats(0),
+                                        rows(op.source), op.ids.width, op.scale, op.target.floats(0));
+}
+
+void Runner::apply(const ops::GatherOutputs& op) {
+  for (int output = 0; output < rows(op.target); ++output) {
+    std::copy_n(op.source.floats(batch_.outputs[output]), op.source.width, op.target.floats(output));
+  }
+}
+
+void Runner::apply(const ops::Sample& op) {
+  for_rows(pool_, rows(op.logits), op.logits.width, [&](int output, int thread) {
+    const float* logits = op.logits.floats(output);
+    const int token = pass_->samplers[thread].draw(logits, batch_.params[output], batch_);
+    *op.tokens.integers(output) = token;
+    if (!op.probs) return;
+    const float top = kernels_.maximum(logits, op.logits.width);
+    *op.probs->floats(output) =
+        std::exp(logits[token] - top) / kernels_.mass(logits, op.logits.width, top - 30, top, 1);
+  });
+}
+
+}  // namespace hotset

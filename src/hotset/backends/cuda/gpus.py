@@ -1,0 +1,89 @@
+"""Finding a GPU that hotset can use, or the reason why there is none."""
+
+import ctypes
+import importlib.util
+from dataclasses import dataclass
+
+from hotset.host.errors import HotsetError
+from hotset.host.sysfs import ROOT, read_text
+
+OLDEST_CAPABILITY = 75
+OLDEST_DRIVER = 13000  # CUDA 13.0, which came with driver 580
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    capability: int  # 86 for 8.6
+    free: int  # bytes, once the driver has taken its part for this process
+    total: int
+    processors: int
+    bus: str = ""  # its PCI address, as sysfs spells it
+
+    @property
+    def driver_bytes(self) -> int:
+        """About what the driver takes on the GPU for a process. It grows with the GPU's thread count."""
+        return (256 + 3 * self.processors) << 20
+
+
+def choose_gpu(index: int | None = None) -> Gpu:
+    """Card `index`, or else the usable one with most free memory."""
+    if (version := _driver_version()) is None:
+        raise HotsetError("No NVIDIA GPU was found: its driver (libcuda.so.1) is not installed.")
+    if version < OLDEST_DRIVER:
+        raise HotsetError(
+            f"The NVIDIA driver is too old: it has CUDA {version // 1000}.{version % 1000 // 10}, and hotset needs "
+            "13.0. Install driver 580 or later."
+        )
+    if not _has_extra():
+        raise HotsetError("The `cuda` extra is missing. Install it with: pip install 'hotset[cuda]'")
+
+    from hotset.backends.cuda import driver
+
+    count = driver.count_gpus()
+    if count == 0:
+        raise HotsetError("No NVIDIA GPU was found: the driver lists none. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    if index is not None and index >= count:
+        raise HotsetError(f"--device cuda:{index} does not exist. Cards here are numbered 0 to {count - 1}.")
+    usable, reasons = [], []
+    for each in range(count) if index is None else [index]:
+        try:
+            usable.append(_checked(driver.describe_gpu(each)))
+        except HotsetError as error:
+            reasons.append(f"cuda:{each}: {error}")
+    if not usable:
+        raise HotsetError(" ".join(reasons))
+    return max(usable, key=lambda gpu: gpu.free)
+
+
+def describe_driver() -> str:
+    cuda = _driver_version() or 0
+    return f"{read_text(ROOT / 'sys/module/nvidia/version')} CUDA {cuda // 1000}.{cuda % 1000 // 10}".strip()
+
+
+def _checked(gpu: Gpu) -> Gpu:
+    if gpu.capability < OLDEST_CAPABILITY:
+        raise HotsetError(
+            f"{gpu.name} is too old: it has compute capability {gpu.capability / 10}, and hotset needs 7.5 "
+            "(GeForce GTX 16 or RTX 20 series, or later)."
+        )
+    return gpu
+
+
+def _driver_version() -> int | None:
+    """Asked of the library itself, so that a machine with no GPU is not told to install the extra."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def _has_extra() -> bool:
+    try:
+        return importlib.util.find_spec("cuda.bindings") is not None
+    except ModuleNotFoundError:
+        return False

@@ -1,0 +1,1 @@
+"""Turns each op into launches of the CUDA kernels."""

@@ -1,0 +1,82 @@
+"""Everything on the GPU but the experts: dense weights, buffers, temporaries and KV pages."""
+
+import contextlib
+
+import numpy as np
+
+from hotset.backends.gpu import sizes
+from hotset.backends.gpu.device import CudaError, Device
+from hotset.backends.gpu.layout import GpuLayout
+from hotset.backends.gpu.staging import StagingBuffer
+from hotset.plan.ops import Buffer, CacheKind, CacheSpec, Op, Plan, RmsNorm, Rope, RopeStore, SparseIndexer
+from hotset.weights.tensor import Tensor
+
+Placed = Buffer | Tensor | CacheSpec | Rope | None  # None is at address 0
+
+
+class Addresses:
+    """Allocates and loads them, and says where each is: `storage[buffer]`, `storage[tensor]`, and so on."""
+
+    def __init__(self, device: Device, plan: Plan, layout: GpuLayout, staging_buffer: StagingBuffer) -> None:
+        self.capacity = layout.capacity
+        self.deterministic = layout.deterministic
+        self._addresses: dict[Placed, int] = {None: 0}
+
+        def place(pieces: list[int]) -> list[int]:
+            *starts, end = sizes.offsets(pieces)
+            base = device.allocate(max(end, 1))
+            return [base + start for start in starts]
+
+        temporary, self.inputs, self.chain, *buffers = place(sizes.scratch_pieces(plan, self.capacity))
+        self._addresses.update(zip(plan.buffers, buffers, strict=True))
+        self._temporaries = {  # by identity, since hashing an op takes longer than launching it
+            id(op): [temporary + start for start in sizes.offsets(sizes.temporaries(op, self.capacity))[:-1]]
+            for op in plan.all_ops
+        }
+
+        # A page holds all layers, one after another, so that it is saved and restored in one copy.
+        self.page_bytes = {pool: plan.bytes_of(pool) for pool in CacheKind}
+        starts = place([self.capacity.pages_of(pool) * self.page_bytes[pool] for pool in CacheKind])
+        self._pools = dict(zip(CacheKind, starts, strict=True))
+        for pool, start in self._pools.items():
+            self._addresses.update((keeper, start + offset) for keeper, offset in plan.places(pool).items())
+
+        ropes = list({op.rope: None for op in plan.all_ops if isinstance(op, RopeStore | SparseIndexer)})
+        for rope, address in zip(ropes, place([rope.frequencies.nbytes for rope in ropes]), strict=True):
+            self._addresses[rope] = address
+            device.upload(address, np.ascontiguousarray(rope.frequencies))
+
+        for table in layout.host_tables:
+            with contextlib.suppress(CudaError):  # then it goes on the GPU after all
+                mapped = device.allocate_mapped(sizes.padded(table.nbytes))
+                table.read_into(mapped.array[: table.nbytes])
+                self._addresses[table] = mapped.address
+        tensors = [tensor for tensor in plan.dense_tensors if tensor not in self._addresses]
+        for tensor, address in zip(tensors, place(list(map(sizes.tensor_bytes, tensors))), strict=True):
+            self._addresses[tensor] = address
+            if len(tensor.shape) == 1:
+                device.upload(address, tensor.floats())
+        staging_buffer.load((tensor, self[tensor]) for tensor in tensors if len(tensor.shape) > 1)
+
+    def __getitem__(self, thing: Placed) -> int:
+        return self._addresses[thing]
+
+    def row(self, buffer: Buffer, row: int) -> int:
+        return self[buffer] + 4 * row * buffer.width
+
+    def page(self, page: int, pool: CacheKind) -> int:
+        return self._pools[pool] + page * self.page_bytes[pool]
+
+    def three(self, biases: tuple[Tensor, ...]) -> list[int]:
+        return [*map(self.__getitem__, biases), 0, 0, 0][:3]
+
+    def rope(self, rope: Rope) -> tuple[int | float, ...]:
+        return self[rope], len(rope.frequencies), rope.adjacent, float(rope.magnitude)
+
+    def norm(self, norm: object) -> tuple[int, float]:
+        """A kernel's `norm` and `eps` arguments; null if this is no Norm."""
+        return (self[norm.weight], float(norm.eps)) if isinstance(norm, RmsNorm) else (0, 0.0)
+
+    def temporaries(self, op: Op) -> list[int]:
+        """In the order of `sizes.temporaries`."""
+        return self._temporaries[id(op)]

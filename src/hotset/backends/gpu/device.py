@@ -1,0 +1,73 @@
+"""What the backend asks of a GPU. `driver.py` has the real one."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.backends.gpu.launch import Kernel, Launch
+from hotset.host.errors import HotsetError
+
+
+class CudaError(HotsetError):
+    """The driver refused a call, or a kernel failed."""
+
+
+class OutOfMemoryError(CudaError):
+    """No room on the GPU, or no more memory can be pinned."""
+
+
+class Stream(IntEnum):
+    COMPUTE = 0
+    COPY = 1
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """Pinned host memory that kernels can read and write."""
+
+    array: NDArray[np.uint8]
+    address: int  # as the GPU sees it
+
+    def address_of(self, view: NDArray[Any]) -> int:
+        return self.address + int(view.ctypes.data) - int(self.array.ctypes.data)
+
+
+class Device(Protocol):
+    """Belongs to the thread that opened it. Work is queued on a stream. Memory is zeros, and lives until `close`."""
+
+    def allocate(self, size: int) -> int: ...
+    def free(self, address: int) -> None: ...
+    def allocate_mapped(self, size: int) -> Mapped: ...
+
+    def pin(self, array: NDArray[np.uint8]) -> Mapped:
+        """Pin and map whole pages that the caller owns, and keeps until `close`."""
+
+    def upload(self, target: int, source: NDArray[Any], stream: Stream = Stream.COMPUTE) -> None:
+        """A pinned source is read when the stream gets there; any other is read before this returns."""
+
+    def download(self, target: NDArray[Any], source: int) -> None:
+        """Waits for the compute stream."""
+
+    def copy(self, target: int, source: int, size: int) -> None: ...
+
+    def prepare(self, kernels: Iterable[Kernel]) -> None:
+        """These may be loaded later: compile them now, together, so that no request waits for the compiler."""
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Loading waits for running kernels, so it must never be left until one is waiting for the host."""
+
+    def launch(self, launch: Launch) -> None: ...
+    def capture(self, launches: Sequence[Launch]) -> object: ...
+    def replay(self, graph: object) -> None: ...
+
+    def event(self) -> object: ...
+    def record(self, event: object, stream: Stream = Stream.COMPUTE) -> None: ...
+    def order_after(self, event: object, stream: Stream = Stream.COMPUTE) -> None: ...
+    def await_event(self, event: object) -> None: ...
+    def seconds_between(self, first: object, second: object) -> float: ...
+    def finish(self) -> None: ...
+    def close(self) -> None: ...

@@ -1,0 +1,83 @@
+"""A batch as the GPU reads it: packed into one block and sent in one copy.
+
+Whatever changes from round to round lies here, since a graph freezes its kernels' arguments. Where each array starts
+depends only on the counts of rows and outputs, which a graph is captured for.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from hotset.backends.gpu.device import Device
+from hotset.plan.batch import RUN, SAMPLING_PARAMS, Batch
+from hotset.plan.ops import Buffer
+
+
+class Fields(NamedTuple):
+    """Where each part starts."""
+
+    extras: int  # the word offsets of the edits and of the masks
+    step_number: int
+    params: int
+    outputs: int
+    tokens: int
+    positions: int
+    first_page: int
+    first_sliding_page: int  # the sliding pool's list follows the other, in `pages`
+    sources: int
+    runs: int
+    pages: int
+
+
+@lru_cache(maxsize=128)
+def word_offsets(rows: int, outputs: int) -> Fields:
+    lengths = (2, 2, outputs * SAMPLING_PARAMS.itemsize // 4, outputs, *[rows] * 5, rows * RUN.itemsize // 4)
+    return Fields(*accumulate(lengths, initial=0))
+
+
+def fields_at(address: int, rows: int, outputs: int) -> Fields:
+    return Fields(*(address + 4 * words for words in word_offsets(rows, outputs)))
+
+
+class Inputs:
+    def __init__(self, device: Device, address: int, size: int) -> None:
+        self._device, self._address = device, address
+        self._words = device.allocate_mapped(size).array.view(np.int32)
+
+    def send(self, batch: Batch, step_number: int) -> None:
+        """The GPU must have finished with the last batch."""
+        words, at = self._words, word_offsets(len(batch), len(batch.outputs))
+        by_row = (batch.tokens, batch.positions, batch.first_page)
+        np.concatenate(
+            (batch.params.view(np.int32), batch.outputs, *by_row), out=words[at.params : at.first_sliding_page]
+        )
+        if len(batch.sliding_pages):
+            words[at.first_sliding_page : at.sources] = batch.first_page + len(batch.pages)
+        if len(batch.sources):
+            words[at.sources : at.runs] = batch.sources
+        if len(batch.runs):
+            words[at.runs : at.runs + batch.runs.nbytes // 4] = batch.runs.view(np.int32)
+
+        adjustments, masks = batch.adjustments.view(np.int32), batch.masks.view(np.int32).ravel()
+        rest = (batch.pages, batch.sliding_pages, adjustments, masks)
+        end = at.pages + sum(map(len, rest))
+        np.concatenate(rest, out=words[at.pages : end])
+        words[:3] = end - len(masks) - len(adjustments), end - len(masks), step_number
+        self._device.upload(self._address, words[:end])
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a pass's launches depend on."""
+
+    rows: int
+    outputs: int
+    fields: Fields
+    sequences: tuple[range, ...] | None = None  # the rows of each, in a prefill batch; None in a narrow one
+    step: int = 0  # of a chain of drafts
+
+    def rows_of(self, buffer: Buffer) -> int:
+        return self.outputs if buffer.outputs_only else self.rows

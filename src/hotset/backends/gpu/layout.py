@@ -1,0 +1,172 @@
+"""The GPU's part of the memory plan: context, scratch and hot set, chosen from what is free. Touches no GPU."""
+
+import logging
+from dataclasses import dataclass
+
+from hotset.backends.base import Capacity
+from hotset.backends.cuda.gpus import Gpu
+from hotset.backends.gpu import sizes
+from hotset.backends.gpu.launch import blocks
+from hotset.backends.gpu.mailbox import MAX_CHOICES, MAX_EXPERTS
+from hotset.experts.host import blob_layout
+from hotset.experts.hot_set import SizeClass, share_slots
+from hotset.host.errors import HotsetError
+from hotset.plan import ops
+from hotset.plan.limits import MAX_DECODE_ROWS
+from hotset.plan.ops import PAGE_TOKENS, Plan
+from hotset.weights.tensor import Tensor
+
+log = logging.getLogger(__name__)
+
+MIB = 1 << 20
+DESKTOP_MARGIN = 768 * MIB  # a full GPU makes the desktop stutter, and Windows page out hotset's memory
+CODE_BYTES = 64 * MIB  # kernels, graphs and small tables
+CHUNK_ROWS = (2048, 1024, 512, 256)
+OUTPUTS = 32
+KV_SHARE = 1 / 3  # of the room, at most, while that leaves experts off the GPU
+LEAST_CONTEXT = 2048  # that is chosen unasked
+STAGING_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class GpuLayout:
+    context: int
+    capacity: Capacity
+    margin: int  # bytes left free on purpose
+    dense_bytes: int
+    kv_bytes: int
+    state_bytes: int  # recurrent state and sliding windows
+    scratch_bytes: int
+    cache_bytes: int
+    cache_budget: int  # from which `size_classes` gives that
+    cached_experts: int
+    staging_bytes: int
+    deterministic: bool
+    host_bytes: int  # RAM for what is not on the GPU
+    host_expert_bytes: int  # the part of that which the disk tier could shrink
+    host_tables: tuple[Tensor, ...]  # embeddings, which the GPU reads from RAM a row at a time
+
+
+def least_slots(op: ops.Experts, deterministic: bool) -> int:
+    """One row's experts; or a whole decode batch's, if the pool may compute none."""
+    return min(len(op.experts), op.ids.width * (MAX_DECODE_ROWS if deterministic else 1))
+
+
+def size_classes(plan: Plan, budget: int, deterministic: bool = False) -> list[SizeClass]:
+    """The slots that `budget` bytes give. Each class has its least however small the budget is."""
+    if not (layers := plan.expert_layers):
+        return []
+    strides = [blob_layout(op).stride for op in layers]
+    return share_slots(strides, len(layers[0].experts), budget, least_slots(layers[0], deterministic))
+
+
+def slots_bytes(classes: list[SizeClass]) -> int:
+    return sum(len(size_class.slots) * size_class.slot_bytes for size_class in classes)
+
+
+def staging_bytes(plan: Plan, deterministic: bool) -> int:
+    """Pinned RAM through which everything else reaches the GPU: the least slots' worth, and an expert in each half."""
+    needs = (max(least_slots(op, deterministic), 2) * blob_layout(op).stride for op in plan.expert_layers)
+    least = max(needs, default=0)
+    weights = plan.expert_bytes + sum(tensor.nbytes for tensor in plan.dense_tensors)
+    return max(least, min(STAGING_BYTES, sizes.padded(2 * weights + MIB)))
+
+
+def plan_gpu(
+    plan: Plan,
+    gpu: Gpu,
+    *,
+    model_context: int,
+    ctx: int | None = None,
+    vram: int | None = None,
+    expert_cache: int | None = None,
+    deterministic: bool = False,
+    parallel: int = 1,
+) -> GpuLayout:
+    _check_shapes(plan)
+    margin = DESKTOP_MARGIN if vram is None else 0
+    budget = gpu.free - margin if vram is None else min(gpu.free, vram - gpu.driver_bytes)
+
+    def cache_from(size: int) -> int:
+        return slots_bytes(size_classes(plan, size, deterministic))
+
+    least_cache, full_cache, staging_buffer = cache_from(0), cache_from(1 << 60), staging_bytes(plan, deterministic)
+    wanted_cache = full_cache if expert_cache is None else cache_from(expert_cache)
+    tables = _untied_embeddings(plan)
+    dense = sizes.offsets(sizes.tensor_bytes(tensor) for tensor in plan.dense_tensors if tensor not in tables)[-1]
+
+    def capacity(rows: int, context: int) -> Capacity:
+        return Capacity(min(rows, context), OUTPUTS, blocks(context, PAGE_TOKENS)).with_states(plan, parallel)
+
+    def scratch(rows: int, context: int) -> int:
+        return sizes.offsets(sizes.scratch_pieces(plan, capacity(rows, context)))[-1] + CODE_BYTES
+
+    def kv(context: int) -> int:
+        return blocks(context, PAGE_TOKENS) * plan.page_bytes
+
+    longest = ctx or model_context
+    rows = next((rows for rows in CHUNK_ROWS if scratch(rows, longest) <= (budget - dense) / 4), CHUNK_ROWS[-1])
+    room = budget - dense - scratch(rows, longest) - capacity(rows, longest).state_bytes(plan)
+
+    def most_context(spend: float) -> int:
+        return max(int(spend), 0) // max(plan.page_bytes, 1) * PAGE_TOKENS
+
+    spend = max(room - wanted_cache, room * KV_SHARE if expert_cache is None else 0)
+    context = ctx or min(model_context, max(most_context(spend), LEAST_CONTEXT))
+    if (short := kv(context) + least_cache - room) > 0:
+        limit = f"--vram allows {vram / MIB:,.0f} MiB" if vram is not None and budget < gpu.free else None
+        fits = most_context(room - least_cache)
+        raise HotsetError(
+            f"The model does not fit on {gpu.name}: {limit or f'{gpu.free / MIB:,.0f} MiB are free'}, and its dense "
+            f"weights ({dense / MIB:,.0f} MiB), scratch and KV for {context:,} tokens ({kv(context) / MIB:,.0f} MiB) "
+            f"need {blocks(short, MIB):,} MiB more. "
+            + (f"Use --ctx {fits} or less" if fits else "Use a smaller model")
+            + ", give it more of the GPU, or use --device cpu."
+        )
+
+    cache_budget = min(full_cache if expert_cache is None else expert_cache, room - kv(context))
+    while (excess := cache_from(cache_budget) - (room - kv(context))) > 0:  # a small class got more than its share
+        cache_budget -= max(excess, MIB)
+    classes = size_classes(plan, cache_budget, deterministic)
+    cache = slots_bytes(classes)
+    if expert_cache is not None and cache < wanted_cache:
+        log.warning("--expert-cache is cut to %d MiB, which is what the GPU has room for.", cache // MIB)
+    return GpuLayout(
+        context=context,
+        capacity=capacity(rows, context),
+        margin=margin,
+        dense_bytes=dense,
+        kv_bytes=kv(context),
+        state_bytes=capacity(rows, context).state_bytes(plan),
+        scratch_bytes=scratch(rows, context),
+        cache_bytes=cache,
+        cache_budget=cache_budget,
+        staging_bytes=staging_buffer,
+        deterministic=deterministic,
+        cached_experts=sum(len(size_class.slots) for size_class in classes),
+        host_bytes=(full_cache if cache < full_cache else 0) + sum(table.nbytes for table in tables) + staging_buffer,
+        host_expert_bytes=full_cache if cache < full_cache else 0,
+        host_tables=tables,
+    )
+
+
+def _untied_embeddings(plan: Plan) -> tuple[Tensor, ...]:
+    multiplied = {weight for op in plan.all_ops if isinstance(op, ops.Linear) for weight in op.weights}
+    tables = dict.fromkeys(op.table for op in plan.all_ops if isinstance(op, ops.Embed))
+    return tuple(table for table in tables if table not in multiplied)
+
+
+def _check_shapes(plan: Plan) -> None:
+    matrices = [tensor for tensor in plan.dense_tensors if len(tensor.shape) > 1]
+    matrices += [matrix for op in plan.expert_layers for matrix in op.experts[0]]
+    faults = [f"{m.name} has rows of {m.shape[1]}, not a multiple of 32" for m in matrices if m.shape[1] % 32]
+    widths = [width for heads in plan.stores for width in (heads.width, heads.index_width)]
+    widths += [op.width for op in plan.ops if isinstance(op, ops.DeltaRule)]
+    faults += [f"heads are {n} wide, not a multiple of 32 up to 256" for n in widths if n % 32 or n > 256]
+    faults += [f"its indexer has blocks of {h.block}, not a multiple of 4" for h in plan.stores if h.block % 4]
+    for op in plan.expert_layers:
+        if len(op.experts) > MAX_EXPERTS or op.ids.width > MAX_CHOICES:
+            limits = f"{MAX_CHOICES} and {MAX_EXPERTS}"
+            faults.append(f"it chooses {op.ids.width} of {len(op.experts)} experts; the limits are {limits}")
+    if faults:
+        raise HotsetError(f"The GPU's kernels cannot run this model: {faults[0]}. Use --device cpu.")

@@ -1,0 +1,102 @@
+"""How many bytes each thing takes on the GPU. The memory plan and the allocations both come from here."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import assert_never
+
+from hotset.backends.base import MAX_ADJUSTMENTS, Capacity
+from hotset.backends.gpu.inputs import word_offsets
+from hotset.backends.gpu.launch import blocks
+from hotset.backends.gpu.mailbox import TILE_ROWS
+from hotset.plan import ops
+from hotset.plan.batch import LOGIT_ADJUSTMENT
+from hotset.plan.limits import MAX_DECODE_ROWS
+from hotset.plan.ops import PAGE_TOKENS, Buffer, Op, Plan
+from hotset.weights.tensor import Tensor
+
+MAX_SPLITS = 64  # of one row's attention
+SPLIT_ROWS = 2048  # rows times splits that the partial results have room for
+INDEX_ROWS = 64  # whose blocks are scored at a time
+POOL_ROWS = 1024  # the widest batch that the pool takes a share of
+
+
+def padded(size: int) -> int:
+    """Aligned for any load, and with room for a kernel to read a word past the end."""
+    return blocks(size + 16, 256) * 256
+
+
+def offsets(sizes: Iterable[int]) -> list[int]:
+    """Where each piece starts when they are laid end to end, and lastly where they end."""
+    return list(accumulate(map(padded, sizes), initial=0))
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    """Vectors are held as float32, whatever the file has."""
+    return 4 * tensor.shape[0] if len(tensor.shape) == 1 else tensor.nbytes
+
+
+def buffer_bytes(buffer: Buffer, capacity: Capacity) -> int:
+    return 4 * buffer.width * (capacity.outputs if buffer.outputs_only else capacity.rows)
+
+
+def tile_count(op: ops.Experts, rows: int) -> int:
+    """The most tiles that the pairs can need."""
+    pairs = rows * op.ids.width
+    return pairs // TILE_ROWS + min(len(op.experts), pairs)
+
+
+def most_blocks(op: ops.SparseIndexer, capacity: Capacity) -> int:
+    return capacity.pages * PAGE_TOKENS // op.heads.block
+
+
+def temporaries(op: Op, capacity: Capacity) -> list[int]:
+    """What an op needs only while it runs. All ops share one stretch of memory for it."""
+    rows = capacity.rows
+    match op:
+        case ops.Linear():
+            rows = 0 if op.source.outputs_only else rows * op.streams
+            return [2 * rows * op.weights[0].shape[1], 4 * rows]  # halves and factors
+        case ops.Attend():
+            return [4 * SPLIT_ROWS * op.heads.queries * (op.heads.width + 4)]
+        case ops.SparseIndexer():
+            return [4 * min(rows, INDEX_ROWS) * most_blocks(op, capacity)]
+        case ops.Route():
+            return [4 * rows * op.router.shape[0]]
+        case ops.Experts():
+            pairs, (width, hidden) = rows * op.ids.width, op.experts[0].gate.shape
+            results = [8 * pairs * width, 4 * pairs * hidden]  # of gate and up, and of down
+            halves = [2 * rows * hidden, 4 * rows, 2 * pairs * width, 4 * pairs]  # and factors, for each of those
+            grouping = [4 * pairs, 12 * tile_count(op, rows)]  # order and tiles
+            return [*results, *halves, *grouping, 4 * min(rows, POOL_ROWS) * hidden]  # and the pool's answer
+        case ops.Sample():
+            return [4 * capacity.outputs * op.logits.width, 8 * capacity.outputs * op.logits.width]
+        case ops.Embed() | ops.RopeStore() | ops.GatherOutputs() | ops.Normalise() | ops.Add() | ops.HyperMix():
+            return []
+        case ops.NgramEmbed() | ops.PleGate() | ops.MtpConcat() | ops.Convolve() | ops.DeltaRule():
+            return []
+        case _:
+            assert_never(op)
+
+
+def temporary_bytes(plan: Plan, capacity: Capacity) -> int:
+    return max(offsets(temporaries(op, capacity))[-1] for op in plan.all_ops)
+
+
+def input_bytes(plan: Plan, capacity: Capacity) -> int:
+    """The largest batch as `inputs.py` packs it. Sequences may share pages, so each may list them all."""
+    masks = capacity.outputs * blocks(plan.sample.logits.width, 32) if plan.sample else 0
+    tables = capacity.pages * (capacity.outputs + MAX_DECODE_ROWS) * (2 if plan.sliding_window else 1)
+    return (
+        4 * (word_offsets(capacity.rows, capacity.outputs).pages + masks + tables)
+        + MAX_ADJUSTMENTS * LOGIT_ADJUSTMENT.itemsize
+    )
+
+
+def scratch_pieces(plan: Plan, capacity: Capacity) -> list[int]:
+    """Temporaries, inputs, those of a draft's later steps, and then the plan's buffers."""
+    shared = [
+        temporary_bytes(plan, capacity),
+        input_bytes(plan, capacity),
+        4 * word_offsets(MAX_DECODE_ROWS, MAX_DECODE_ROWS).pages,
+    ]
+    return shared + [buffer_bytes(buffer, capacity) for buffer in plan.buffers]

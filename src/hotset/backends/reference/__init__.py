@@ -1,0 +1,1 @@
+"""The NumPy backend, which defines every op."""

@@ -1,0 +1,1 @@
+"""The KV cache, recurrent state and the prefix cache over them."""

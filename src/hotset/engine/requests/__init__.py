@@ -1,0 +1,1 @@
+"""One request: its prompt, its sequence and its output."""
