@@ -84,7 +84,7 @@ def test_an_abandoned_step_changes_no_bit(tmp_path, family, options):
     def every_other_step(self, backend, batch):
         tries.append(batch)
         backend.set_patience(0 if len(batch) > 8 and len(tries) % 2 else np.inf)
-        return backend.run_with(batch, self._deliver)
+        return self._submit_and_wait(backend, batch)
 
     path, tries = write_tiny(tmp_path / "tiny.gguf", family, context=1024), []
     with LLM(path, device="cpu", warm_start="off", **options) as llm:

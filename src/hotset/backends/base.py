@@ -1,7 +1,7 @@
 """What the engine asks of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -122,16 +122,19 @@ class Backend(ABC):
         """One step of `draft`. A backend that can chain the steps by itself overrides that instead."""
         raise NotImplementedError(f"{type(self).__name__} runs no MTP layer")
 
-    def run_with(self, batch: Batch, chore: Callable[[], None]) -> Outcome:
-        """`run`, with `chore` called once, just before the backend lets go of the GIL for the length of the batch.
+    def submit(self, batch: Batch) -> None:
+        """Starts a step, which `wait` finishes. The time between the two calls counts as `python`.
 
-        Threads that the chore wakes then have the whole batch to finish in. Its time counts as `python`.
+        A backend that computes on the calling thread starts nothing yet. One that can run ahead overrides both.
         """
-        began = perf_counter()
-        chore()
-        spent = perf_counter() - began
-        outcome = self.run(batch)
-        outcome.seconds["python"] = outcome.seconds.get("python", 0.0) + spent
+        self._submitted = batch
+        self._submitted_at = perf_counter()
+
+    def wait(self) -> Outcome:
+        """Finishes the step that was submitted, mostly without the GIL."""
+        between = perf_counter() - self._submitted_at
+        outcome = self.run(self._submitted)
+        outcome.seconds["python"] = outcome.seconds.get("python", 0.0) + between
         return outcome
 
     def set_patience(self, seconds: float) -> None:  # noqa: B027

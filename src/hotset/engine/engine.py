@@ -285,19 +285,24 @@ class Engine:
 
     def _run(self, backend: Backend, batch: Batch) -> Outcome:
         """Runs a step. If it was sized with nobody waiting, a request that arrives may have it abandoned."""
-        # A consumer that woke any sooner could take the GIL between two of the calls that start the batch.
         if self._scheduler.hurried or self._limits.parallel == 1:
-            return backend.run_with(batch, self._deliver)
+            return self._submit_and_wait(backend, batch)
         with self._lock:
             self._abandonable = backend
             if not self._inbox.empty():
                 backend.set_patience(SHARED_SECONDS)
         try:
-            return backend.run_with(batch, self._deliver)
+            return self._submit_and_wait(backend, batch)
         finally:
             with self._lock:
                 self._abandonable = None
                 backend.set_patience(math.inf)
+
+    def _submit_and_wait(self, backend: Backend, batch: Batch) -> Outcome:
+        backend.submit(batch)
+        # A consumer that woke any sooner could take the GIL between two of the calls that start the batch.
+        self._deliver()
+        return backend.wait()
 
     def _advance(
         self, backend: Backend, schedule: Schedule, outcome: Outcome, watch: Stopwatch

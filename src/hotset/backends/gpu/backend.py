@@ -93,7 +93,7 @@ class CudaBackend(Backend):
         return self._run(batch, None)
 
     def run_with(self, batch: Batch, chore: Callable[[], None]) -> Outcome:
-        return self._run(batch, chore) if self._is_narrow(batch) else super().run_with(batch, chore)
+        return self._run(batch, chore)
 
     def _is_narrow(self, batch: Batch) -> bool:
         """Whether it runs as a graph, in int8. For the same bits, a prompt is read in f16 however little is left."""
