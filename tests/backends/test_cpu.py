@@ -101,7 +101,7 @@ def test_host_experts_lie_in_blobs_and_run_by_themselves(make_cpu, tensors):
     backend, _ = with_reference(make_cpu, [op], 2)
     (expected,) = results([backend], {op.source: x, op.ids: ids, op.weights: weights}, op.target)
 
-    host = HostExperts(Plan((op,)), _native.Pool(None, []), backend.isa)
+    host = HostExperts(Plan((op,)), Placement(None, ()), backend.isa)
     (layer,) = host.layers
     *offsets, stride = blob_layout(op)
     assert len(host.arena.array) >= 3 * stride + 64
@@ -126,7 +126,7 @@ def test_experts_give_the_same_bits_in_either_layout_and_at_any_width(tensors, f
     x = tensors.random.standard_normal((11, 512), np.float32)
     ids, weights = np.tile(np.int32([1, 0]), (11, 1)), np.ones((11, 2), np.float32)
     for isa in available_isas():
-        host = HostExperts(Plan((op,)), _native.Pool(None, []), isa)
+        host = HostExperts(Plan((op,)), Placement(None, ()), isa)
         targets = np.zeros((2, 2, *x.shape), np.float32)
         for together, apart in targets:
             host.native.run(0, x, ids, weights, 1, together)

@@ -181,6 +181,7 @@ def test_a_short_read_is_an_error(plain, tmp_path, reads, monkeypatch):
         return build(*arguments)
 
     monkeypatch.setattr(experts, "DiskTier", cut_short)
+    monkeypatch.setattr("hotset.backends.cpu.program.fill", lambda *_: None)  # the dense weights are read later
     monkeypatch.setattr("hotset.weights.tensor.Tensor.floats", lambda tensor: np.ones(tensor.shape, np.float32))
     with opened(path, expert_ram="3M") as llm, pytest.raises(ReadError, match="ends too soon"):
         llm.logits(TOKENS[:40])

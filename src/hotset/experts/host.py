@@ -1,4 +1,4 @@
-"""All of a plan's experts in host memory, and the native op that computes them."""
+"""The host's side of a plan's experts: their home in RAM or on disk, and the thread pool that computes them."""
 
 import mmap
 from typing import NamedTuple
@@ -9,13 +9,18 @@ from numpy.typing import NDArray
 from hotset import _native
 from hotset.experts.disk import DiskTier
 from hotset.host.arena import Arena
+from hotset.host.errors import HotsetError
+from hotset.host.placement import Placement
 from hotset.plan.ops import Experts, Plan
 from hotset.weights.loading import LINE, fill, lay_out, load_codebooks
 from hotset.weights.tensor import Tensor
 
 
 class Blob(NamedTuple):
-    """An expert is gate | up | down, in the file's layout, in RAM and on a GPU alike. Bytes, in multiples of 64."""
+    """Where an expert's matrices start, and its size: bytes, in multiples of 64.
+
+    An expert is gate | up | down, in the file's layout, in RAM and on a GPU alike.
+    """
 
     gate: int
     up: int
@@ -28,45 +33,76 @@ def blob_layout(op: Experts) -> Blob:
 
 
 class HostExperts:
-    """One arena, with 64 readable bytes after the last blob. Each layer has whole pages, so a GPU can pin it alone.
+    """Owns the thread pool, the experts in RAM, and the disk tier.
 
-    With `expert_ram`, `disk` holds that many bytes of them instead, and `layers` is empty.
+    All experts lie in one arena, with 64 readable bytes after the last. Each of `layers` is whole pages of it, so that
+    a GPU can pin it alone. With `expert_ram`, `disk` caches that many bytes of them instead, and `layers` is empty.
     `native` reads the arena by address, so it must not be run once this is closed or gone.
     """
 
-    def __init__(self, plan: Plan, pool: _native.Pool, isa: str, expert_ram: int | None = None) -> None:
-        ops = plan.expert_layers
-        starts = lay_out((len(op.experts) * blob_layout(op).stride for op in ops), mmap.PAGESIZE)
-        whole = expert_ram is None
-        self.arena = Arena(starts[-1] + LINE if whole else 0)
-        self.native = _native.Experts(pool, isa)
-        self.layers: list[NDArray[np.uint8]] = np.split(self.arena.array, starts[1:])[:-1] if ops and whole else []
-        places: list[tuple[Tensor, int]] = []
-        for op, start in zip(ops, starts, strict=False):
-            gate, up, down, stride = blob_layout(op)
-            width, hidden = op.experts[0].gate.shape
-            blobs = range(start, start + len(op.experts) * stride, stride)
-            addresses = [self.arena.address + at if whole else 0 for at in blobs]
-            formats = [part.format.name for part in op.experts[0]]
-            load_codebooks(formats)
-            self.native.add_layer(formats, hidden, width, (gate, up, down), addresses)
-            index = ops.index(op)
-            if op.biases:
-                self.native.set_biases(index, [bias.floats().reshape(len(op.experts), -1) for bias in op.biases])
-            if op.clamped:
-                self.native.set_clamp(index, op.clamped.limit, op.clamped.slope)
-            for expert, at in zip(op.experts, blobs, strict=True):
-                places += zip(expert, (at + gate, at + up, at + down), strict=True)
-        self.disk = None if expert_ram is None else DiskTier(plan, self.native, expert_ram)
-        if whole:
-            fill(self.arena, places, pool.threads)
+    def __init__(self, plan: Plan, placement: Placement, isa: str, expert_ram: int | None = None) -> None:
+        self.pool = _start_pool(placement)
+        try:
+            self._load(plan, isa, expert_ram)
+        except BaseException:
+            self.pool.close()
+            raise
 
     def interleave(self) -> None:
-        """Rewrite the arena in the layout that the kernels read fastest, and that no GPU can read."""
+        """Rewrites the arena in the layout that the CPU kernels read fastest, and that no GPU can read."""
         for layer in range(len(self.layers)):
             self.native.interleave(layer)
 
+    def pin_host(self) -> None:
+        """Pins the calling thread to the core that the placement keeps for it."""
+        self.pool.pin_host()
+
+    def rest(self) -> None:
+        """Lets the workers sleep until there is work."""
+        self.pool.rest()
+
     def close(self) -> None:
+        self.pool.close()
         self.disk = None
         self.layers.clear()
         self.arena.close()
+
+    def _load(self, plan: Plan, isa: str, expert_ram: int | None) -> None:
+        ops = plan.expert_layers
+        in_ram = expert_ram is None
+        starts = lay_out((len(op.experts) * blob_layout(op).stride for op in ops), mmap.PAGESIZE)
+        self.arena = Arena(starts[-1] + LINE if in_ram else 0)
+        self.native = _native.Experts(self.pool, isa)
+        self.layers: list[NDArray[np.uint8]] = np.split(self.arena.array, starts[1:])[:-1] if ops and in_ram else []
+
+        places: list[tuple[Tensor, int]] = []  # each matrix, and its offset in the arena
+        for index, (op, start) in enumerate(zip(ops, starts, strict=False)):
+            gate, up, down, stride = blob_layout(op)
+            offsets = range(start, start + len(op.experts) * stride, stride)
+            self._add_layer(index, op, [self.arena.address + offset if in_ram else 0 for offset in offsets])
+            for expert, offset in zip(op.experts, offsets, strict=True):
+                places += zip(expert, (offset + gate, offset + up, offset + down), strict=True)
+
+        self.disk = None if expert_ram is None else DiskTier(plan, self.native, expert_ram)
+        if in_ram:
+            fill(self.arena, places, self.pool.threads)
+
+    def _add_layer(self, index: int, op: Experts, addresses: list[int]) -> None:
+        width, hidden = op.experts[0].gate.shape
+        formats = [matrix.format.name for matrix in op.experts[0]]
+        load_codebooks(formats)
+        self.native.add_layer(formats, hidden, width, blob_layout(op)[:3], addresses)
+        if op.biases:
+            self.native.set_biases(index, [bias.floats().reshape(len(op.experts), -1) for bias in op.biases])
+        if op.clamped:
+            self.native.set_clamp(index, op.clamped.limit, op.clamped.slope)
+
+
+def _start_pool(placement: Placement) -> _native.Pool:
+    try:
+        return _native.Pool(placement.host, placement.workers, placement.spare)
+    except RuntimeError as error:
+        raise HotsetError(
+            f"The system would not start {len(placement.workers)} workers ({error}). "
+            "Lower --pool-workers, or raise `ulimit -u`, `ulimit -v` or the container's limit on processes."
+        ) from error

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hotset import _native
 from hotset.backends.base import Backend, Capacity, Drafts, StepAbandonedError
 from hotset.backends.cpu.program import Program, buffer_shape
+from hotset.experts.host import HostExperts
 from hotset.experts.saved import SavedHotSet
 from hotset.host.errors import HotsetError
 from hotset.host.isa import choose_isa
@@ -61,19 +62,13 @@ class CpuBackend(Backend):
         self.capacity = capacity
         self.isa = choose_isa(isa)
         self._sample, self._draft_sample = plan.sample, plan.draft_sample
+        self._host = HostExperts(plan, placement, self.isa, expert_ram)
         try:
-            self._pool = _native.Pool(placement.host, placement.workers, placement.spare)
-        except RuntimeError as error:
-            raise HotsetError(
-                f"The system would not start {len(placement.workers)} workers ({error}). "
-                "Lower --pool-workers, or raise `ulimit -u`, `ulimit -v` or the container's limit on processes."
-            ) from error
-        try:
-            self._loaded: Program | None = Program(plan, capacity, self._pool, self.isa, expert_ram)
-            if self._loaded.disk and saved and (probs := saved.load()) is not None:
-                self._loaded.disk.warm(probs)
+            self._loaded: Program | None = Program(plan, capacity, self._host, self.isa)
+            if self._host.disk and saved and (probs := saved.load()) is not None:
+                self._host.disk.warm(probs)
         except BaseException:
-            self._pool.close()
+            self._host.close()
             raise
 
     def run(self, batch: Batch) -> Outcome:
@@ -87,8 +82,13 @@ class CpuBackend(Backend):
         seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
         seconds["python"] = called - start + perf_counter() - returned
         outcome = Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
-        if disk := self._program.disk:
-            disk.settle(outcome, len(batch))
+        if disk := self._host.disk:
+            began = perf_counter()
+            disk.learn(len(batch))
+            outcome = disk.take_cost().added_to(outcome)
+            counters = outcome.counters  # RAM is the only cache of experts here
+            counters |= {"expert_uses": counters["ram_uses"], "expert_hits": counters["ram_hits"]}
+            outcome.seconds["commit"] = perf_counter() - began
         return outcome
 
     def draft_once(self, batch: Batch) -> Drafts:
@@ -96,7 +96,7 @@ class CpuBackend(Backend):
         if sample is None or sample.probs is None:
             return super().draft_once(batch)
         self._call(_arguments(batch, draft=True))
-        if disk := self._program.disk:
+        if disk := self._host.disk:
             disk.carry_over()
         return Drafts(self.read(sample.tokens, outputs), self.read(sample.probs, outputs))
 
@@ -119,16 +119,16 @@ class CpuBackend(Backend):
         self._program.runner.set_patience(seconds)
 
     def claim_thread(self) -> None:
-        self._pool.pin_host()
+        self._host.pin_host()
 
     def rest(self) -> None:
-        self._pool.rest()
+        self._host.rest()
 
     def close(self) -> None:
-        self._pool.close()
-        if self._loaded and self._loaded.disk and self._saved:
-            self._saved.save(self._loaded.disk.hot_set.probs())
+        if self._loaded and self._host.disk and self._saved:
+            self._saved.save(self._host.disk.hot_set.probs())
         self._loaded = None
+        self._host.close()
 
     def _call(self, arguments: tuple[Any, ...]) -> tuple[float, float, float, int]:
         try:
@@ -136,7 +136,7 @@ class CpuBackend(Backend):
         except ValueError as error:
             raise HotsetError(f"The CPU backend refused a batch: {error}.") from error
         if cost is None:
-            if disk := self._program.disk:
+            if disk := self._host.disk:
                 disk.carry_over()
             raise StepAbandonedError
         return cost

@@ -24,7 +24,8 @@ def buffer_shape(buffer: Buffer, capacity: Capacity) -> tuple[int, int]:
 class Program:
     """`runner` holds addresses in this object's arenas, so it must not outlive it."""
 
-    def __init__(self, plan: Plan, capacity: Capacity, pool: _native.Pool, isa: str, expert_ram: int | None) -> None:
+    def __init__(self, plan: Plan, capacity: Capacity, host: HostExperts, isa: str) -> None:
+        pool = host.pool
         self.runner = _native.Runner(pool, isa, capacity.rows, capacity.outputs, *map(capacity.pages_of, CacheKind))
         self.arrays: dict[Buffer, NDArray[Any]] = {}
         self._capacity = capacity
@@ -52,8 +53,7 @@ class Program:
             matrix = _native.Matrix(self.runner, tensor.format.name, self._weights.address + offset, *tensor.shape)
             matrix.interleave(pool)
             self._matrices[tensor] = matrix
-        self._experts = HostExperts(plan, pool, isa, expert_ram)
-        self.disk = self._experts.disk
+        self._experts = host
         self._experts.interleave()
 
         for op in plan.ops:

@@ -113,7 +113,7 @@ class CudaBackend(Backend):
         if (disk := self._on.disk) and self._on.slots:
             disk.publish(self._on.slots.hot_set.probs_below())
             meter.lap("commit")
-            disk.account(outcome, "commit" if narrow else "python")
+            outcome = disk.take_cost().added_to(outcome, "commit" if narrow else "python")
         return outcome
 
     def draft(self, batch: Batch, steps: int, least: float = 0.0) -> Drafts:

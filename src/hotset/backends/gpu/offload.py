@@ -36,8 +36,8 @@ class Offload:
     ) -> None:
         layers = plan.expert_layers
         self._device, self._staging_buffer = device, staging_buffer
-        self.pool = _native.Pool(placement.host, list(placement.workers), list(placement.spare))
-        self.experts = HostExperts(plan, self.pool, choose_isa(isa), expert_ram)
+        self.experts = HostExperts(plan, placement, choose_isa(isa), expert_ram)
+        self.pool = self.experts.pool
         self.pinned: list[Mapped] = []  # the first layers' experts; the others' go through the ring
         self.patience_ns = int(PATIENCE_SECONDS * 1e9)
 
@@ -105,5 +105,4 @@ class Offload:
 
     def close(self) -> None:
         """After the device, which has this memory pinned."""
-        self.pool.close()
         self.experts.close()
