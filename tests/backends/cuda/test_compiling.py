@@ -5,12 +5,13 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain, product
 
 import pytest
 
 from hotset.backends.base import Capacity
-from hotset.backends.gpu.launch import SOURCES, kernel
+from hotset.backends.cuda.sources import SOURCES, kernel
 from hotset.models import load_model
 from hotset.weights.formats import FORMATS
 from hotset.weights.gguf import ModelFile
@@ -91,19 +92,22 @@ def test_the_cache_drops_kernels_that_are_long_unused_or_past_its_size(tmp_path,
     def names():
         return {path.name.partition("-")[0] for path in folder.iterdir()}
 
+    def made_up(name):
+        return replace(kernel("stamp"), name=name)
+
     def age(path, days):
         os.utime(path, (time.time() - days * 86400,) * 2)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(compiler, "compile_kernel", lambda kernel, capability: (bytes(968), ""))
     folder = tmp_path / "hotset" / "kernels"
-    compiler.cubins(map(kernel, ["used", "stale", "recent"]), 86)
+    compiler.cubins(map(made_up, ["used", "stale", "recent"]), 86)
     (folder / "tmp-half-written").touch()
     (folder / "notes-of-the-user").touch()
     for path in folder.iterdir():
         age(path, 5 if path.name.startswith("recent") else 40)
-    compiler.cubins(map(kernel, ["used", "new"]), 86)
+    compiler.cubins(map(made_up, ["used", "new"]), 86)
     assert names() == {"used", "recent", "new", "notes"}
     monkeypatch.setattr(compiler, "KEPT_BYTES", 3000)
-    compiler.cubins([kernel("newest")], 86)
+    compiler.cubins([made_up("newest")], 86)
     assert names() == {"used", "new", "newest", "notes"}

@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 
 from hotset.backends.cuda.gpus import Gpu
+from hotset.backends.cuda.sources import SOURCES, codebooks_header, define_flags
 from hotset.backends.gpu.device import Mapped, Stream
-from hotset.backends.gpu.launch import SOURCES, codebooks_header
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[2] / "build" / "emulator"
@@ -54,7 +54,12 @@ def _build(name, *arguments):
 def _library(kernel):
     # Like a GPU, it stops at a misaligned access.
     flags = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{_folder()}"]
-    flags += [*kernel.flags, f"-DNAME={kernel.name}", f'-DSOURCE="{SOURCES / kernel.name}.cu"', HERE / "entry.cpp"]
+    flags += [
+        *define_flags(kernel),
+        f"-DNAME={kernel.name}",
+        f'-DSOURCE="{SOURCES / kernel.name}.cu"',
+        HERE / "entry.cpp",
+    ]
     library = ctypes.CDLL(_build(kernel.name, *flags))
     library.parameter_kinds.restype = ctypes.c_char_p
     return library
@@ -121,7 +126,7 @@ class EmulatedDevice:
             assert kinds == library.parameter_kinds().decode(), launch.kernel
             assert min(launch.grid3) > 0
             assert max(launch.grid3[1:]) < 1 << 16
-            cells = launch.cells().pack(*launch.arguments)
+            cells = launch.kernel.signature.cells.pack(*launch.arguments)
             graph.append((library.launch, (ctypes.c_uint32 * 4)(*launch.grid3, launch.threads), cells))
         return graph
 

@@ -14,7 +14,8 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 from platformdirs import user_cache_path
 
-from hotset.backends.gpu.launch import SOURCES, Kernel, codebooks_header
+from hotset.backends.cuda.sources import SOURCES, codebooks_header, define_flags
+from hotset.backends.gpu.launch import Kernel
 from hotset.host.errors import HotsetError
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,13 @@ def cubins(kernels: Iterable[Kernel], capability: int) -> dict[Kernel, bytes]:
 
 
 def _options(kernel: Kernel, capability: int) -> list[str]:
-    return [f"--gpu-architecture=sm_{capability}", "--std=c++17", "--fmad=false", "-default-device", *kernel.flags]
+    return [
+        f"--gpu-architecture=sm_{capability}",
+        "--std=c++17",
+        "--fmad=false",
+        "-default-device",
+        *define_flags(kernel),
+    ]
 
 
 @cache

@@ -1,7 +1,6 @@
 """A GPU through NVIDIA's driver API. Every call that hotset makes to the driver is here."""
 
 import ctypes
-import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -72,7 +71,6 @@ class Driver:
     def __init__(self, gpu: Gpu) -> None:
         self._capability = gpu.capability
         self._functions: dict[Kernel, Any] = {}
-        self._layouts: dict[Kernel, struct.Struct] = {}
         self._cells = ctypes.create_string_buffer(8 * _MOST_ARGUMENTS)  # the driver copies them at each launch
         start = ctypes.addressof(self._cells)
         self._pointers = (ctypes.c_uint64 * _MOST_ARGUMENTS)(*range(start, start + len(self._cells), 8))
@@ -130,8 +128,7 @@ class Driver:
 
     def launch(self, launch: Launch, early: bool = False) -> None:
         """An `early` kernel may start before the last one has ended, and waits for it in `await_turn`."""
-        cells = self._layouts.get(launch.kernel) or self._layouts.setdefault(launch.kernel, launch.cells())
-        cells.pack_into(self._cells, 0, *launch.arguments)
+        launch.kernel.signature.cells.pack_into(self._cells, 0, *launch.arguments)
         config = self._configs[early]
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid3
         config.blockDimX = launch.threads

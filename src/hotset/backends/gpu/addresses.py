@@ -1,13 +1,17 @@
 """Everything on the GPU but the experts: dense weights, buffers, temporaries and KV pages."""
 
 import contextlib
+from collections.abc import Callable
+from typing import overload
 
 import numpy as np
 
+from hotset.backends.base import Capacity
 from hotset.backends.gpu import sizes
 from hotset.backends.gpu.device import CudaError, Device
 from hotset.backends.gpu.layout import GpuLayout
 from hotset.backends.gpu.staging import StagingBuffer
+from hotset.plan import ops
 from hotset.plan.ops import Buffer, CacheKind, CacheSpec, Op, Plan, RmsNorm, Rope, RopeStore, SparseIndexer
 from hotset.weights.tensor import Tensor
 
@@ -29,10 +33,8 @@ class Addresses:
 
         temporary, self.inputs, self.chain, *buffers = place(sizes.scratch_pieces(plan, self.capacity))
         self._addresses.update(zip(plan.buffers, buffers, strict=True))
-        self._temporaries = {  # by identity, since hashing an op takes longer than launching it
-            id(op): [temporary + start for start in sizes.offsets(sizes.temporaries(op, self.capacity))[:-1]]
-            for op in plan.all_ops
-        }
+        # By identity, since hashing an op takes longer than launching it.
+        self._temporaries = {id(op): _place_temporaries(op, self.capacity, temporary) for op in plan.all_ops}
 
         # A page holds all layers, one after another, so that it is saved and restored in one copy.
         self.page_bytes = {pool: plan.bytes_of(pool) for pool in CacheKind}
@@ -77,6 +79,25 @@ class Addresses:
         """A kernel's `norm` and `eps` arguments; null if this is no Norm."""
         return (self[norm.weight], float(norm.eps)) if isinstance(norm, RmsNorm) else (0, 0.0)
 
-    def temporaries(self, op: Op) -> list[int]:
-        """In the order of `sizes.temporaries`."""
+    @overload
+    def temporaries(self, op: ops.Linear) -> sizes.LinearTemporaries: ...
+    @overload
+    def temporaries(self, op: ops.Attend) -> sizes.AttendTemporaries: ...
+    @overload
+    def temporaries(self, op: ops.SparseIndexer) -> sizes.IndexerTemporaries: ...
+    @overload
+    def temporaries(self, op: ops.Route) -> sizes.RouteTemporaries: ...
+    @overload
+    def temporaries(self, op: ops.Experts) -> sizes.ExpertsTemporaries: ...
+    @overload
+    def temporaries(self, op: ops.Sample) -> sizes.SampleTemporaries: ...
+    def temporaries(self, op: Op) -> tuple[int, ...]:
+        """Where each of the op's `sizes.temporaries` starts."""
         return self._temporaries[id(op)]
+
+
+def _place_temporaries(op: Op, capacity: Capacity, base: int) -> tuple[int, ...]:
+    pieces = sizes.temporaries(op, capacity)
+    starts = [base + start for start in sizes.offsets(pieces)[:-1]]
+    record: Callable[..., tuple[int, ...]] = type(pieces)
+    return record(*starts)

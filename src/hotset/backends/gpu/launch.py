@@ -1,54 +1,93 @@
-"""Kernels and their launches, as plain values."""
+"""Kernels and their launches, as plain values. Arguments are given by name and checked against the signature."""
 
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from enum import Enum
+from numbers import Integral
+from operator import itemgetter
 from typing import NamedTuple
 
-from hotset.weights.codebooks import CODEBOOKS, codebook
+Argument = int | float
 
-SOURCES = Path(__file__).parents[1] / "cuda" / "kernels"
+
+class Kind(Enum):
+    """A parameter's type. Its value is the `struct` format of an eight-byte cell, which refuses what does not fit."""
+
+    POINTER = "Q"
+    INT = "i4x"
+    INT64 = "q"
+    FLOAT = "f4x"
+
+    def accepts(self, value: object) -> bool:
+        if self is Kind.FLOAT:
+            return isinstance(value, float)
+        if isinstance(value, bool):
+            return self is Kind.INT
+        return isinstance(value, Integral)
+
+
+class Signature:
+    """A kernel's parameters, in the order of its declaration."""
+
+    def __init__(self, parameters: Mapping[str, Kind]) -> None:
+        self.parameters = parameters
+        self.cells = struct.Struct("<" + "".join(kind.value for kind in parameters.values()))
+        self._pick = itemgetter(*parameters)
+        self._checked_types: set[tuple[type, ...]] = set()
+
+    def bind(self, name: str, named: Mapping[str, Argument]) -> tuple[Argument, ...]:
+        """Put the arguments of kernel `name` in order. Each combination of types is checked only once."""
+        count = len(self.parameters)
+        if len(named) != count:
+            raise self._wrong_names(name, named)
+        try:
+            arguments: tuple[Argument, ...] = self._pick(named) if count > 1 else (self._pick(named),)
+        except KeyError:
+            raise self._wrong_names(name, named) from None
+        types = tuple(map(type, arguments))
+        if types not in self._checked_types:
+            for parameter, kind in self.parameters.items():
+                if not kind.accepts(named[parameter]):
+                    raise TypeError(f"{name}: `{parameter}` is of kind {kind.name}, and was given {named[parameter]!r}")
+            self._checked_types.add(types)
+        return arguments
+
+    def _wrong_names(self, name: str, named: Mapping[str, Argument]) -> TypeError:
+        missing = [parameter for parameter in self.parameters if parameter not in named]
+        unknown = [argument for argument in named if argument not in self.parameters]
+        return TypeError(f"{name}: missing arguments {missing}, unknown arguments {unknown}")
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """The function `name` of kernels/`name`.cu, compiled with these macros. `kernel` makes just one of each."""
+    """A GPU function, compiled with these macros. Compared by identity: its backend makes just one of each."""
 
     name: str
     defines: tuple[tuple[str, str | int], ...]
+    signature: Signature
 
-    @property
-    def flags(self) -> list[str]:
-        return [f"-D{name}={value}" for name, value in self.defines]
+    def __repr__(self) -> str:
+        return f"Kernel({self.name}, {dict(self.defines)})"
 
-
-@cache
-def kernel(name: str, **defines: str | int) -> Kernel:
-    return Kernel(name, tuple(defines.items()))
+    def launch(self, grid: tuple[int, ...], threads: int, /, **named: Argument) -> "Launch":
+        """Describe a launch, with a value for every parameter. A null pointer is 0."""
+        return Launch(self, grid, threads, self.signature.bind(self.name, named))
 
 
 class Launch(NamedTuple):
+    """One call of a kernel, as `Kernel.launch` makes it."""
+
     kernel: Kernel
-    grid: tuple[int, ...]  # one to three sizes
-    threads: int
-    arguments: tuple[int | float, ...]  # a Python float is a C float; an int is an int or a pointer
+    grid: tuple[int, ...]  # thread blocks, in one to three dimensions
+    threads: int  # in a thread block
+    arguments: tuple[Argument, ...]  # in the signature's order
 
     @property
     def grid3(self) -> tuple[int, ...]:
         return (*self.grid, 1, 1)[:3]
 
-    def cells(self) -> struct.Struct:
-        """Eight bytes an argument. Little-endian, so a narrower parameter reads the right value from the start."""
-        return struct.Struct("<" + "".join("f4x" if isinstance(a, float) else "q" for a in self.arguments))
 
-
-@cache
-def codebooks_header() -> str:
-    """The text of codebooks.h: each table as words of four values. A kernel keeps only those that it reads."""
-    tables = {name: ",".join(map(hex, codebook(name).ravel().view("<u4").tolist())) for name in CODEBOOKS.values()}
-    return "".join(f"TABLE u32 {name}_BOOK[] = {{{words}}};\n" for name, words in tables.items())
-
-
-def blocks(items: int, each: int) -> int:
-    return -(-items // each)
+def blocks(items: int, per_block: int) -> int:
+    """How many blocks hold that many items: a division, rounded up."""
+    return -(-items // per_block)

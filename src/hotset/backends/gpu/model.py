@@ -5,11 +5,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu import sizes
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.device import Device
 from hotset.backends.gpu.inputs import Inputs, Shape, fields_at
-from hotset.backends.gpu.launch import Launch, kernel
+from hotset.backends.gpu.launch import Launch
 from hotset.backends.gpu.layout import GpuLayout
 from hotset.backends.gpu.offload import Offload
 from hotset.backends.gpu.slots import Slots

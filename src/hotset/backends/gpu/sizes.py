@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from hotset.backends.base import MAX_ADJUSTMENTS, Capacity
 from hotset.backends.gpu.inputs import word_offsets
@@ -49,31 +49,79 @@ def most_blocks(op: ops.SparseIndexer, capacity: Capacity) -> int:
     return capacity.pages * PAGE_TOKENS // op.heads.block
 
 
-def temporaries(op: Op, capacity: Capacity) -> list[int]:
-    """What an op needs only while it runs. All ops share one stretch of memory for it."""
+class LinearTemporaries(NamedTuple):
+    halves: int  # a GEMM's input as f16
+    factors: int  # [row]: what undoes its scaling
+
+
+class AttendTemporaries(NamedTuple):
+    partials: int  # [row, head, split]: what `attend` leaves for `merge_splits`
+
+
+class IndexerTemporaries(NamedTuple):
+    scores: int  # [row, block]
+
+
+class RouteTemporaries(NamedTuple):
+    logits: int  # [row, expert]
+
+
+class ExpertsTemporaries(NamedTuple):
+    """A pair is one (row, choice). Decode uses only the first two."""
+
+    inner: int  # [pair]: the results of gate and up
+    results: int  # [pair]: those of down
+    halves: int  # [row]: the input of gate and up, as f16
+    factors: int
+    inner_halves: int  # [pair]: the input of down, as f16
+    inner_factors: int
+    order: int  # the pairs, sorted by expert
+    tiles: int
+    answer: int  # [row]: the pool's sum
+
+
+class SampleTemporaries(NamedTuple):
+    edited: int  # [output, token]: the logits after adjustments and masks
+    candidates: int
+
+
+def temporaries(op: Op, capacity: Capacity) -> tuple[int, ...]:
+    """The bytes of each thing that an op needs only while it runs. All ops share one stretch of memory for them.
+
+    `Addresses.temporaries` gives the same named tuple, with addresses in place of sizes.
+    """
     rows = capacity.rows
     match op:
         case ops.Linear():
             rows = 0 if op.source.outputs_only else rows * op.streams
-            return [2 * rows * op.weights[0].shape[1], 4 * rows]  # halves and factors
+            return LinearTemporaries(halves=2 * rows * op.weights[0].shape[1], factors=4 * rows)
         case ops.Attend():
-            return [4 * SPLIT_ROWS * op.heads.queries * (op.heads.width + 4)]
+            return AttendTemporaries(partials=4 * SPLIT_ROWS * op.heads.queries * (op.heads.width + 4))
         case ops.SparseIndexer():
-            return [4 * min(rows, INDEX_ROWS) * most_blocks(op, capacity)]
+            return IndexerTemporaries(scores=4 * min(rows, INDEX_ROWS) * most_blocks(op, capacity))
         case ops.Route():
-            return [4 * rows * op.router.shape[0]]
+            return RouteTemporaries(logits=4 * rows * op.router.shape[0])
         case ops.Experts():
-            pairs, (width, hidden) = rows * op.ids.width, op.experts[0].gate.shape
-            results = [8 * pairs * width, 4 * pairs * hidden]  # of gate and up, and of down
-            halves = [2 * rows * hidden, 4 * rows, 2 * pairs * width, 4 * pairs]  # and factors, for each of those
-            grouping = [4 * pairs, 12 * tile_count(op, rows)]  # order and tiles
-            return [*results, *halves, *grouping, 4 * min(rows, POOL_ROWS) * hidden]  # and the pool's answer
+            pairs = rows * op.ids.width
+            width, hidden = op.experts[0].gate.shape
+            return ExpertsTemporaries(
+                inner=8 * pairs * width,
+                results=4 * pairs * hidden,
+                halves=2 * rows * hidden,
+                factors=4 * rows,
+                inner_halves=2 * pairs * width,
+                inner_factors=4 * pairs,
+                order=4 * pairs,
+                tiles=12 * tile_count(op, rows),
+                answer=4 * min(rows, POOL_ROWS) * hidden,
+            )
         case ops.Sample():
-            return [4 * capacity.outputs * op.logits.width, 8 * capacity.outputs * op.logits.width]
+            logits = capacity.outputs * op.logits.width
+            return SampleTemporaries(edited=4 * logits, candidates=8 * logits)
         case ops.Embed() | ops.RopeStore() | ops.GatherOutputs() | ops.Normalise() | ops.Add() | ops.HyperMix():
-            return []
+            return ()
         case ops.NgramEmbed() | ops.PleGate() | ops.MtpConcat() | ops.Convolve() | ops.DeltaRule():
-            return []
+            return ()
         case _:
             assert_never(op)
 

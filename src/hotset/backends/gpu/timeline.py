@@ -9,9 +9,10 @@ import numpy as np
 
 from hotset.backends.cuda.lowering.dense import dense_launches
 from hotset.backends.cuda.lowering.experts import decode_launches
+from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.device import Device
 from hotset.backends.gpu.inputs import Shape
-from hotset.backends.gpu.launch import Launch, kernel
+from hotset.backends.gpu.launch import Launch
 from hotset.backends.gpu.model import GpuModel
 from hotset.host.spans import Span
 from hotset.plan.ops import Experts, Op

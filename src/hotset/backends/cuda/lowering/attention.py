@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
-from hotset.backends.gpu.launch import Launch, blocks, kernel
+from hotset.backends.gpu.launch import Launch, blocks
 from hotset.backends.gpu.sizes import INDEX_ROWS, MAX_SPLITS, SPLIT_ROWS, most_blocks
 from hotset.plan import ops
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from hotset.backends.cuda.lowering import attention as attention_ops
 from hotset.backends.cuda.lowering import products
+from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
-from hotset.backends.gpu.launch import Launch, blocks, kernel
+from hotset.backends.gpu.launch import Launch, blocks
 from hotset.plan import ops
 from hotset.plan.ops import CacheKind, Op
 

@@ -11,10 +11,11 @@ from hotset.backends.cuda.lowering.products import (
     span_for,
     to_halves,
 )
+from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu import sizes
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
-from hotset.backends.gpu.launch import Launch, blocks, kernel
+from hotset.backends.gpu.launch import Launch, blocks
 from hotset.backends.gpu.mailbox import GPU_IDS_OFFSET, MAX_EXPERTS
 from hotset.backends.gpu.offload import Offload
 from hotset.backends.gpu.slots import Slots

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
-from hotset.backends.gpu.launch import Launch, blocks, kernel
+from hotset.backends.gpu.launch import Argument, Launch, blocks
 from hotset.backends.gpu.mailbox import TILE_ROWS
 from hotset.plan import ops
 from hotset.plan.limits import MAX_DECODE_ROWS
@@ -41,6 +42,18 @@ def to_halves(before: object, rows: int, *arguments: int | float) -> Launch:
 def matmul(matrix: Tensor, address: int, tiles: int, *more: int | float) -> Launch:
     grid = (blocks(matrix.shape[0], 128), tiles)
     return Launch(kernel("matmul", FORMAT=matrix.format.name), grid, 256, (address, *matrix.shape, *more))
+
+
+def gemm_input(before: object, rows: int, /, **named: Argument) -> Launch:
+    """Convert a GEMM's input to f16, after the norm or activation `before`. `named` are to_halves.cu's parameters."""
+    return kernel("to_halves", **preparation(before)).launch((rows,), 256, **named)
+
+
+def gemm(tensor: Tensor, n_tiles: int, /, **named: Argument) -> Launch:
+    """Multiply tiles of rows by a matrix. `named` are matmul.cu's parameters, but for `height` and `width`."""
+    height, width = tensor.shape
+    grid = (blocks(height, 128), n_tiles)
+    return kernel("matmul", FORMAT=tensor.format.name).launch(grid, 256, height=height, width=width, **named)
 
 
 def project(op: ops.Linear, at: Addresses, shape: Shape) -> Iterator[Launch]:
