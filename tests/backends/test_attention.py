@@ -10,9 +10,10 @@ from support.fragments import ROUNDING, assert_within, batch_of, plain_batch, re
 NO_ROPE = ops.Rope(np.zeros(1, np.float32), adjacent=True)
 
 
-def attention(queries, kv, width, rope=NO_ROPE, *norms):
-    heads, qkv = ops.AttentionSpec(0, queries, kv, width), Buffer("qkv", (queries + 2 * kv) * width)
-    return ops.RopeStore(qkv, heads, rope, *norms), ops.Attend(qkv, Buffer("y", queries * width), heads, width**-0.5)
+def attention(queries, kv, width, rope=NO_ROPE, query_norm=None, key_norm=None):
+    heads, qkv = ops.AttentionSpec(ops.KvCacheSpec(0, kv, width), queries), Buffer("qkv", (queries + 2 * kv) * width)
+    store = ops.RopeStore(qkv, heads, rope, query_norm=query_norm, key_norm=key_norm)
+    return store, ops.Attend(qkv, Buffer("y", queries * width), heads, width**-0.5)
 
 
 def halves(random, rows, buffer):
@@ -82,7 +83,7 @@ def test_what_a_page_held_before_is_never_read(make_backend, tensors):
     store, attend = attention(4, 2, 22)
     backends = with_reference(make_backend, [store, attend], 35, pages=3)
     for page in range(3):
-        backends[0].write_page(page, np.full(store.heads.page_bytes, 0xFF, np.uint8))  # NaNs
+        backends[0].write_page(page, np.full(store.attention.cache.page_bytes, 0xFF, np.uint8))  # NaNs
     qkv = halves(tensors.random, 35, store.qkv)
     assert_within(*results(backends, {store.qkv: qkv}, attend.target), 320 * ROUNDING)
 
@@ -95,7 +96,7 @@ def test_a_page_can_be_moved(make_backend, tensors):
     (before,) = results([backend], step, attend.target, plain_batch(1, start=40))
     for old, new in ((0, 3), (1, 2)):
         data = backend.read_page(old)
-        assert data.shape == (store.heads.page_bytes,)
+        assert data.shape == (store.attention.cache.page_bytes,)
         backend.write_page(old, np.zeros_like(data))
         backend.write_page(new, data)
     (after,) = results([backend], step, attend.target, batch_of(([0], 40, [3, 2])))

@@ -18,7 +18,7 @@ from support.fragments import (
 def route(tensors, router, top_k, renormalise=True):
     hidden = router.shape[1]
     buffers = Buffer("normed", hidden), Buffer("ids", top_k, integer=True), Buffer("weights", top_k)
-    return ops.Route(Buffer("x", hidden), tensors.norm(hidden), router, *buffers, renormalise)
+    return ops.Route(Buffer("x", hidden), tensors.norm(hidden), router, *buffers, renormalise=renormalise)
 
 
 @pytest.mark.parametrize("renormalise", [True, False])

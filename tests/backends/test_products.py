@@ -43,7 +43,7 @@ def test_extreme_codes_and_scales_saturate_nothing(make_backend, tensors, format
 @pytest.mark.parametrize("formats", [("F32", "BF16"), ("Q4_K", "Q8_0", "F16"), ("Q4_0", "Q6_K", "Q5_K")])
 def test_a_projection_prepares_joins_scales_and_accumulates(make_backend, tensors, formats, before):
     weights = [tensors.matrix(rows, 512, name) for rows, name in zip((48, 21, 16), formats, strict=False)]
-    step = {None: None, "norm": tensors.norm(512), "swiglu": ops.SwiGlu()}[before]
+    step = {None: None, "norm": tensors.norm(512), "swiglu": ops.Activation.SWIGLU}[before]
     op = project(*weights, before=step, scale=-0.5, accumulate=True)
     backends = with_reference(make_backend, [op], 70)
     for width in (1, 4, 70):
@@ -61,7 +61,7 @@ def test_a_projection_prepares_joins_scales_and_accumulates(make_backend, tensor
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_embedding_reads_each_tokens_row(make_backend, tensors, format_name):
     rows, columns = shapes(format_name)[-1]
-    op = ops.Embed(tensors.extreme(rows, columns, format_name), Buffer("x", columns), 12.0)
+    op = ops.Embed(tensors.extreme(rows, columns, format_name), Buffer("x", columns), scale=12.0)
     batch = batch_of((tensors.random.permutation(rows), 0, []), outputs=[])
     got, expected = results(with_reference(make_backend, [op], rows), {}, op.target, batch)
     assert_within(got, expected, 2 * ROUNDING * np.abs(expected).max(1, keepdims=True))

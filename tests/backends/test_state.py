@@ -95,7 +95,7 @@ def test_float_models_match_the_reference(make_backend, plan_of, family, kv):
 @pytest.mark.parametrize("family", LATER_FAMILIES)
 def test_int8_kv_takes_half_the_room_and_stays_close(plan_of, family):
     plain, coded = (plan_of(family, kv, experts=3, top_k=3) for kv in ("f16", "q8_0"))
-    assert [heads.kv_bytes * 64 for heads in coded.stores] == [heads.kv_bytes * 34 for heads in plain.stores]
+    assert [kv.kv_bytes * 64 for kv in coded.kv_caches] == [kv.kv_bytes * 34 for kv in plain.kv_caches]
     assert 1e-4 < np.median(row_errors(reference_logits(coded), reference_logits(plain))) < 2e-2
 
 

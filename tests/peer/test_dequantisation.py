@@ -23,7 +23,7 @@ def test_the_reference_and_every_instruction_set_agree_with_llama_cpp(peer, tens
     dequantise = getattr(library, f"dequantize_row_{name.lower().replace('_k', '_K')}")
     dequantise(weight.read().ctypes, expected.ctypes, ctypes.c_int64(expected.size))
 
-    op = Embed(weight, Buffer("x", COLUMNS), 1.0)
+    op = Embed(weight, Buffer("x", COLUMNS))
     backends = [CpuBackend(Plan((op,)), Capacity(ROWS, 1, 1), Placement(None, ()), isa) for isa in available_isas()]
     ours = results(backends, {}, op.target, window_of((range(ROWS), 0, []), outputs=[]))
     # Its compiler may fuse the subtraction of a minimum, which saves one rounding.

@@ -52,13 +52,16 @@ class Tensors:
             for _ in range(count)
         )
         ids, weights = Buffer("ids", top_k, integer=True), Buffer("weights", top_k)
-        return ops.Experts(Buffer("x", hidden), ids, weights, Buffer("y", hidden), 0, experts, scale)
+        return ops.Experts(Buffer("x", hidden), ids, weights, Buffer("y", hidden), 0, experts, scale=scale)
 
 
 def project(*weights, before=None, **options):
-    columns = weights[0].shape[1] * (2 if isinstance(before, ops.SwiGlu) else 1)
+    """A Linear op. `before` is a norm or an activation."""
+    if before is not None:
+        options["norm" if isinstance(before, ops.RmsNorm) else "activation"] = before
+    columns = weights[0].shape[1] * (2 if before is ops.Activation.SWIGLU else 1)
     rows = sum(weight.shape[0] for weight in weights)
-    return ops.Linear(Buffer("x", columns), Buffer("y", rows), weights, before, **options)
+    return ops.Linear(Buffer("x", columns), Buffer("y", rows), weights, **options)
 
 
 def batch_of(*sequences, outputs=None, **sampling):

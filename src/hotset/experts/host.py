@@ -11,7 +11,7 @@ from hotset.experts.disk import DiskTier
 from hotset.host.arena import Arena
 from hotset.host.errors import HotsetError
 from hotset.host.placement import Placement
-from hotset.plan.ops import Experts, Plan
+from hotset.plan.ops import Activation, Experts, Plan
 from hotset.weights.loading import LINE, fill, lay_out, load_codebooks
 from hotset.weights.tensor import Tensor
 
@@ -94,8 +94,8 @@ class HostExperts:
         self.native.add_layer(formats, hidden, width, blob_layout(op)[:3], addresses)
         if op.biases:
             self.native.set_biases(index, [bias.floats().reshape(len(op.experts), -1) for bias in op.biases])
-        if op.clamped:
-            self.native.set_clamp(index, op.clamped.limit, op.clamped.slope)
+        if op.activation is Activation.CLAMPED_SWIGLU:
+            self.native.set_clamp(index, op.limit, op.slope)
 
 
 def _start_pool(placement: Placement) -> _native.Pool:

@@ -48,9 +48,9 @@ def dense_bytes(plan: Plan, position: float) -> dict[str, float]:
             case ops.Route():
                 size = op.router.nbytes
             case ops.Attend():
-                seen = min(position, op.heads.sliding_window or position)
-                seen = min(seen, op.blocks.width * op.heads.block) if op.blocks else seen
-                size = op.heads.kv_bytes / PAGE_TOKENS * seen
+                seen = min(position, op.attention.cache.sliding_window or position)
+                seen = min(seen, op.blocks.width * op.attention.cache.index_block) if op.blocks else seen
+                size = op.attention.cache.kv_bytes / PAGE_TOKENS * seen
             case ops.Convolve() | ops.DeltaRule():
                 size = op.page_bytes
             case _:

@@ -35,51 +35,57 @@ def attention(
     builder, prefix = model.builder, branch.name("attn")
     if model.quantised_kv and model.head % 32:
         raise HotsetError(f"--kv q8_0 needs heads of a multiple of 32 values, and these have {model.head}. Use f16.")
-    heads = ops.AttentionSpec(
-        builder.added(ops.Attend),
-        model.queries,
-        model.kv,
-        model.head,
-        sliding_window,
-        gated,
-        quantised=model.quantised_kv,
+    cache = ops.KvCacheSpec(
+        builder.added(ops.Attend), model.kv, model.head, sliding_window=sliding_window, quantised=model.quantised_kv
     )
     blocks = None
     if block:
-        heads, blocks = _index(model, branch, heads, rope, block)
-    kv = heads.kv * heads.width
-    heights = {f"{prefix}_q": heads.queries * heads.query_stride, f"{prefix}_k": kv, f"{prefix}_v": kv}
-    qkv, attended = Buffer("qkv", sum(heights.values())), Buffer("attended", heads.queries * heads.width)
+        cache, blocks = _index(model, branch, cache, rope, block)
+    heads = ops.AttentionSpec(cache, model.queries, gated=gated)
+    kv = heads.cache.n_kv_heads * heads.cache.head_dim
+    heights = {f"{prefix}_q": heads.n_heads * heads.query_stride, f"{prefix}_k": kv, f"{prefix}_v": kv}
+    qkv, attended = Buffer("qkv", sum(heights.values())), Buffer("attended", heads.n_heads * heads.cache.head_dim)
     weights = model.stacked(f"{prefix}_qkv", heights, model.hidden)
-    norms = [model.norm(f"{prefix}_{part}_norm", width=heads.width) for part in "qk" if head_norms]
+    query_norm, key_norm = (
+        model.norm(f"{prefix}_{part}_norm", width=cache.head_dim) if head_norms else None for part in "qk"
+    )
     output = builder.tensor(f"{prefix}_output", model.hidden, attended.width)
     biases = model.biases(heights, f"{prefix}_qkv")
     last_biases = model.biases({f"{prefix}_output": model.hidden})
-    sink = builder.tensor(f"{prefix}_sinks", heads.queries) if sinks else None
+    sink = builder.tensor(f"{prefix}_sinks", heads.n_heads) if sinks else None
     builder.add(
-        ops.Linear(branch.source, qkv, weights, branch.norm, biases=biases),
-        ops.RopeStore(qkv, heads, rope, *norms),
-        ops.Attend(qkv, attended, heads, builder.number("attention.scale", heads.width**-0.5), sink, blocks),
-        ops.Linear(attended, branch.target, (output,), None, branch.scale, branch.accumulate, last_biases),
+        ops.Linear(branch.source, qkv, weights, norm=branch.norm, biases=biases),
+        ops.RopeStore(qkv, heads, rope, query_norm=query_norm, key_norm=key_norm),
+        ops.Attend(
+            qkv,
+            attended,
+            heads,
+            builder.number("attention.scale", heads.cache.head_dim**-0.5),
+            sinks=sink,
+            blocks=blocks,
+        ),
+        ops.Linear(
+            attended, branch.target, (output,), scale=branch.scale, accumulate=branch.accumulate, biases=last_biases
+        ),
     )
 
 
 def _index(
-    model: Decoder, branch: Branch, heads: ops.AttentionSpec, rope: ops.Rope, block: int
-) -> tuple[ops.AttentionSpec, Buffer]:
+    model: Decoder, branch: Branch, cache: ops.KvCacheSpec, rope: ops.Rope, block: int
+) -> tuple[ops.KvCacheSpec, Buffer]:
     builder, prefix = model.builder, branch.name("indexer")
     count, budget = (builder.count(f"attention.indexer.{key}", most=1 << 20) for key in ("head_count", "top_k"))
     width = builder.count("attention.indexer.key_length", least=2 * len(rope.frequencies), most=WIDEST_HEAD)
     if PAGE_TOKENS % block or budget % block or width % 16:
         raise builder.unsupported(f"an indexer with heads of {width} that picks {budget} tokens in blocks of {block}")
-    heads = replace(heads, index_width=width, block=block)
+    cache = replace(cache, index_dim=width, index_block=block)
     source, blocks = Buffer("index", (count + 1) * width), Buffer("blocks", budget // block, integer=True)
     query, key = (
         builder.tensor(f"{prefix}.{part}_proj", n * width, model.hidden) for part, n in (("q", count), ("k", 1))
     )
     query_norm, key_norm = (model.norm(f"{prefix}.{part}_norm", width=width) for part in "qk")
     builder.add(
-        ops.Linear(branch.source, source, (query, key), branch.norm),
-        ops.SparseIndexer(source, blocks, heads, rope, query_norm, key_norm),
+        ops.Linear(branch.source, source, (query, key), norm=branch.norm),
+        ops.SparseIndexer(source, blocks, cache, rope, query_norm, key_norm),
     )
-    return heads, blocks
+    return cache, blocks

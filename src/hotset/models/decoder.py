@@ -103,11 +103,11 @@ class Decoder:
     def sandwich(self, layer: int, before: str, after: str) -> Iterator[Branch]:
         """A branch that is normed on its way out too."""
         yield Branch(layer, self.residual, self.norm(f"blk.{layer}.{before}"), self.result, accumulate=False)
-        self.builder.add(ops.Add(self.result, self.residual, self.norm(f"blk.{layer}.{after}")))
+        self.builder.add(ops.Add(self.result, self.residual, norm=self.norm(f"blk.{layer}.{after}")))
 
     def embed(self, *, scale: float = 1.0, target: Buffer | None = None) -> None:
         table = self.builder.tensor(self._own("embed_tokens", "token_embd"), self.vocabulary, self.hidden)
-        self.builder.add(ops.Embed(table, target or self.residual, scale))
+        self.builder.add(ops.Embed(table, target or self.residual, scale=scale))
 
     def finish(self, *, scale: float = 1.0) -> None:
         """The final norm and the head. The MTP layer reads every row after that norm."""
@@ -123,8 +123,10 @@ class Decoder:
         logits = Buffer("logits", self.vocabulary, outputs_only=True)
         probs = Buffer("probs", 1, outputs_only=True) if self._in_draft else None
         self.builder.add(
-            ops.Linear(source, logits, (self.builder.tensor(name, self.vocabulary, self.hidden),), norm, scale),
-            ops.Sample(logits, Buffer("tokens", 1, integer=True, outputs_only=True), probs),
+            ops.Linear(
+                source, logits, (self.builder.tensor(name, self.vocabulary, self.hidden),), norm=norm, scale=scale
+            ),
+            ops.Sample(logits, Buffer("tokens", 1, integer=True, outputs_only=True), probs=probs),
         )
 
     def begin_draft(self, streams: Buffer | None = None) -> None:
@@ -139,7 +141,7 @@ class Decoder:
             ops.MtpConcat(
                 self.result, carried, joined, self.norm(f"{prefix}.enorm"), self.norm(f"{prefix}.hnorm", count)
             ),
-            ops.Linear(joined, streams or self.residual, (weight,), streams=count),
+            ops.Linear(joined, streams or self.residual, (weight,), hc_copies=count),
         )
 
     def _own(self, name: str, shared: str) -> str:

@@ -42,9 +42,9 @@ def delta_net(model: Decoder, branch: Branch, *, sigmoid: bool = False) -> None:
         builder.tensor(name("ssm_out"), model.hidden, result.width),
     )
     builder.add(
-        ops.Linear(branch.source, raw, (mixed,), branch.norm),
-        ops.Linear(branch.source, gates, (z, b, a), branch.norm),
+        ops.Linear(branch.source, raw, (mixed,), norm=branch.norm),
+        ops.Linear(branch.source, gates, (z, b, a), norm=branch.norm),
         ops.Convolve(raw, qkv, taps),
-        ops.DeltaRule(qkv, gates, result, keys, values, width, rates, shifts, norm, sigmoid),
-        ops.Linear(result, branch.target, (output,), None, branch.scale, branch.accumulate),
+        ops.DeltaRule(qkv, gates, result, keys, values, width, rates, shifts, norm, sigmoid=sigmoid),
+        ops.Linear(result, branch.target, (output,), scale=branch.scale, accumulate=branch.accumulate),
     )

@@ -22,7 +22,9 @@ def mixture(
     shared: bool = False,
     shared_gate: bool = False,
     biased: bool = False,
-    clamped: ops.ClampedSwiGlu | None = None,
+    activation: ops.Activation = ops.Activation.SWIGLU,
+    limit: float = 0.0,
+    slope: float = 0.0,
 ) -> None:
     """`biased` is for the router and the experts alike. A sigmoid router always has a bias, for its choice alone."""
     builder, prefix = model.builder, branch.name("ffn")
@@ -33,7 +35,7 @@ def mixture(
     width = builder.count("expert_feed_forward_length", 0, least=0) or builder.count("feed_forward_length")
     normed, ids, weights = Buffer("normed", model.hidden), Buffer("ids", top, integer=True), Buffer("weights", top)
 
-    route = ops.Route(branch.source, branch.norm, router, normed, ids, weights, renormalise, gating)
+    route = ops.Route(branch.source, branch.norm, router, normed, ids, weights, renormalise=renormalise, gating=gating)
     if gating is Gating.SOFTMAX:
         builder.require("expert_gating_func", 0, 1)
         builder.require("expert_weights_scale", 0, 1)
@@ -57,7 +59,21 @@ def mixture(
         _dense(model, replace(branch, source=normed, norm=None), "_shexp", shared_width, route.shared_weight)
     layer, scale = builder.added(ops.Experts), branch.scale * builder.number("expert_weights_scale", 1)
     experts = _experts(model, prefix, width)
-    builder.add(ops.Experts(normed, ids, weights, branch.target, layer, experts, scale, biases, clamped))
+    builder.add(
+        ops.Experts(
+            normed,
+            ids,
+            weights,
+            branch.target,
+            layer,
+            experts,
+            scale=scale,
+            biases=biases,
+            activation=activation,
+            limit=limit,
+            slope=slope,
+        )
+    )
 
 
 def _dense(model: Decoder, branch: Branch, suffix: str, width: int, row_scales: Buffer | None = None) -> None:
@@ -67,8 +83,17 @@ def _dense(model: Decoder, branch: Branch, suffix: str, width: int, row_scales: 
     last = () if suffix else model.biases({f"{prefix}_down": model.hidden})
     inner = Buffer("gate_up", 2 * width)
     model.builder.add(
-        ops.Linear(branch.source, inner, (gate, up), branch.norm, biases=first),
-        ops.Linear(inner, branch.target, (down,), ops.SwiGlu(), branch.scale, branch.accumulate, last, row_scales),
+        ops.Linear(branch.source, inner, (gate, up), norm=branch.norm, biases=first),
+        ops.Linear(
+            inner,
+            branch.target,
+            (down,),
+            activation=ops.Activation.SWIGLU,
+            scale=branch.scale,
+            accumulate=branch.accumulate,
+            biases=last,
+            row_scales=row_scales,
+        ),
     )
 
 

@@ -3,9 +3,7 @@
 from hotset.models.attention import attention, sliding_layers
 from hotset.models.decoder import Decoder
 from hotset.models.feed_forward import mixture
-from hotset.plan.ops import ClampedSwiGlu
-
-ACTIVATION = ClampedSwiGlu(limit=7.0, slope=1.702)
+from hotset.plan.ops import Activation
 
 
 def wire(model: Decoder) -> None:
@@ -14,5 +12,12 @@ def wire(model: Decoder) -> None:
     model.embed()
     for layer, sliding_window in enumerate(sliding_layers(model, period=2)):
         attention(model, model.branch(layer, "attn_norm"), rope, sinks=True, sliding_window=sliding_window)
-        mixture(model, model.branch(layer, "post_attention_norm"), biased=True, clamped=ACTIVATION)
+        mixture(
+            model,
+            model.branch(layer, "post_attention_norm"),
+            biased=True,
+            activation=Activation.CLAMPED_SWIGLU,
+            limit=7.0,
+            slope=1.702,
+        )
     model.finish()

@@ -60,9 +60,11 @@ class Streams:
         widths = {"normed_streams": wide, "low_rank": sum(heights.values()), "mix_gates": wide, "mixed": model.hidden}
         normed, low, gates, mixed = (replace(source, name=name, width=width) for name, width in widths.items())
         self._builder.add(
-            ops.Normalise(source, normed, model.norm(f"{prefix}_norm", self._count), self._count),
+            ops.Normalise(source, normed, model.norm(f"{prefix}_norm", self._count), hc_copies=self._count),
             ops.Linear(normed, low, model.stacked(f"{prefix}_down_inject", heights, wide), scale=1 / self._count),
-            ops.Linear(low, gates, (self._builder.tensor(f"{prefix}_up", wide, self._rank),), ops.Silu()),
+            ops.Linear(
+                low, gates, (self._builder.tensor(f"{prefix}_up", wide, self._rank),), activation=ops.Activation.SILU
+            ),
             ops.HyperMix(normed, gates, mixed),
         )
         return mixed, low

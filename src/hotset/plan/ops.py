@@ -4,7 +4,7 @@ Ops are coarse, so that no backend needs a fusion pass. They hold where weights 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from functools import cached_property
 from itertools import accumulate
@@ -46,22 +46,14 @@ class RmsNorm:
     eps: float
 
 
-@dataclass(frozen=True)
-class SwiGlu:
-    """[gate | up] to silu(gate) * up, which is half as wide."""
+class Activation(Enum):
+    """What is applied to a matrix product's input. The GLUs take [gate | up], and give half as many values."""
 
-
-@dataclass(frozen=True)
-class Silu:
-    """silu of as many of the source's first values as the matrices have columns."""
-
-
-@dataclass(frozen=True)
-class ClampedSwiGlu:
-    """(u + 1) * g * sigmoid(slope * g), where g = min(gate, limit) and u = clamp(up, -limit, limit)."""
-
-    limit: float
-    slope: float
+    NONE = 0
+    SWIGLU = 1  # silu(gate) * up
+    SILU = 2  # silu of as many of the source's first values as the matrices have columns
+    # (u + 1) * g * sigmoid(slope * g), where g = min(gate, limit) and u = clamp(up, -limit, limit). For experts only.
+    CLAMPED_SWIGLU = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,35 +66,48 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
-    """The shape of one attention layer, which declares a paged KV store."""
+class KvCacheSpec:
+    """What one attention layer stores for each position: its part of a page of the KV cache."""
 
-    store: int  # index into Plan.stores
-    queries: int
-    kv: int
-    width: int
+    index: int  # counts the model's attention layers, so that no two specs are equal
+    n_kv_heads: int
+    head_dim: int
+    _: KW_ONLY
     sliding_window: int = 0  # a sliding layer sees this many positions, its own included
-    gated: bool = False  # in [q | k | v], each head of q is followed by its gate, which is as wide
     quantised: bool = False  # each 32 values of a head are stored as int8 times an f16 scale, max|x| / 127; else as f16
-    # A layer with an Index also stores in f16, after its KV, a key for each position and then one for each block.
-    index_width: int = 0
-    block: int = 0  # positions; it divides PAGE_TOKENS
+    # A layer with a SparseIndexer also stores in f16, after its KV, a key for each position and then for each block.
+    index_dim: int = 0
+    index_block: int = 0  # positions; it divides PAGE_TOKENS
 
     @property
-    def query_stride(self) -> int:
-        return self.width * (2 if self.gated else 1)
-
-    @property
-    def pool(self) -> CacheKind:
+    def kind(self) -> CacheKind:
         return CacheKind.SLIDING if self.sliding_window else CacheKind.FULL
 
     @property
     def kv_bytes(self) -> int:
-        return PAGE_TOKENS * 2 * self.kv * (self.width // 32 * 34 if self.quantised else 2 * self.width)
+        """The bytes of a page's keys and values, without the indexer's part."""
+        head_bytes = self.head_dim // 32 * 34 if self.quantised else 2 * self.head_dim
+        return PAGE_TOKENS * 2 * self.n_kv_heads * head_bytes
 
     @property
     def page_bytes(self) -> int:
-        return self.kv_bytes + (2 * self.index_width * (PAGE_TOKENS + PAGE_TOKENS // self.block) if self.block else 0)
+        index_keys = PAGE_TOKENS + PAGE_TOKENS // self.index_block if self.index_block else 0
+        return self.kv_bytes + 2 * self.index_dim * index_keys
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """How one layer attends to a KV cache. Consecutive query heads share a KV head (GQA)."""
+
+    cache: KvCacheSpec
+    n_heads: int
+    _: KW_ONLY
+    gated: bool = False  # in [q | k | v], each head of q is followed by its gate, which is as wide
+
+    @property
+    def query_stride(self) -> int:
+        """The values from one query head to the next."""
+        return self.cache.head_dim * (2 if self.gated else 1)
 
 
 class Expert(NamedTuple):
@@ -121,12 +126,13 @@ class Embed:
 
     table: Tensor
     target: Buffer
+    _: KW_ONLY
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Linear:
-    """target = (or +=) scale * [W0 x + b0 | W1 x + b1 | W2 x + b2], where x = before(source).
+    """target = (or +=) scale * [W0 x + b0 | W1 x + b1 | W2 x + b2], where x = norm(source) or activation(source).
 
     The one to three matrices may differ in format. Only quantised ones may take x as int8.
     """
@@ -134,12 +140,14 @@ class Linear:
     source: Buffer
     target: Buffer
     weights: tuple[Tensor, ...]
-    before: RmsNorm | SwiGlu | Silu | None = None
+    _: KW_ONLY
+    norm: RmsNorm | None = None  # not with an activation
+    activation: Activation = Activation.NONE
     scale: float = 1.0
     accumulate: bool = False
     biases: tuple[Tensor, ...] = ()  # one for each matrix, or none
     row_scales: Buffer | None = None  # [rows, 1], which multiplies `scale`; not with biases
-    streams: int = 1  # each row of the source and of the target is this many rows of the product
+    hc_copies: int = 1  # each row of the source and of the target is this many rows of the product
 
 
 @dataclass(frozen=True)
@@ -150,8 +158,9 @@ class RopeStore:
     """
 
     qkv: Buffer
-    heads: AttentionSpec
+    attention: AttentionSpec
     rope: Rope
+    _: KW_ONLY
     query_norm: RmsNorm | None = None
     key_norm: RmsNorm | None = None
 
@@ -165,8 +174,9 @@ class Attend:
 
     qkv: Buffer
     target: Buffer
-    heads: AttentionSpec
+    attention: AttentionSpec
     scale: float
+    _: KW_ONLY
     sinks: Tensor | None = None  # [queries]: one more score in each softmax, not scaled, whose value is 0
     blocks: Buffer | None = None  # from Index: the row sees these, and its own block if that is unfinished
 
@@ -192,6 +202,7 @@ class Route:
     normed: Buffer
     ids: Buffer
     weights: Buffer
+    _: KW_ONLY
     renormalise: bool = True
     gating: Gating = Gating.SOFTMAX
     bias: Tensor | None = None
@@ -212,9 +223,12 @@ class Experts:
     target: Buffer
     layer: int  # index into Plan.expert_layers
     experts: tuple[Expert, ...]
+    _: KW_ONLY
     scale: float = 1.0
     biases: tuple[Tensor, ...] = ()  # of gate, up and down, each [experts * rows]; or none
-    clamped: ClampedSwiGlu | None = None  # in place of silu(gate) * up
+    activation: Activation = Activation.SWIGLU
+    limit: float = 0.0  # of CLAMPED_SWIGLU
+    slope: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -231,6 +245,7 @@ class Sample:
 
     logits: Buffer
     tokens: Buffer
+    _: KW_ONLY
     probs: Buffer | None = None  # [outputs, 1]: the token's share of the plain softmax of `logits`
 
 
@@ -241,7 +256,8 @@ class Normalise:
     source: Buffer
     target: Buffer
     norm: RmsNorm
-    streams: int = 1
+    _: KW_ONLY
+    hc_copies: int = 1
 
 
 @dataclass(frozen=True)
@@ -253,6 +269,7 @@ class Add:
 
     source: Buffer
     target: Buffer
+    _: KW_ONLY
     norm: RmsNorm | None = None
     gates: Buffer | None = None
     accumulate: bool = True
@@ -284,7 +301,7 @@ class PleGate:
     """
 
     memory: Buffer
-    streams: Buffer
+    residual: Buffer
     normed: Buffer
     key_norm: RmsNorm
     query_norm: RmsNorm
@@ -316,6 +333,7 @@ class Convolve:
     source: Buffer
     target: Buffer
     weight: Tensor  # [width * taps], taps innermost
+    _: KW_ONLY
     dilation: int = 1
     accumulate: bool = False
 
@@ -344,22 +362,23 @@ class DeltaRule:
     qkv: Buffer
     gates: Buffer
     target: Buffer
-    keys: int  # heads of q and of k
-    values: int
-    width: int  # of every head
-    rates: Tensor  # [values], negative
-    shifts: Tensor  # [values]
+    n_k_heads: int  # of q too
+    n_v_heads: int
+    head_dim: int
+    ssm_a: Tensor  # [values], negative
+    dt_bias: Tensor  # [values]
     norm: RmsNorm
+    _: KW_ONLY
     sigmoid: bool = False  # the gate; otherwise silu
 
     @property
     def logged(self) -> int:
         """The values that a slot holds for each tentative row."""
-        return self.qkv.width + 2 * self.values
+        return self.qkv.width + 2 * self.n_v_heads
 
     @property
     def page_bytes(self) -> int:
-        return -(-(self.values * self.width**2 + MAX_DRAFTS * self.logged) // 16) * 64
+        return -(-(self.n_v_heads * self.head_dim**2 + MAX_DRAFTS * self.logged) // 16) * 64
 
 
 @dataclass(frozen=True)
@@ -373,7 +392,7 @@ class SparseIndexer:
 
     source: Buffer
     blocks: Buffer
-    heads: AttentionSpec
+    cache: KvCacheSpec
     rope: Rope
     query_norm: RmsNorm
     key_norm: RmsNorm
@@ -383,7 +402,7 @@ Op = (
     Embed | Linear | RopeStore | Attend | Route | Experts | GatherOutputs | Sample
     | Normalise | Add | HyperMix | NgramEmbed | PleGate | MtpConcat | Convolve | DeltaRule | SparseIndexer
 )  # fmt: skip
-CacheSpec = AttentionSpec | Convolve | DeltaRule  # whatever has a part in a pool's pages
+CacheSpec = KvCacheSpec | Convolve | DeltaRule  # whatever has a part in a pool's pages
 
 
 @dataclass(frozen=True)
@@ -412,10 +431,13 @@ class Plan:
         return list(dict.fromkeys(part for part in parts if isinstance(part, Tensor)))
 
     @property
-    def stores(self) -> list[AttentionSpec]:
-        return list(
-            dict.fromkeys(op.heads for op in self.all_ops if isinstance(op, RopeStore | Attend | SparseIndexer))
+    def kv_caches(self) -> list[KvCacheSpec]:
+        caches = (
+            op.cache if isinstance(op, SparseIndexer) else op.attention.cache
+            for op in self.all_ops
+            if isinstance(op, RopeStore | Attend | SparseIndexer)
         )
+        return list(dict.fromkeys(caches))
 
     @property
     def expert_layers(self) -> list[Experts]:
@@ -441,7 +463,7 @@ class Plan:
     @cached_property
     def sliding_window(self) -> int:
         """The most positions that a sliding layer sees; 0 if none slides."""
-        return max((heads.sliding_window for heads in self.stores), default=0)
+        return max((heads.sliding_window for heads in self.kv_caches), default=0)
 
     @cached_property
     def ngrams(self) -> NgramTable | None:
@@ -459,8 +481,8 @@ class Plan:
     @cached_property
     def _keepers(self) -> dict[CacheKind, list[CacheSpec]]:
         keepers: dict[CacheKind, list[CacheSpec]] = {pool: [] for pool in CacheKind}
-        for heads in self.stores:
-            keepers[heads.pool].append(heads)
+        for heads in self.kv_caches:
+            keepers[heads.kind].append(heads)
         keepers[CacheKind.STATE] += (op for op in self.ops if isinstance(op, Convolve | DeltaRule))
         return keepers
 

@@ -78,7 +78,7 @@ def test_extreme_weights_in_a_wide_batch(on_gpu, tensors, format_name):
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_embedding_reads_each_tokens_row(on_gpu, tensors, format_name):
     columns = columns_for(format_name)
-    op = ops.Embed(tensors.extreme(37, columns, format_name), Buffer("x", columns), 12.0)
+    op = ops.Embed(tensors.extreme(37, columns, format_name), Buffer("x", columns), scale=12.0)
     batch = batch_of((tensors.random.permutation(37), 0, []), outputs=[])
     got, expected = results(on_gpu([op], 37), {}, op.target, batch)
     assert_within(got, expected, 2 * ROUNDING * np.abs(expected).max(1, keepdims=True))
@@ -97,7 +97,7 @@ def test_embedding_reads_each_tokens_row(on_gpu, tensors, format_name):
 )
 def test_a_projection_prepares_joins_scales_and_accumulates(on_gpu, tensors, formats, heights, columns, before):
     weights = [tensors.matrix(rows, columns, name) for rows, name in zip(heights, formats, strict=True)]
-    step = {None: None, "norm": tensors.norm(columns), "swiglu": ops.SwiGlu()}[before]
+    step = {None: None, "norm": tensors.norm(columns), "swiglu": ops.Activation.SWIGLU}[before]
     op = project(*weights, before=step, scale=-0.5, accumulate=True)
     backends = on_gpu([op], 70)
     for rows in (1, 8, 70):
@@ -118,7 +118,7 @@ def test_a_projection_prepares_joins_scales_and_accumulates(on_gpu, tensors, for
 @pytest.mark.parametrize(("experts", "renormalise"), [(300, True), (300, False), (10, True), (1024, True)])
 def test_routing_stays_in_float(on_gpu, tensors, experts, renormalise):
     buffers = Buffer("normed", 256), Buffer("ids", 10, integer=True), Buffer("weights", 10)
-    op = ops.Route(Buffer("x", 256), tensors.norm(256), tensors.matrix(experts, 256), *buffers, renormalise)
+    op = ops.Route(Buffer("x", 256), tensors.norm(256), tensors.matrix(experts, 256), *buffers, renormalise=renormalise)
     backends = on_gpu([op], 12)
     for rows in (1, 12):
         x = tensors.random.standard_normal((rows, 256), np.float32)
@@ -149,9 +149,11 @@ def test_experts(on_gpu, tensors, formats, options):
             assert row_errors(got, expected).max() < 4 * HALF
 
 
-def attention(queries, kv, width, rope=None, *norms):
-    heads, qkv = ops.AttentionSpec(0, queries, kv, width), Buffer("qkv", (queries + 2 * kv) * width)
-    store = ops.RopeStore(qkv, heads, rope or ops.Rope(np.zeros(1, np.float32), adjacent=True), *norms)
+def attention(queries, kv, width, rope=None, query_norm=None, key_norm=None):
+    heads, qkv = ops.AttentionSpec(ops.KvCacheSpec(0, kv, width), queries), Buffer("qkv", (queries + 2 * kv) * width)
+    store = ops.RopeStore(
+        qkv, heads, rope or ops.Rope(np.zeros(1, np.float32), adjacent=True), query_norm=query_norm, key_norm=key_norm
+    )
     return store, ops.Attend(qkv, Buffer("y", queries * width), heads, width**-0.5)
 
 
@@ -170,15 +172,20 @@ def test_attention_over_chunks_and_scattered_pages(on_gpu, tensors, queries, kv,
 
 @pytest.mark.parametrize(
     "options",
-    [{"quantised": True}, {"sliding_window": 70, "gated": True}, {"block": 4, "index_width": 64, "quantised": True}],
+    [
+        {"quantised": True},
+        {"sliding_window": 70, "gated": True},
+        {"index_block": 4, "index_dim": 64, "quantised": True},
+    ],
 )
 def test_quantised_sliding_and_sparse_attention(on_gpu, kind, tensors, options):
-    heads = ops.AttentionSpec(0, 3, 1, 64, **options)
+    stored = {name: value for name, value in options.items() if name != "gated"}
+    heads = ops.AttentionSpec(ops.KvCacheSpec(0, 1, 64, **stored), 3, gated="gated" in options)
     qkv, rope = Buffer("qkv", 3 * heads.query_stride + 128), ops.Rope(np.zeros(1, np.float32), adjacent=True)
-    blocks = Buffer("blocks", 10, integer=True) if heads.block else None
-    attend = ops.Attend(qkv, Buffer("y", 192), heads, 0.125, tensors.of(np.array([-9.0, 1, 4])), blocks)
+    blocks = Buffer("blocks", 10, integer=True) if heads.cache.index_block else None
+    attend = ops.Attend(qkv, Buffer("y", 192), heads, 0.125, sinks=tensors.of(np.array([-9.0, 1, 4])), blocks=blocks)
     index = (
-        [ops.SparseIndexer(Buffer("index", 128), blocks, heads, rope, tensors.norm(64), tensors.norm(64))]
+        [ops.SparseIndexer(Buffer("index", 128), blocks, heads.cache, rope, tensors.norm(64), tensors.norm(64))]
         if blocks
         else []
     )

@@ -27,7 +27,7 @@ def scratch_bytes(plan: Plan, capacity: Capacity) -> int:
     """A bound on the RAM that the backend takes besides weights and KV."""
     buffers = sum(4 * math.prod(buffer_shape(buffer, capacity)) for buffer in plan.buffers)
     projects = [op for op in plan.all_ops if isinstance(op, Linear)]
-    columns = max((op.streams * op.weights[0].shape[1] for op in projects), default=0)
+    columns = max((op.hc_copies * op.weights[0].shape[1] for op in projects), default=0)
     experts = 0
     for op in plan.expert_layers:
         width, hidden = op.experts[0].gate.shape

@@ -1,6 +1,5 @@
 """A plan, translated for the native runner, with the memory that it runs in."""
 
-from dataclasses import astuple
 from functools import singledispatchmethod
 from typing import Any
 
@@ -74,8 +73,10 @@ class Program:
     def _optional(self, buffer: Buffer | None) -> _native.Buffer | None:
         return self._buffer(buffer) if buffer else None
 
-    def _heads(self, heads: ops.AttentionSpec) -> _native.AttentionSpec:
-        return _native.AttentionSpec(*self._places[heads], *astuple(heads)[1:])
+    def _heads(self, cache: ops.KvCacheSpec, n_heads: int = 0, *, gated: bool = False) -> _native.AttentionSpec:
+        address, page_bytes = self._places[cache]
+        shape = n_heads, cache.n_kv_heads, cache.head_dim, cache.sliding_window, gated, cache.quantised
+        return _native.AttentionSpec(address, page_bytes, *shape, cache.index_dim, cache.index_block)
 
     def _matrix(self, tensor: Tensor) -> _native.Matrix:
         rows, columns = tensor.shape
@@ -94,9 +95,9 @@ class Program:
     @_add.register
     def _project(self, op: ops.Linear) -> None:
         weights = [self._matrix(weight) for weight in op.weights]
-        norm = _norm(op.before) if isinstance(op.before, ops.RmsNorm) else None
-        swiglu, silu = isinstance(op.before, ops.SwiGlu), isinstance(op.before, ops.Silu)
-        source, target = self._buffer(op.source, op.streams), self._buffer(op.target, op.streams)
+        norm = _norm(op.norm) if op.norm else None
+        swiglu, silu = op.activation is ops.Activation.SWIGLU, op.activation is ops.Activation.SILU
+        source, target = self._buffer(op.source, op.hc_copies), self._buffer(op.target, op.hc_copies)
         bias, row_scales = _floats(*op.biases), self._optional(op.row_scales)
         self.runner.project(source, target, weights, norm, swiglu, silu, op.scale, op.accumulate, bias, row_scales)
 
@@ -107,13 +108,20 @@ class Program:
             self._angles[rope] = self._buffer(Buffer(f"cpu angles {len(self._angles)}", 2 * len(rope.frequencies)))
             self.runner.angles(_rope(rope), self._angles[rope])
         query_norm, key_norm = (_norm(norm) if norm else None for norm in (op.query_norm, op.key_norm))
-        heads = self._heads(op.heads)
+        heads = self._heads(op.attention.cache, op.attention.n_heads, gated=op.attention.gated)
         self.runner.rope_store(self._buffer(op.qkv), self._angles[rope], heads, rope.adjacent, query_norm, key_norm)
 
     @_add.register
     def _attend(self, op: ops.Attend) -> None:
         qkv, target, blocks = self._buffer(op.qkv), self._buffer(op.target), self._optional(op.blocks)
-        self.runner.attend(qkv, target, self._heads(op.heads), op.scale, _floats(op.sinks), blocks)
+        self.runner.attend(
+            qkv,
+            target,
+            self._heads(op.attention.cache, op.attention.n_heads, gated=op.attention.gated),
+            op.scale,
+            _floats(op.sinks),
+            blocks,
+        )
 
     @_add.register
     def _route(self, op: ops.Route) -> None:
@@ -138,7 +146,7 @@ class Program:
 
     @_add.register
     def _normalise(self, op: ops.Normalise) -> None:
-        self.runner.normalise(self._buffer(op.source), self._buffer(op.target), _norm(op.norm), op.streams)
+        self.runner.normalise(self._buffer(op.source), self._buffer(op.target), _norm(op.norm), op.hc_copies)
 
     @_add.register
     def _add_streams(self, op: ops.Add) -> None:
@@ -155,7 +163,7 @@ class Program:
 
     @_add.register
     def _recall(self, op: ops.PleGate) -> None:
-        memory, streams, normed = map(self._buffer, (op.memory, op.streams, op.normed))
+        memory, streams, normed = map(self._buffer, (op.memory, op.residual, op.normed))
         self.runner.recall(memory, streams, normed, _norm(op.key_norm), _norm(op.query_norm), _norm(op.out_norm))
 
     @_add.register
@@ -172,13 +180,13 @@ class Program:
     @_add.register
     def _delta_rule(self, op: ops.DeltaRule) -> None:
         qkv, gates, target = map(self._buffer, (op.qkv, op.gates, op.target))
-        slots, decay = _native.Slots(*self._places[op]), (_floats(op.rates), _floats(op.shifts))
-        heads = op.keys, op.values, op.width
+        slots, decay = _native.Slots(*self._places[op]), (_floats(op.ssm_a), _floats(op.dt_bias))
+        heads = op.n_k_heads, op.n_v_heads, op.head_dim
         self.runner.delta_rule(qkv, gates, target, slots, *heads, *decay, _norm(op.norm), op.sigmoid)
 
     @_add.register
     def _index(self, op: ops.SparseIndexer) -> None:
-        source, blocks, heads = self._buffer(op.source), self._buffer(op.blocks), self._heads(op.heads)
+        source, blocks, heads = self._buffer(op.source), self._buffer(op.blocks), self._heads(op.cache)
         norms = _norm(op.query_norm), _norm(op.key_norm)
         self.runner.index(source, blocks, heads, _rope(op.rope), op.rope.adjacent, *norms)
 

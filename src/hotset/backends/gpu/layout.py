@@ -160,10 +160,12 @@ def _check_shapes(plan: Plan) -> None:
     matrices = [tensor for tensor in plan.dense_tensors if len(tensor.shape) > 1]
     matrices += [matrix for op in plan.expert_layers for matrix in op.experts[0]]
     faults = [f"{m.name} has rows of {m.shape[1]}, not a multiple of 32" for m in matrices if m.shape[1] % 32]
-    widths = [width for heads in plan.stores for width in (heads.width, heads.index_width)]
-    widths += [op.width for op in plan.ops if isinstance(op, ops.DeltaRule)]
+    widths = [width for cache in plan.kv_caches for width in (cache.head_dim, cache.index_dim)]
+    widths += [op.head_dim for op in plan.ops if isinstance(op, ops.DeltaRule)]
     faults += [f"heads are {n} wide, not a multiple of 32 up to 256" for n in widths if n % 32 or n > 256]
-    faults += [f"its indexer has blocks of {h.block}, not a multiple of 4" for h in plan.stores if h.block % 4]
+    faults += [
+        f"its indexer has blocks of {h.index_block}, not a multiple of 4" for h in plan.kv_caches if h.index_block % 4
+    ]
     for op in plan.expert_layers:
         if len(op.experts) > MAX_EXPERTS or op.ids.width > MAX_CHOICES:
             limits = f"{MAX_CHOICES} and {MAX_EXPERTS}"

@@ -46,7 +46,7 @@ def tile_count(op: ops.Experts, rows: int) -> int:
 
 
 def most_blocks(op: ops.SparseIndexer, capacity: Capacity) -> int:
-    return capacity.pages * PAGE_TOKENS // op.heads.block
+    return capacity.pages * PAGE_TOKENS // op.cache.index_block
 
 
 class LinearTemporaries(NamedTuple):
@@ -93,10 +93,10 @@ def temporaries(op: Op, capacity: Capacity) -> tuple[int, ...]:
     rows = capacity.rows
     match op:
         case ops.Linear():
-            rows = 0 if op.source.outputs_only else rows * op.streams
+            rows = 0 if op.source.outputs_only else rows * op.hc_copies
             return LinearTemporaries(halves=2 * rows * op.weights[0].shape[1], factors=4 * rows)
         case ops.Attend():
-            return AttendTemporaries(partials=4 * SPLIT_ROWS * op.heads.queries * (op.heads.width + 4))
+            return AttendTemporaries(partials=4 * SPLIT_ROWS * op.attention.n_heads * (op.attention.cache.head_dim + 4))
         case ops.SparseIndexer():
             return IndexerTemporaries(scores=4 * min(rows, INDEX_ROWS) * most_blocks(op, capacity))
         case ops.Route():

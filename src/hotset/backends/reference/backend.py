@@ -34,11 +34,11 @@ def silu(x: Floats) -> Floats:
     return x * sigmoid(x)
 
 
-def swiglu(gate: Floats, up: Floats, clamped: ops.ClampedSwiGlu | None = None) -> Floats:
-    if clamped is None:
+def swiglu(gate: Floats, up: Floats, op: ops.Experts | None = None) -> Floats:
+    if op is None or op.activation is ops.Activation.SWIGLU:
         return silu(gate) * up
-    gate = np.minimum(gate, clamped.limit)
-    result: Floats = (up.clip(-clamped.limit, clamped.limit) + 1) * gate * sigmoid(clamped.slope * gate)
+    gate = np.minimum(gate, op.limit)
+    result: Floats = (up.clip(-op.limit, op.limit) + 1) * gate * sigmoid(op.slope * gate)
     return result
 
 
@@ -59,9 +59,9 @@ def decode(data: NDArray[np.uint8], quantised: bool = False) -> Floats:
     return decode(encode(decode(blocks[..., :2]) * blocks[..., 2:].view(np.int8))).reshape(*data.shape[:-1], -1)
 
 
-def locate(batch: Batch, heads: ops.AttentionSpec, first_page: Any, positions: Any) -> tuple[Any, Any]:
+def locate(batch: Batch, cache: ops.KvCacheSpec, first_page: Any, positions: Any) -> tuple[Any, Any]:
     """The pages that hold some positions, and their places in those."""
-    pages = (batch.sliding_pages if heads.sliding_window else batch.pages)[first_page + positions // PAGE_TOKENS]
+    pages = (batch.sliding_pages if cache.sliding_window else batch.pages)[first_page + positions // PAGE_TOKENS]
     if (pages < 0).any():
         raise ValueError("a position has no page")
     return pages, positions % PAGE_TOKENS
@@ -151,10 +151,10 @@ class ReferenceBackend(Backend):
     def _product(self, x: Floats, weight: Tensor) -> Floats:
         return x @ self._floats(weight).T.astype(np.float64)
 
-    def _kv(self, heads: ops.AttentionSpec) -> NDArray[np.uint8]:
+    def _kv(self, cache: ops.KvCacheSpec) -> NDArray[np.uint8]:
         """[page, token, key or value, head, byte]"""
-        part = self._parts[heads][:, : heads.kv_bytes]
-        return part.reshape(len(part), PAGE_TOKENS, 2, heads.kv, -1)
+        part = self._parts[cache][:, : cache.kv_bytes]
+        return part.reshape(len(part), PAGE_TOKENS, 2, cache.n_kv_heads, -1)
 
     def _runs(self, op: ops.CacheSpec, batch: Batch) -> Iterator[tuple[slice, Floats, int, NDArray[np.float32], int]]:
         """Each run's rows, a copy of its source slot, its replay, its target slot and its tentative rows."""
@@ -177,14 +177,14 @@ class ReferenceBackend(Backend):
 
     @_apply.register
     def _project(self, op: ops.Linear, batch: Batch) -> None:
-        x = self._wide(op.source, batch).reshape(-1, op.source.width // op.streams)
-        if isinstance(op.before, ops.SwiGlu):
+        x = self._wide(op.source, batch).reshape(-1, op.source.width // op.hc_copies)
+        if op.activation is ops.Activation.SWIGLU:
             gate, up = np.split(x, 2, axis=1)
             x = swiglu(gate, up)
-        elif isinstance(op.before, ops.Silu):
+        elif op.activation is ops.Activation.SILU:
             x = silu(x[:, : op.weights[0].shape[1]])
         else:
-            x = self._norm(x, op.before)
+            x = self._norm(x, op.norm)
         result = np.concatenate([self._product(x, weight) for weight in op.weights], axis=1)
         if op.biases:
             result += np.concatenate([self._floats(bias) for bias in op.biases])
@@ -194,45 +194,53 @@ class ReferenceBackend(Backend):
 
     def _queries(self, qkv: Buffer, heads: ops.AttentionSpec, batch: Batch) -> NDArray[np.float32]:
         """A view, as [row, head, q and then any gate]."""
-        return self._view(qkv, batch)[:, : heads.queries * heads.query_stride].reshape(len(batch), heads.queries, -1)
+        return self._view(qkv, batch)[:, : heads.n_heads * heads.query_stride].reshape(len(batch), heads.n_heads, -1)
 
     @_apply.register
     def _rope_store(self, op: ops.RopeStore, batch: Batch) -> None:
-        heads = op.heads
-        q = self._queries(op.qkv, heads, batch)[..., : heads.width]
+        heads = op.attention
+        q = self._queries(op.qkv, heads, batch)[..., : heads.cache.head_dim]
         q[:] = rotate(self._norm(q.astype(np.float64), op.query_norm), batch.positions, op.rope)
-        kv = self._wide(op.qkv, batch)[:, heads.queries * heads.query_stride :].reshape(-1, 2, heads.kv, heads.width)
+        kv = self._wide(op.qkv, batch)[:, heads.n_heads * heads.query_stride :].reshape(
+            -1, 2, heads.cache.n_kv_heads, heads.cache.head_dim
+        )
         kv[:, 0] = rotate(self._norm(kv[:, 0], op.key_norm), batch.positions, op.rope)
-        self._kv(heads)[locate(batch, heads, batch.first_page, batch.positions)] = encode(kv, heads.quantised)
+        self._kv(heads.cache)[locate(batch, heads.cache, batch.first_page, batch.positions)] = encode(
+            kv, heads.cache.quantised
+        )
 
     @_apply.register
     def _attend(self, op: ops.Attend, batch: Batch) -> None:
-        heads, target = op.heads, self._view(op.target, batch)
+        heads, target = op.attention, self._view(op.target, batch)
         queries = self._queries(op.qkv, heads, batch).astype(np.float64)
-        sinks = self._floats(op.sinks).astype(np.float64) if op.sinks else np.full(heads.queries, -np.inf)
+        sinks = self._floats(op.sinks).astype(np.float64) if op.sinks else np.full(heads.n_heads, -np.inf)
         for row, (first, position) in enumerate(zip(batch.first_page, batch.positions, strict=True)):
-            seen = np.arange(position + 1)[-heads.sliding_window :]
+            seen = np.arange(position + 1)[-heads.cache.sliding_window :]
             if op.blocks:
-                whole = (position + 1) // heads.block
-                seen = seen[np.isin(seen // heads.block, [*self._view(op.blocks, batch)[row, :whole], whole])]
-            stored = decode(self._kv(heads)[locate(batch, heads, first, seen)], heads.quantised)
+                whole = (position + 1) // heads.cache.index_block
+                seen = seen[
+                    np.isin(seen // heads.cache.index_block, [*self._view(op.blocks, batch)[row, :whole], whole])
+                ]
+            stored = decode(self._kv(heads.cache)[locate(batch, heads.cache, first, seen)], heads.cache.quantised)
             keys, values = stored.transpose(1, 2, 0, 3)  # each [head, position, width]
-            q = queries[row, :, : heads.width].reshape(heads.kv, -1, heads.width)
-            scores = np.concatenate([op.scale * q @ keys.transpose(0, 2, 1), sinks.reshape(heads.kv, -1, 1)], axis=2)
+            q = queries[row, :, : heads.cache.head_dim].reshape(heads.cache.n_kv_heads, -1, heads.cache.head_dim)
+            scores = np.concatenate(
+                [op.scale * q @ keys.transpose(0, 2, 1), sinks.reshape(heads.cache.n_kv_heads, -1, 1)], axis=2
+            )
             result = (softmax(scores)[..., :-1] @ values).ravel()
-            target[row] = result * sigmoid(queries[row, :, heads.width :].ravel()) if heads.gated else result
+            target[row] = result * sigmoid(queries[row, :, heads.cache.head_dim :].ravel()) if heads.gated else result
 
     @_apply.register
     def _index(self, op: ops.SparseIndexer, batch: Batch) -> None:
-        heads, block = op.heads, op.heads.block
-        part = self._parts[heads][:, heads.kv_bytes :]
-        raw, pooled = np.split(part.reshape(len(part), -1, 2 * heads.index_width), [PAGE_TOKENS], axis=1)
-        source = self._wide(op.source, batch, op.source.width // heads.index_width)
-        raw[locate(batch, heads, batch.first_page, batch.positions)] = encode(source[:, -1])
+        cache, block = op.cache, op.cache.index_block
+        part = self._parts[cache][:, cache.kv_bytes :]
+        raw, pooled = np.split(part.reshape(len(part), -1, 2 * cache.index_dim), [PAGE_TOKENS], axis=1)
+        source = self._wide(op.source, batch, op.source.width // cache.index_dim)
+        raw[locate(batch, cache, batch.first_page, batch.positions)] = encode(source[:, -1])
         queries = rotate(self._norm(source[:, :-1], op.query_norm), batch.positions, op.rope)
         for row, (first, position) in enumerate(zip(batch.first_page, batch.positions, strict=True)):
             starts = np.arange(0, position + 2 - block, block, dtype=np.int32)
-            pages, places = locate(batch, heads, first, starts)
+            pages, places = locate(batch, cache, first, starts)
             if (position + 1) % block == 0:
                 mean = decode(raw[pages[-1], places[-1] : places[-1] + block]).mean(0)[None, None]
                 key = rotate(self._norm(mean, op.key_norm), starts[-1:], op.rope)
@@ -263,7 +271,7 @@ class ReferenceBackend(Backend):
             rows, ranks = np.nonzero(ids == index)
             gate, up, down = op.experts[index]
             biases: list[Any] = [self._floats(b).reshape(len(op.experts), -1)[index] for b in op.biases] or [0, 0, 0]
-            inner = swiglu(self._product(x[rows], gate) + biases[0], self._product(x[rows], up) + biases[1], op.clamped)
+            inner = swiglu(self._product(x[rows], gate) + biases[0], self._product(x[rows], up) + biases[1], op)
             np.add.at(total, rows, weights[rows, ranks, None] * (self._product(inner, down) + biases[2]))
         self._view(op.target, batch)[:] += op.scale * total
 
@@ -280,7 +288,7 @@ class ReferenceBackend(Backend):
 
     @_apply.register
     def _normalise(self, op: ops.Normalise, batch: Batch) -> None:
-        self._put(op.target, batch, self._norm(self._wide(op.source, batch, op.streams), op.norm))
+        self._put(op.target, batch, self._norm(self._wide(op.source, batch, op.hc_copies), op.norm))
 
     @_apply.register
     def _add(self, op: ops.Add, batch: Batch) -> None:
@@ -299,12 +307,12 @@ class ReferenceBackend(Backend):
 
     @_apply.register
     def _recall(self, op: ops.PleGate, batch: Batch) -> None:
-        width = op.memory.width - op.streams.width
-        memory, streams = (self._wide(part, batch, part.width // width) for part in (op.memory, op.streams))
+        width = op.memory.width - op.residual.width
+        memory, streams = (self._wide(part, batch, part.width // width) for part in (op.memory, op.residual))
         products = self._norm(memory[:, :-1], op.key_norm) * self._norm(streams, op.query_norm)
         match = products.sum(-1, keepdims=True) / np.sqrt(width)
         added = sigmoid(np.sign(match) * np.sqrt(np.maximum(np.abs(match), 1e-6))) * memory[:, -1:]
-        self._put(op.streams, batch, added, accumulate=True)
+        self._put(op.residual, batch, added, accumulate=True)
         self._put(op.normed, batch, self._norm(added, op.out_norm))
 
     @_apply.register
@@ -328,10 +336,10 @@ class ReferenceBackend(Backend):
     @_apply.register
     def _delta_rule(self, op: ops.DeltaRule, batch: Batch) -> None:
         z, b_and_a = np.split(self._wide(op.gates, batch), [op.target.width], axis=1)
-        inputs, size = np.hstack([self._wide(op.qkv, batch), b_and_a]), op.values * op.width**2
-        result = np.empty((len(batch), op.values, op.width))
+        inputs, size = np.hstack([self._wide(op.qkv, batch), b_and_a]), op.n_v_heads * op.head_dim**2
+        result = np.empty((len(batch), op.n_v_heads, op.head_dim))
         for rows, past, replay, slot, tentative in self._runs(op, batch):
-            state = past[:size].reshape(op.values, op.width, op.width)
+            state = past[:size].reshape(op.n_v_heads, op.head_dim, op.head_dim)
             for logged in past[size : size + replay * op.logged].reshape(replay, op.logged):
                 self._delta_step(op, state, logged)
             settled = rows.stop - tentative
@@ -345,12 +353,12 @@ class ReferenceBackend(Backend):
 
     def _delta_step(self, op: ops.DeltaRule, state: Floats, row: Floats) -> Floats:
         """Moves `state` on by one row of [q | k | v | b | a], and returns q S."""
-        qk, v = np.split(row[: op.qkv.width].reshape(-1, op.width), [2 * op.keys])
+        qk, v = np.split(row[: op.qkv.width].reshape(-1, op.head_dim), [2 * op.n_k_heads])
         qk = qk / np.sqrt((qk * qk).sum(-1, keepdims=True) + 1e-6)
-        q, k = qk.reshape(2, op.keys, 1, op.width)[:, np.arange(op.values) % op.keys]
+        q, k = qk.reshape(2, op.n_k_heads, 1, op.head_dim)[:, np.arange(op.n_v_heads) % op.n_k_heads]
         b, a = np.split(row[op.qkv.width :], 2)
-        state *= np.exp(self._floats(op.rates) * np.logaddexp(0, a + self._floats(op.shifts)))[:, None, None]
+        state *= np.exp(self._floats(op.ssm_a) * np.logaddexp(0, a + self._floats(op.dt_bias)))[:, None, None]
         state += k.transpose(0, 2, 1) * (sigmoid(b)[:, None, None] * (v[:, None] - k @ state))
         state[:] = state.astype(np.float32)  # as a slot would leave it, so that where runs are cut does not matter
-        result: Floats = (q @ state)[:, 0] / np.sqrt(op.width)
+        result: Floats = (q @ state)[:, 0] / np.sqrt(op.head_dim)
         return result

@@ -46,10 +46,10 @@ def _recurrent(op: ops.Convolve | ops.DeltaRule, at: Addresses, shape: Shape) ->
             kernel("convolve", TAPS=op.taps, DILATION=op.dilation), (blocks(op.source.width, 64),), 64, arguments
         )
         return
-    stepping = (at[op.qkv], at[op.gates], at[op.target], op.keys, at[op.rates], at[op.shifts], *state)
-    yield Launch(kernel("delta_rule", WIDTH=op.width), (op.width // 16, op.values), 128, stepping)
-    gating = (at[op.target], at[op.gates], op.values, *at.norm(op.norm), op.sigmoid)
-    yield Launch(kernel("delta_gate", WIDTH=op.width), (shape.rows, blocks(op.values, 4)), 128, gating)
+    stepping = (at[op.qkv], at[op.gates], at[op.target], op.n_k_heads, at[op.ssm_a], at[op.dt_bias], *state)
+    yield Launch(kernel("delta_rule", WIDTH=op.head_dim), (op.head_dim // 16, op.n_v_heads), 128, stepping)
+    gating = (at[op.target], at[op.gates], op.n_v_heads, *at.norm(op.norm), op.sigmoid)
+    yield Launch(kernel("delta_gate", WIDTH=op.head_dim), (shape.rows, blocks(op.n_v_heads, 4)), 128, gating)
 
 
 def _by_rows(
@@ -68,8 +68,8 @@ def _by_rows(
                 "select_rows", op.target, 1, at[op.source], shape.fields.outputs, at[op.target], op.target.width
             )
         case ops.Normalise():
-            width = op.source.width // op.streams
-            return launch("normalise", op.target, op.streams, at[op.source], at[op.target], width, *at.norm(op.norm))
+            width = op.source.width // op.hc_copies
+            return launch("normalise", op.target, op.hc_copies, at[op.source], at[op.target], width, *at.norm(op.norm))
         case ops.Add():
             streams = op.target.width // op.source.width
             gates = (at[op.gates] + 4 * (op.gates.width - streams), op.gates.width) if op.gates else (0, 0)
@@ -80,10 +80,10 @@ def _by_rows(
             mixing = (at[op.source], at[op.gates], at[op.target], width, op.source.width // width)
             return launch("mix_streams", op.target, blocks(width, 256), *mixing)
         case ops.PleGate():
-            width = op.memory.width - op.streams.width
+            width = op.memory.width - op.residual.width
             three = (*at.norm(op.key_norm), *at.norm(op.query_norm), *at.norm(op.out_norm))
-            buffers = (at[op.memory], at[op.streams], at[op.normed])
-            return launch("recall", op.streams, op.streams.width // width, *buffers, width, *three)
+            buffers = (at[op.memory], at[op.residual], at[op.normed])
+            return launch("recall", op.residual, op.residual.width // width, *buffers, width, *three)
         case ops.MtpConcat():
             width, norms = op.embedded.width, (*at.norm(op.token_norm), *at.norm(op.hidden_norm))
             joining = (at[op.embedded], at[op.hidden], shape.fields.sources, at[op.target], width, *norms)

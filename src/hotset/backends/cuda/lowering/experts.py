@@ -20,7 +20,7 @@ from hotset.backends.gpu.mailbox import GPU_IDS_OFFSET, MAX_EXPERTS
 from hotset.backends.gpu.offload import Offload
 from hotset.backends.gpu.slots import Slots
 from hotset.experts.host import blob_layout
-from hotset.plan.ops import Experts, SwiGlu
+from hotset.plan.ops import Experts
 
 PULL_BLOCKS = 16  # with 16 KiB in flight each, enough to fill PCIe 5
 RECENT_ROWS = 32  # the last rows of a prefill batch, whose choices the hot set learns from
@@ -57,7 +57,7 @@ def decode_launches(
         arguments = (slots.jobs, phase, *weights, at[op.source], top_k, inner, pull_blocks, host, staged)
         yield Launch(variant, grid, MATVEC_THREADS, (*arguments, *ringing, voided, patience))
 
-    span, activation = span_for(hidden * top_k, (down,)), preparation(op.clamped or SwiGlu())
+    span, activation = span_for(hidden * top_k, (down,)), preparation(op)
     variant = kernel("experts_down", FORMAT=down.format.name, WIDTH=width, BATCH=batch, SPAN=span, **activation)
     downs = (slots.jobs, slots.address(layer) + blob.down, blob.stride, hidden, down_bias, inner, results)
     yield Launch(variant, (blocks(hidden, MATVEC_WARPS * span), jobs), MATVEC_THREADS, downs)
@@ -89,7 +89,7 @@ def prefill_wave(op: Experts, at: Addresses, rows: int, slots: Slots, table: int
     return [
         matmul(gate, first, count, halves, factors, 0, inner, 2 * width, *grouped(gate_bias, top_k)),
         matmul(up, first + blob.up, count, halves, factors, 0, inner + 4 * width, 2 * width, *grouped(up_bias, top_k)),
-        to_halves(op.clamped or SwiGlu(), rows * top_k, *activation),
+        to_halves(op, rows * top_k, *activation),
         matmul(down, first + blob.down, count, inner_halves, inner_factors, 0, results, hidden, *grouped(down_bias, 1)),
     ]
 

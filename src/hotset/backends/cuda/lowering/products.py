@@ -14,7 +14,12 @@ from hotset.weights.tensor import Tensor
 MATVEC_THREADS, MATVEC_WARPS = 256, 8
 BATCHES = (1, 4, MAX_DECODE_ROWS)  # the widths that matvec kernels are compiled for
 
-_BEFORE = {ops.RmsNorm: "NORM", ops.SwiGlu: "SWIGLU", ops.ClampedSwiGlu: "SWIGLU", ops.Silu: "SILU"}
+_BEFORE = {
+    ops.Activation.NONE: "AS_IS",
+    ops.Activation.SWIGLU: "SWIGLU",
+    ops.Activation.CLAMPED_SWIGLU: "SWIGLU",
+    ops.Activation.SILU: "SILU",
+}
 
 
 def batch_for(rows: int) -> int:
@@ -27,16 +32,18 @@ def span_for(height: int, matrices: Sequence[Tensor]) -> int:
     return span if all(matrix.format.quantised for matrix in matrices) else min(span, 2)
 
 
-def preparation(before: object) -> dict[str, str]:
+def preparation(op: ops.Linear | ops.Experts | None) -> dict[str, str]:
     """The macros for what is done to a product's input."""
-    defines = {"BEFORE": "AS_IS" if before is None else _BEFORE[type(before)]}
-    if isinstance(before, ops.ClampedSwiGlu):
-        defines |= {"GLU_LIMIT": f"{before.limit:e}f", "GLU_SLOPE": f"{before.slope:e}f"}
+    if op is None:
+        return {"BEFORE": "AS_IS"}
+    defines = {"BEFORE": "NORM" if isinstance(op, ops.Linear) and op.norm else _BEFORE[op.activation]}
+    if isinstance(op, ops.Experts) and op.activation is ops.Activation.CLAMPED_SWIGLU:
+        defines |= {"GLU_LIMIT": f"{op.limit:e}f", "GLU_SLOPE": f"{op.slope:e}f"}
     return defines
 
 
-def to_halves(before: object, rows: int, *arguments: int | float) -> Launch:
-    return Launch(kernel("to_halves", **preparation(before)), (rows,), 256, arguments)
+def to_halves(op: ops.Linear | ops.Experts | None, rows: int, *arguments: int | float) -> Launch:
+    return Launch(kernel("to_halves", **preparation(op)), (rows,), 256, arguments)
 
 
 def matmul(matrix: Tensor, address: int, tiles: int, *more: int | float) -> Launch:
@@ -44,9 +51,9 @@ def matmul(matrix: Tensor, address: int, tiles: int, *more: int | float) -> Laun
     return Launch(kernel("matmul", FORMAT=matrix.format.name), grid, 256, (address, *matrix.shape, *more))
 
 
-def gemm_input(before: object, rows: int, /, **named: Argument) -> Launch:
-    """Convert a GEMM's input to f16, after the norm or activation `before`. `named` are to_halves.cu's parameters."""
-    return kernel("to_halves", **preparation(before)).launch((rows,), 256, **named)
+def gemm_input(op: ops.Linear | ops.Experts | None, rows: int, /, **named: Argument) -> Launch:
+    """Convert a GEMM's input to f16, after the norm or activation of `op`. `named` are to_halves.cu's parameters."""
+    return kernel("to_halves", **preparation(op)).launch((rows,), 256, **named)
 
 
 def gemm(tensor: Tensor, n_tiles: int, /, **named: Argument) -> Launch:
@@ -57,7 +64,7 @@ def gemm(tensor: Tensor, n_tiles: int, /, **named: Argument) -> Launch:
 
 
 def project(op: ops.Linear, at: Addresses, shape: Shape) -> Iterator[Launch]:
-    rows = shape.rows_of(op.source) * op.streams
+    rows = shape.rows_of(op.source) * op.hc_copies
     if shape.sequences and not op.source.outputs_only:
         yield from _wide(op, at, rows)
     elif rows:
@@ -66,7 +73,7 @@ def project(op: ops.Linear, at: Addresses, shape: Shape) -> Iterator[Launch]:
 
 def route(op: ops.Route, at: Addresses, rows: int) -> Iterator[Launch]:
     [logits] = at.temporaries(op)
-    yield matvec(ops.Linear(op.source, op.source, (op.router,), op.norm), at, logits, rows, float_only=True)
+    yield matvec(ops.Linear(op.source, op.source, (op.router,), norm=op.norm), at, logits, rows, float_only=True)
     norming = (at[op.source], *at.norm(op.norm), op.source.width, at[op.normed])
     choosing = (logits, op.router.shape[0], op.ids.width, op.renormalise, op.gating.value, at[op.bias])
     results = (at[op.ids], at[op.weights], at[op.shared_gate], at[op.shared_weight])
@@ -81,19 +88,19 @@ def matvec(op: ops.Linear, at: Addresses, target: int, rows: int, float_only: bo
     span = span_for(sum(heights) * blocks(rows, batch), matrices)
     formats = {f"FORMAT{index}": matrix.format.name for index, matrix in enumerate(three)}
     sizes = {"WIDTH": matrices[0].shape[1], "BATCH": batch, "SPAN": span}
-    variant = kernel("project", **formats, **sizes, **preparation(op.before), FLOAT_ONLY=int(float_only))
+    variant = kernel("project", **formats, **sizes, **preparation(op), FLOAT_ONLY=int(float_only))
     grid = (sum(blocks(height, MATVEC_WARPS * span) for height in heights), blocks(rows, batch))
     weights = (*(at[matrix] for matrix in three), *heights, *at.three(op.biases))
-    inputs = (at[op.source], op.source.width // op.streams, target, rows, *at.norm(op.before))
+    inputs = (at[op.source], op.source.width // op.hc_copies, target, rows, *at.norm(op.norm))
     return Launch(variant, grid, MATVEC_THREADS, (*weights, *inputs, float(op.scale), op.accumulate, at[op.row_scales]))
 
 
 def _wide(op: ops.Linear, at: Addresses, rows: int) -> Iterator[Launch]:
     halves, factors = at.temporaries(op)
-    source, width = (at[op.source], op.source.width // op.streams), op.weights[0].shape[1]
-    yield to_halves(op.before, rows, *source, halves, factors, width, *at.norm(op.before), 0, 0)
+    source, width = (at[op.source], op.source.width // op.hc_copies), op.weights[0].shape[1]
+    yield to_halves(op, rows, *source, halves, factors, width, *at.norm(op.norm), 0, 0)
     target = at[op.target]
     for matrix, bias in zip(op.weights, at.three(op.biases), strict=False):
-        output = (target, op.target.width // op.streams, float(op.scale), op.accumulate, bias, at[op.row_scales])
+        output = (target, op.target.width // op.hc_copies, float(op.scale), op.accumulate, bias, at[op.row_scales])
         yield matmul(matrix, at[matrix], blocks(rows, TILE_ROWS), halves, factors, rows, *output, 0, 0, 1, 0, 0)
         target += 4 * matrix.shape[0]
