@@ -25,9 +25,9 @@ from hotset.experts.trace import check_traceable, with_routing_kept
 from hotset.host.errors import HotsetError
 from hotset.models import locate_model
 from hotset.text.chat import Chat, ChatRequest, PreparedChat
-from hotset.text.parts import PlainReader, Reader
-from hotset.text.template import ChatTemplate
-from hotset.text.tokenizer import MAX_CHARACTERS, Tokenizer
+from hotset.text.prompts.template import ChatTemplate
+from hotset.text.replies.parts import PlainReader, Reader
+from hotset.text.tokens.tokenizer import MAX_CHARACTERS, Tokenizer
 from hotset.weights.gguf import ModelFile
 from hotset.weights.locate import DEFAULT_MODEL
 

@@ -13,7 +13,7 @@ from hotset.engine.kv import pages
 from hotset.engine.loading.memory import CPU_ROWS
 from hotset.engine.scheduling.pace import DENSE_SECONDS, SHARED_SECONDS
 from hotset.engine.scheduling.scheduler import Scheduler
-from hotset.text.parts import PlainReader
+from hotset.text.replies.parts import PlainReader
 from support.scripted import PATIENCE, Call, continuation, random_ids
 from support.tiny import write_tiny
 

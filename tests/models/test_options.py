@@ -10,7 +10,7 @@ from hotset.models import load_model
 from hotset.models.decoder import Decoder
 from hotset.models.feed_forward import mixture
 from hotset.plan.builder import Builder
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.tokens.tokenizer import Tokenizer
 from hotset.weights.gguf import ModelFile
 from support.logits import file_logits
 from support.tiny import write_tiny

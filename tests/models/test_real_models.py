@@ -1,7 +1,7 @@
 import pytest
 
 from hotset.models import load_model
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.tokens.tokenizer import Tokenizer
 from hotset.weights.gguf import ModelFile
 from support.logits import cpu_backend, file_logits
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from anthropic.types import beta
 
-from hotset.server.anthropic_tools import read_tool
+from hotset.server.apis.anthropic.tools import read_tool
 from hotset.server.app import APIS
 from support.serving import CHAT, MESSAGES, RESPONSES, asking
 from support.text import HELLO, TOOLS

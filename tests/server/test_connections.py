@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from hotset.server import connections, exchange, intake, service, workers
-from hotset.server.chat import ChatBody
-from hotset.server.countdown import Countdown
+from hotset.server.apis.openai.chat import ChatBody
+from hotset.server.http import connections, exchange, intake, service, workers
+from hotset.server.http.countdown import Countdown
 from support.scripted import PATIENCE
 from support.serving import CHAT, COMPLETIONS, MESSAGES, answer, asking, connect, head, until
 

@@ -6,11 +6,11 @@ import tracemalloc
 import pytest
 
 from hotset.engine.events import Event, Logprobs
-from hotset.server import recent
+from hotset.server.apis.common import recent
+from hotset.server.apis.common.trimming import CLEARED
 from hotset.server.app import APIS
-from hotset.server.trimming import CLEARED
-from hotset.server.wire import frame_pieces
-from hotset.text.parts import Text
+from hotset.server.protocol.wire import frame_pieces
+from hotset.text.replies.parts import Text
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, asking
 from support.text import HELLO
 

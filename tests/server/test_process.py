@@ -57,7 +57,7 @@ cli.main()
 STUCK = """
 import sys
 from hotset import cli
-from hotset.server.chat import ChatBody
+from hotset.server.apis.openai.chat import ChatBody
 
 def translate(self, served):
     print("stuck", file=sys.stderr)

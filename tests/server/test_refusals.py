@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotset import HotsetError
-from hotset.server import intake as limits
-from hotset.server.errors import ApiError
-from hotset.server.guard import Access
+from hotset.server.http import intake as limits
+from hotset.server.http.guard import Access
+from hotset.server.protocol.errors import ApiError
 from support.serving import CHAT, COMPLETIONS, MESSAGES, PATHS, RESPONSES, asking
 from support.text import HELLO, QUICK, TOOLS
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from hotset.engine.requests.request import Request
-from hotset.server import exchange
+from hotset.server.http import exchange
 from hotset.text.chat import ChatRequest
 from support.scripted import continuation, random_ids
 from support.serving import CHAT, COMPLETIONS, MESSAGES, PATHS, RESPONSES, asking, until

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotset import HotsetError
-from hotset.server.allowed import listening_host
 from hotset.server.app import canonical_path
-from hotset.server.errors import ApiError
-from hotset.server.guard import Access
+from hotset.server.http.allowed import listening_host
+from hotset.server.http.guard import Access
+from hotset.server.protocol.errors import ApiError
 from support.serving import CHAT, MESSAGES, PATHS, asking
 from support.text import QUICK
 

@@ -4,10 +4,10 @@ import json
 from itertools import count
 from typing import NamedTuple
 
-from hotset.server.chat import ChatBody
-from hotset.server.job import Served
-from hotset.server.messages import MessagesBody
-from hotset.server.responses import ResponsesBody
+from hotset.server.apis.anthropic.messages import MessagesBody
+from hotset.server.apis.common.job import Served
+from hotset.server.apis.openai.chat import ChatBody
+from hotset.server.apis.openai.responses import ResponsesBody
 
 EFFORTS = (None, "none", "minimal", "low", "medium", "high", "xhigh", "max")
 # A "step" is a reply with text and a call, and its result; "steps" has two calls; a "stray" result has no call.

@@ -18,9 +18,9 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from hotset.server.guard import Access
+from hotset.server.http.guard import Access
+from hotset.server.http.service import Service
 from hotset.server.process import BACKLOG, Server, bind
-from hotset.server.service import Service
 from support.scripted import PATIENCE, babble, open_scripted
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = PATHS = (

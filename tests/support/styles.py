@@ -3,11 +3,11 @@
 import json
 from functools import cache
 
-from hotset.text import frames
-from hotset.text.harmony import HarmonyParser
-from hotset.text.parts import Call, Reasoning, Text, joined
-from hotset.text.reply import Opening, TaggedParser
-from hotset.text.tools import read_tools
+from hotset.text.conversation import frames
+from hotset.text.conversation.tools import read_tools
+from hotset.text.replies.harmony import HarmonyParser
+from hotset.text.replies.parser import Opening, TaggedParser
+from hotset.text.replies.parts import Call, Reasoning, Text, joined
 from support.text import MODELS, TOOLS, Scripted, byte_metadata, model_file
 
 _PLAIN = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "

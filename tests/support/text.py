@@ -7,10 +7,10 @@ import numpy as np
 from hypothesis import settings
 
 from hotset.text.chat import Chat, ChatRequest
-from hotset.text.parts import Call, Reasoning, Text
-from hotset.text.style import GLM
-from hotset.text.template import ChatTemplate
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.conversation.style import GLM
+from hotset.text.prompts.template import ChatTemplate
+from hotset.text.replies.parts import Call, Reasoning, Text
+from hotset.text.tokens.tokenizer import Tokenizer
 from hotset.weights.convert.vocabulary import write_vocabulary
 from hotset.weights.gguf import ModelFile
 from support.tiny import byte_tokens, write_tiny

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from hotset.text.messages import ToolCall
-from hotset.text.parts import PlainReader, Text, joined
-from hotset.text.reply import Opening
+from hotset.text.conversation.messages import ToolCall
+from hotset.text.replies.parser import Opening
+from hotset.text.replies.parts import PlainReader, Text, joined
 from support.styles import FRAMED, STYLES, call, model, parser, read, with_template
 from support.text import TOOLS, walk
 

@@ -4,8 +4,8 @@ from array import array
 
 import pytest
 
-from hotset.text import reply_cache as echoes
-from hotset.text.reply_cache import CachedReply, ReplyTokenCache
+from hotset.text.replies import cache as echoes
+from hotset.text.replies.cache import CachedReply, ReplyTokenCache
 from support.text import HELLO, TOOLS, Scripted, echo, tool
 
 NEXT = [{"role": "user", "content": "And?"}]

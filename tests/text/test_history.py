@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotset.text.content import placeholder
+from hotset.text.conversation.content import placeholder
 from support.text import HELLO, MODELS, QUICK, TOOLS, Scripted, echo
 
 ALL = {name: Scripted.named(name) for name in MODELS}

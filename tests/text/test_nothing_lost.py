@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotset import LLM, HotsetError
-from hotset.text.content import content_text, placeholder
-from hotset.text.definitions import REMINDER
+from hotset.text.conversation.content import content_text, placeholder
+from hotset.text.prompts.definitions import REMINDER
 from support.conversations import EFFORTS, KINDS, Conversation, text_of
 from support.text import BUILT_IN, HELLO, MODELS, QUICK, TOOLS, Scripted, echo, tool, write_styled
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotset.text.near_json import repair
+from hotset.text.conversation.near_json import repair
 from support.styles import BARE_CALLS, JSON_CALLS, STYLES, bare_call, call, json_call, model, read
 from support.text import QUICK, tool
 

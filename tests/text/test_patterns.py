@@ -3,7 +3,7 @@
 import pytest
 
 from hotset.host.errors import HotsetError
-from hotset.text.schema import Pattern
+from hotset.text.conversation.schema import Pattern
 from support.text import HELLO, Scripted
 
 MODEL = Scripted.named("granite")

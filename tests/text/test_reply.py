@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotset.text.parts import Call, Reasoning, Text
+from hotset.text.replies.parts import Call, Reasoning, Text
 from support.text import HELLO, MODELS, QUICK, TOOLS, Scripted, tool
 
 JSON, XML, SPELLED, GRANITE, HARMONY = map(Scripted.named, ("json", "xml", "spelled", "granite", "harmony"))

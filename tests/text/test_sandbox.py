@@ -3,8 +3,8 @@
 import pytest
 
 from hotset import HotsetError
-from hotset.text import renderer
 from hotset.text.chat import Chat, ChatRequest
+from hotset.text.prompts import renderer
 from support.text import HELLO, TOOLS, Scripted, echo
 
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

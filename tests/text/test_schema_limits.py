@@ -12,8 +12,9 @@ import llguidance
 import pytest
 
 from hotset.host.errors import HotsetError
-from hotset.text import grammar, trial
-from hotset.text.schema import Pattern
+from hotset.text.conversation.schema import Pattern
+from hotset.text.grammar import constraint as grammar
+from hotset.text.grammar import trial
 from support.text import Scripted
 
 

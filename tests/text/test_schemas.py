@@ -16,7 +16,7 @@ import pytest
 from pydantic import Field
 
 from hotset.host.errors import HotsetError
-from hotset.text.schema import resolved, root_properties
+from hotset.text.conversation.schema import resolved, root_properties
 from support.spellings import respell
 from support.text import Scripted, tool, walk
 

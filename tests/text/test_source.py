@@ -7,9 +7,9 @@ import pytest
 from hotset import HotsetError
 from hotset.models import FAMILIES
 from hotset.text.chat import Chat, ChatRequest
-from hotset.text.source import chat_problem
-from hotset.text.template import ChatTemplate
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.prompts.source import chat_problem
+from hotset.text.prompts.template import ChatTemplate
+from hotset.text.tokens.tokenizer import Tokenizer
 from support.text import BUILT_IN, HELLO, TOOLS, Scripted, byte_metadata, echo, model_file
 
 PLAIN = "plain {{ messages[0].content }}\n"

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotset.text.stream import TextStream
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.tokens.stream import TextStream
+from hotset.text.tokens.tokenizer import Tokenizer
 from support.text import QUICK, byte_metadata, model_file
 
 TOKENIZER = Tokenizer(model_file(byte_metadata()))

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from hotset.host.errors import HotsetError
 from hotset.text.chat import Chat, ChatRequest
-from hotset.text.escaper import MARKS
-from hotset.text.template import ChatTemplate
+from hotset.text.prompts.escaper import MARKS
+from hotset.text.prompts.template import ChatTemplate
 from support.text import HELLO, MODELS, QUICK, TOOLS, Scripted, byte_metadata, converted, echo, model_file, tool
 
 ALL = {name: Scripted.named(name) for name in MODELS}

@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 
 from hotset import LLM
-from hotset.text import excerpts
 from hotset.text.chat import ChatRequest
+from hotset.text.prompts import excerpts
 from hotset.weights.gguf import ModelFile
 from support.conversations import EFFORTS, KINDS, Conversation, text_of
 from support.text import HELLO, TOOLS, Scripted, byte_metadata, model_file, tool, write_styled

@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.tokens.tokenizer import Tokenizer
 from hotset.weights.gguf import ModelFile
 from support.text import HELLO, MODELS, TOOLS, Scripted, byte_metadata, echo, model_file
 

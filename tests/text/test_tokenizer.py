@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from hotset.host.errors import HotsetError
-from hotset.text import pieces
-from hotset.text.stream import Detokenizer, TextStream
-from hotset.text.tokenizer import MAX_CHARACTERS, Tokenizer
+from hotset.text.tokens import pieces
+from hotset.text.tokens.stream import Detokenizer, TextStream
+from hotset.text.tokens.tokenizer import MAX_CHARACTERS, Tokenizer
 from hotset.weights.gguf import ModelFile
 from hotset.weights.pretypes import PRE_TYPES
 from support.text import QUICK, byte_metadata, converted, model_file
@@ -255,7 +255,7 @@ def test_odd_input():
 def test_encoding_starts_no_threads(tmp_path):
     script = """
 import sys, psutil
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.tokens.tokenizer import Tokenizer
 from hotset.weights.gguf import ModelFile
 before = psutil.Process().num_threads()
 Tokenizer(ModelFile.open(sys.argv[1])).encode("some words " * 100)
@@ -288,7 +288,7 @@ def test_a_sentencepiece_model_gets_the_same_ids_in_pieces(spm, monkeypatch):
 def test_a_megabyte_is_encoded_in_little_memory(unit, tmp_path):
     code = """
 import resource, sys, psutil
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.tokens.tokenizer import Tokenizer
 from hotset.weights.gguf import ModelFile
 tokenizer, text = Tokenizer(ModelFile.open(sys.argv[1])), sys.argv[2] * (2**20 // len(sys.argv[2].encode()))
 tokenizer.encode("")

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from hotset.host.errors import HotsetError
-from hotset.text.tools import read_tools
+from hotset.text.conversation.tools import read_tools
 from support.styles import BARE_CALLS, STYLES, bare_call, call, read
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}

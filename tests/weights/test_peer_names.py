@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.tokens.tokenizer import Tokenizer
 from hotset.weights.gguf import ModelFile
 from hotset.weights.listing import choose_gguf, gguf_models, mtp_layers, quants_on_offer
 from hotset.weights.pretypes import PRE_TYPES

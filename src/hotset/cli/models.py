@@ -29,8 +29,8 @@ def models(as_json: JsonFlag = False) -> None:
 def describe(model: "Installed") -> dict[str, Any]:
     """Checks the header as loading would, and reads no weights."""
     from hotset.models import FAMILIES, load_model
-    from hotset.text.source import chat_problem
-    from hotset.text.tokenizer import Tokenizer
+    from hotset.text.prompts.source import chat_problem
+    from hotset.text.tokens.tokenizer import Tokenizer
     from hotset.weights.families import check_family
     from hotset.weights.gguf import ModelFile
     from hotset.weights.header import peek_family

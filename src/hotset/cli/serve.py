@@ -37,8 +37,8 @@ def serve(
     """Answer OpenAI's and Anthropic's APIs over HTTP."""
     from hotset.llm import LLM
     from hotset.server import process
-    from hotset.server.allowed import listening_host
-    from hotset.server.guard import Access
+    from hotset.server.http.allowed import listening_host
+    from hotset.server.http.guard import Access
 
     host = listening_host(host)
     access = Access.from_flags(host, api_key, no_auth, allow_host or (), allow_origin or ())

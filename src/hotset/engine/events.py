@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
-from hotset.text.parts import Call, Part, Reasoning, Text, joined
+from hotset.text.replies.parts import Call, Part, Reasoning, Text, joined
 
 
 @dataclass(frozen=True)

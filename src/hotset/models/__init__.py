@@ -47,7 +47,7 @@ def locate_model(model: str | Path, *, progress: bool) -> Path:
 
 def check_model(file: ModelFile, mtp: ModelFile | None = None) -> None:
     """Raises what loading the model would, from its header alone."""
-    from hotset.text.tokenizer import Tokenizer
+    from hotset.text.tokens.tokenizer import Tokenizer
 
     load_model(file, mtp=mtp or False)
     Tokenizer(file)

@@ -13,17 +13,17 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotset.llm import LLM
-from hotset.server.chat import ChatBody
-from hotset.server.completions import CompletionBody
-from hotset.server.errors import ApiError
-from hotset.server.exchange import Exchange
-from hotset.server.guard import Access, guarded
-from hotset.server.intake import Intake
-from hotset.server.job import Body
-from hotset.server.messages import MessagesBody
-from hotset.server.responses import ResponsesBody
-from hotset.server.service import Service
-from hotset.server.wire import Json, json_response
+from hotset.server.apis.anthropic.messages import MessagesBody
+from hotset.server.apis.common.job import Body
+from hotset.server.apis.openai.chat import ChatBody
+from hotset.server.apis.openai.completions import CompletionBody
+from hotset.server.apis.openai.responses import ResponsesBody
+from hotset.server.http.exchange import Exchange
+from hotset.server.http.guard import Access, guarded
+from hotset.server.http.intake import Intake
+from hotset.server.http.service import Service
+from hotset.server.protocol.errors import ApiError
+from hotset.server.protocol.wire import Json, json_response
 
 APIS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,

@@ -17,10 +17,10 @@ from hotset.engine.errors import EngineStoppedError
 from hotset.host.errors import HotsetError
 from hotset.llm import LLM
 from hotset.server.app import make_app
-from hotset.server.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connection
-from hotset.server.errors import ApiError
-from hotset.server.guard import Access
-from hotset.server.service import Service
+from hotset.server.http.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connection
+from hotset.server.http.guard import Access
+from hotset.server.http.service import Service
+from hotset.server.protocol.errors import ApiError
 from hotset.server.stderr import unblock_stderr
 
 log = logging.getLogger(__name__)

@@ -10,23 +10,23 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from hotset.host.errors import HotsetError
-from hotset.text.content import OMITTED
-from hotset.text.definitions import REMINDER, answer_format
-from hotset.text.efforts import LEVELS, OWN_NAMES
-from hotset.text.endings import ending
-from hotset.text.escaper import unescape
-from hotset.text.grammar import Budget, Compiler, Constraint, Demand, Grammar, NoCalls
-from hotset.text.harmony import HarmonyParser
-from hotset.text.history import BRACKET_THINK, split_think
-from hotset.text.messages import Message, Messages, read_messages
-from hotset.text.renderer import Allowance
-from hotset.text.reply import Opening, ReplyParser, TaggedParser
-from hotset.text.reply_cache import CachedReply, ReplyTokenCache, chained, digest
-from hotset.text.schema import Pattern, Schema, check_limits
-from hotset.text.style import END
-from hotset.text.template import ChatTemplate
-from hotset.text.tokenizer import MAX_CHARACTERS
-from hotset.text.tools import Offer, Tool, read_tool_choice, read_tools
+from hotset.text.conversation.content import OMITTED
+from hotset.text.conversation.messages import Message, Messages, read_messages
+from hotset.text.conversation.schema import Pattern, Schema, check_limits
+from hotset.text.conversation.style import END
+from hotset.text.conversation.tools import Offer, Tool, read_tool_choice, read_tools
+from hotset.text.grammar.constraint import Budget, Compiler, Constraint, Demand, Grammar, NoCalls
+from hotset.text.prompts.definitions import REMINDER, answer_format
+from hotset.text.prompts.efforts import LEVELS, OWN_NAMES
+from hotset.text.prompts.endings import ending
+from hotset.text.prompts.escaper import unescape
+from hotset.text.prompts.history import BRACKET_THINK, split_think
+from hotset.text.prompts.renderer import Allowance
+from hotset.text.prompts.template import ChatTemplate
+from hotset.text.replies.cache import CachedReply, ReplyTokenCache, chained, digest
+from hotset.text.replies.harmony import HarmonyParser
+from hotset.text.replies.parser import Opening, ReplyParser, TaggedParser
+from hotset.text.tokens.tokenizer import MAX_CHARACTERS
 
 log = logging.getLogger(__name__)
 

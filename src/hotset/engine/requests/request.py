@@ -16,8 +16,8 @@ from hotset.engine.kv.pages import PageTable
 from hotset.engine.requests.adjustments import LogitAdjustments
 from hotset.engine.stats import Tally, ratio
 from hotset.host.errors import HotsetError
-from hotset.text.parts import Call, Part, Reader, Reasoning, Text, joined
-from hotset.text.tokenizer import Tokenizer
+from hotset.text.replies.parts import Call, Part, Reader, Reasoning, Text, joined
+from hotset.text.tokens.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

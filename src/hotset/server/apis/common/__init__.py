@@ -1,0 +1,1 @@
+"""What the APIs share: the `Job`, sampling, answer formats, reasoning and tools."""

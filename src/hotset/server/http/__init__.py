@@ -1,0 +1,1 @@
+"""Serving requests of any API: connections, access, limits, streaming and metrics."""

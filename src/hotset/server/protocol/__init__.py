@@ -1,0 +1,1 @@
+"""What travels: request bodies and their fields, JSON, server-sent events and errors."""

@@ -1,0 +1,1 @@
+"""What prompts, replies and grammars share: messages, tools, schemas, and how a model writes them."""

@@ -1,0 +1,124 @@
+"""Ways of writing tool calls, described as data, so that prompts and grammars need no code for each."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from hotset.text.conversation.messages import ToolCall
+
+
+class Slot(Enum):
+    NAME = auto()  # of the tool, with no quotes
+    JSON = auto()  # a call's arguments, or an answer
+    ID = auto()  # `Style.id_length` ASCII letters and digits
+    TEXT = auto()  # any text; the next piece is always a token
+
+
+@dataclass(frozen=True)
+class Maybe:
+    """Pieces that a model may leave out."""
+
+    pieces: tuple["Piece", ...]
+    repeats: bool = False
+
+
+Piece = str | Slot | Maybe  # a string is a token if the vocabulary has it as a tag, and otherwise text
+
+
+def maybe(*pieces: Piece) -> Maybe:
+    return Maybe(pieces)
+
+
+def spell(pieces: Iterable[Piece], values: Mapping[Slot, str]) -> str:
+    """The shortest text that the pieces allow."""
+    return "".join(values[one] if isinstance(one, Slot) else one for one in pieces if not isinstance(one, Maybe))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """A reply's calls are `begin call (between call)* end`."""
+
+    begin: tuple[Piece, ...] = ()
+    call: tuple[Piece, ...]
+    between: tuple[Piece, ...] = ()
+    end: tuple[Piece, ...] = ()
+
+    def spell(self, calls: Iterable[ToolCall]) -> str:
+        written = spell(self.between, {}).join(map(self._spell_call, calls))
+        return spell(self.begin, {}) + written + spell(self.end, {})
+
+    def _spell_call(self, call: ToolCall) -> str:
+        text = spell(self.call, {Slot.NAME: call.name, Slot.JSON: call.arguments, Slot.ID: call.id})
+        if Slot.JSON in self.call:
+            return text
+        params = "".join(_param(key, value) for key, value in json.loads(call.arguments).items())
+        return text.removesuffix(END_FUNCTION) + params + END_FUNCTION
+
+
+def _param(key: str, value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and any(character in text for character in "<&\n"):
+        text = f"<![CDATA[{text}]]>"
+    return f'{PARAM} name="{key}">{text}{END_PARAM}'
+
+
+FUNCTION, END_FUNCTION = "<function=", "</function>"
+TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+PYTHON_TAG = "<|python_tag|>"
+LIST, END_LIST = "<tool_calls>", "</tool_calls>"
+TOOLCALL, END_TOOLCALL = "<TOOLCALL>", "</TOOLCALL>"
+FUNCTOOLS = "functools["
+RECIPIENT = ">>>"
+NAMED_FUNCTION, PARAM, END_PARAM = "<function", "<param", "</param>"
+SOLAR_BEGIN, SOLAR_CONTENT, SOLAR_CALLS = "<|begin|>", "<|content|>", "<|tool_calls|>"
+SOLAR_CALL, SOLAR_NAME, SOLAR_ARGS, SOLAR_END_CALL = (
+    f"<|tool_call:{word}|>" for word in ("begin", "name", "args", "end")
+)
+DEEPSEEK_CALLS, DEEPSEEK_CALL, DEEPSEEK_SEP, DEEPSEEK_END_CALL, DEEPSEEK_END_CALLS = (
+    f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+    for words in ("calls begin", "call begin", "sep", "call end", "calls end")
+)
+
+_FIELDS = ('{"name": "', Slot.NAME, '", "arguments": ', Slot.JSON)
+
+MISTRAL_LIST = Frame(
+    begin=(TOOL_CALLS, maybe(" "), "["),
+    call=(*_FIELDS, maybe(', "id": "', Slot.ID, '"'), "}"),
+    between=(", ",),
+    end=("]",),
+)
+MISTRAL = Frame(call=(TOOL_CALLS, Slot.NAME, ARGS, Slot.JSON))
+MISTRAL_WITH_ID = Frame(call=(TOOL_CALLS, Slot.NAME, CALL_ID, Slot.ID, ARGS, Slot.JSON))
+LLAMA = Frame(
+    begin=(maybe(PYTHON_TAG),),
+    call=("{", maybe('"type": "function", '), '"name": "', Slot.NAME, '", "parameters": ', Slot.JSON, "}"),
+    between=("; ",),
+)
+LLAMA_FUNCTION = Frame(call=(FUNCTION, Slot.NAME, ">", Slot.JSON, END_FUNCTION), between=(maybe("\n"),))
+FUNCTIONARY = Frame(call=(RECIPIENT, Slot.NAME, "\n", Slot.JSON))
+FUNCTIONARY_FIRST = Frame(call=(Slot.NAME, "\n", Slot.JSON), between=(RECIPIENT,))  # its prompt ends with the tag
+FIREFUNCTION = Frame(begin=(maybe(" "), FUNCTOOLS), call=(*_FIELDS, "}"), between=(", ",), end=("]",))
+NEMOTRON = Frame(begin=(TOOLCALL, "["), call=(*_FIELDS, "}"), between=(", ",), end=("]", END_TOOLCALL))
+APRIEL = Frame(
+    begin=(LIST, maybe("\n"), "["),
+    call=(*_FIELDS, "}"),
+    between=(", ",),
+    end=("]", maybe("\n"), END_LIST, maybe("\n"), maybe("[END FINAL RESPONSE]"), maybe("\n")),
+)
+_PARAMS = Maybe((PARAM, ' name="', Slot.TEXT, END_PARAM), repeats=True)
+MINICPM = Frame(
+    call=(NAMED_FUNCTION, ' name="', Slot.NAME, '">', _PARAMS, END_FUNCTION),
+    between=("\n",),
+)
+SOLAR_HEADER = maybe(SOLAR_BEGIN, "assistant")  # of each message but the first, whose header is in the prompt
+SOLAR = Frame(
+    begin=(SOLAR_HEADER, SOLAR_CALLS),
+    call=(SOLAR_CALL, Slot.ID, SOLAR_NAME, Slot.NAME, SOLAR_ARGS, Slot.JSON, SOLAR_END_CALL),
+)
+DEEPSEEK = Frame(
+    begin=(DEEPSEEK_CALLS,),
+    call=(DEEPSEEK_CALL, "function", DEEPSEEK_SEP, Slot.NAME, "\n```json\n", Slot.JSON, "\n```", DEEPSEEK_END_CALL),
+    between=("\n",),
+    end=(DEEPSEEK_END_CALLS,),
+)

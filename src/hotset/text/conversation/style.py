@@ -1,0 +1,241 @@
+"""How a model writes reasoning and tool calls, told from its template and vocabulary."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from typing import Literal
+
+from hotset.text.conversation import frames
+from hotset.text.conversation.frames import Frame, Piece, Slot
+from hotset.text.tokens.stream import Detokenizer, Finder
+from hotset.text.tokens.tokenizer import Tokenizer
+
+THINK, END_THINK = "<think>", "</think>"
+MISTRAL_THINK, MISTRAL_END_THINK = "[THINK]", "[/THINK]"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+GRANITE_CALL = "<|tool_call|>"
+FUNCTION, END_FUNCTION = frames.FUNCTION, frames.END_FUNCTION
+PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+KEY, END_KEY, VALUE, END_VALUE = GLM = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+START, CHANNEL, CONSTRAIN, MESSAGE, END = HARMONY = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+)
+
+
+@dataclass(frozen=True)
+class Style:
+    """
+    json     <tool_call>{"name": F, "arguments": {...}}</tool_call>
+    xml      <tool_call><function=F><parameter=K>value</parameter></function></tool_call>
+    glm      <tool_call>F<arg_key>K</arg_key><arg_value>value</arg_value></tool_call>
+    granite  an opener, then a JSON list of calls
+    harmony  <|channel|>commentary to=functions.F <|constrain|>json<|message|>{...}<|call|>
+    framed   as one of `frames` describes
+    """
+
+    kind: Literal["json", "xml", "glm", "granite", "harmony", "framed"]
+    openers: tuple[str, ...] = (CALL,)  # of a call; a mask can forbid calls only if the first is a token
+    thinks: bool = False  # between `think` and `end_think`
+    native: bool = True  # if not, the template knows no style of ours, and the prompt has to explain this one
+    name_last: bool = False  # in a call's JSON
+    think: str = THINK
+    end_think: str = END_THINK
+    frames: tuple[Frame, ...] = ()  # the model usually writes the first
+    closers: tuple[str, ...] = (END_CALL,)  # of a call
+    marks: tuple[str, ...] = ()  # the other tags inside a call
+    fillers: tuple[str, ...] = ()  # tags around the answer, which are no part of it
+    answer: tuple[Piece, ...] = (Slot.JSON,)  # how an answer follows the reasoning
+    id_length: int = 0  # of the call ids that the template takes; 0 for any
+
+    def __deepcopy__(self, memo: object) -> "Style":
+        return self
+
+    def call_id(self, given: str) -> str:
+        """A call's id as the template takes it. One of ours ends with the id that the model wrote."""
+        if not self.id_length:
+            return given
+        tail = given[-self.id_length :]
+        if len(tail) == self.id_length and tail.isascii() and tail.isalnum():
+            return tail
+        return blake2b(given.encode(errors="surrogatepass")).hexdigest()[: self.id_length]
+
+
+def detect_style(source: str, tags: Mapping[str, int]) -> Style:
+    if CHANNEL in source and all(tag in tags for tag in HARMONY):
+        return Style("harmony", (), closers=())
+    think, end_think = _reasoning_tags(source, tags)
+    thinks = end_think in source or (think in source and think in tags)
+    return replace(_call_style(source, tags), thinks=thinks, think=think, end_think=end_think)
+
+
+def _reasoning_tags(source: str, tags: Mapping[str, int]) -> tuple[str, str]:
+    if frames.SOLAR_CALL in source:
+        return "<|think|>", END
+    if "[BEGIN FINAL RESPONSE]" in source:
+        return "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"
+    if MISTRAL_THINK in source or (MISTRAL_THINK in tags and THINK not in tags and END_THINK not in source):
+        return MISTRAL_THINK, MISTRAL_END_THINK
+    return THINK, END_THINK
+
+
+def _call_style(source: str, tags: Mapping[str, int]) -> Style:
+    if GRANITE_CALL in source and GRANITE_CALL in tags:
+        if "available_tools" in source:
+            return Style("granite", (GRANITE_CALL, CALL))
+        # Granite 3.1 is told to write the token, but spells out the other tag, and sorts its keys.
+        return Style("granite", (CALL, GRANITE_CALL), name_last=True)
+    if CALL in source and FUNCTION in source and PARAMETER in source:
+        return Style("xml", (CALL, FUNCTION))  # Qwen3-Coder at times leaves out the outer tag
+    if all(tag in source for tag in (CALL, *GLM)):
+        return Style("glm", marks=GLM)
+    if END_CALL in source and '"name' in source and "<arg_key" not in source and _APRIEL_LIST not in source:
+        return Style("json")
+    # A model that is told of our style may still start a call with the token that it was trained to.
+    trained = (tag for tag in (frames.TOOL_CALLS, frames.PYTHON_TAG) if tag in tags)
+    marks = tuple(tag for tag in (frames.CALL_ID, frames.ARGS) if tag in tags)
+    return _framed_style(source, tags) or Style("json", (CALL, *trained), native=False, marks=marks)
+
+
+def _framed_style(source: str, tags: Mapping[str, int]) -> Style | None:
+    if frames.TOOL_CALLS in source:
+        return _mistral(source)
+    for clues, needs, style in _FRAMED:
+        if all(clue in source for clue in clues) and all(tag in tags for tag in needs):
+            return style
+    return None
+
+
+def _mistral(source: str) -> Style:
+    if frames.CALL_ID in source:
+        frame = frames.MISTRAL_WITH_ID
+    else:
+        frame = frames.MISTRAL if frames.ARGS in source else frames.MISTRAL_LIST
+    marks = (frames.CALL_ID, frames.ARGS)
+    return Style("framed", (frames.TOOL_CALLS,), frames=(frame,), closers=(), marks=marks, id_length=9)
+
+
+_APRIEL_LIST = frames.LIST + "["
+_LLAMA = Style(
+    "framed", (FUNCTION, frames.PYTHON_TAG), frames=(frames.LLAMA, frames.LLAMA_FUNCTION), closers=(END_FUNCTION,)
+)
+# What the template holds, the tokens that the vocabulary must have, and the style. The first that fits is taken.
+_FRAMED: tuple[tuple[tuple[str, ...], tuple[str, ...], Style], ...] = (
+    (
+        (frames.TOOLCALL,),
+        (),
+        Style("framed", (frames.TOOLCALL,), frames=(frames.NEMOTRON,), closers=(frames.END_TOOLCALL,)),
+    ),
+    (("<|start_header_id|>", FUNCTION), (), replace(_LLAMA, frames=_LLAMA.frames[::-1])),
+    (("<|start_header_id|>", "ipython", '"parameters":'), (), _LLAMA),
+    ((frames.PYTHON_TAG,), (), _LLAMA),
+    (
+        (frames.RECIPIENT + "all",),
+        (),
+        Style(
+            "framed",
+            (),  # its tag also opens text, and is Python's prompt
+            frames=(frames.FUNCTIONARY, frames.FUNCTIONARY_FIRST),
+            closers=(),
+            fillers=(frames.RECIPIENT,),
+            answer=("all\n", Slot.JSON),
+        ),
+    ),
+    ((frames.FUNCTOOLS,), (), Style("framed", (frames.FUNCTOOLS,), frames=(frames.FIREFUNCTION,), closers=())),
+    (
+        (_APRIEL_LIST,),
+        (),
+        Style(
+            "framed",
+            (frames.LIST,),
+            frames=(frames.APRIEL,),
+            closers=(frames.END_LIST,),
+            fillers=("[END FINAL RESPONSE]",),
+        ),
+    ),
+    (
+        (frames.PARAM + " name=",),
+        (frames.END_PARAM,),
+        Style(
+            "framed",
+            (frames.NAMED_FUNCTION,),
+            frames=(frames.MINICPM,),
+            closers=(END_FUNCTION,),
+            marks=(frames.PARAM, frames.END_PARAM),
+        ),
+    ),
+    (
+        (frames.SOLAR_CALL,),
+        (),
+        Style(
+            "framed",
+            (frames.SOLAR_CALLS,),
+            frames=(frames.SOLAR,),
+            closers=(),
+            marks=(frames.SOLAR_CALL, frames.SOLAR_NAME, frames.SOLAR_ARGS, frames.SOLAR_END_CALL),
+            fillers=(frames.SOLAR_BEGIN, frames.SOLAR_CONTENT, END),
+            answer=(frames.SOLAR_HEADER, frames.SOLAR_CONTENT, Slot.JSON, frames.maybe(END)),
+            id_length=10,
+        ),
+    ),
+    # The Llama that was distilled from R1 has its template, but neither these tokens nor any training in them.
+    (
+        (frames.DEEPSEEK_CALLS, "```json"),
+        (frames.DEEPSEEK_CALLS,),
+        Style(
+            "framed",
+            (frames.DEEPSEEK_CALLS,),
+            frames=(frames.DEEPSEEK,),
+            closers=(frames.DEEPSEEK_END_CALLS,),
+            marks=(frames.DEEPSEEK_CALL, frames.DEEPSEEK_SEP, frames.DEEPSEEK_END_CALL),
+        ),
+    ),
+)
+
+
+class Tag(str):
+    """Structure in a reply, as opposed to text that only spells it."""
+
+    __slots__ = ()
+
+
+class Spelling(Tag):
+    """A tag that has a token, but that the model spelled out."""
+
+    __slots__ = ()
+
+
+class Scanner:
+    """Cuts a reply into text and tags. A tag that has a token is known by its id alone; the others, by spelling."""
+
+    def __init__(self, tokenizer: Tokenizer, style: Style, calls: bool, starts_text: bool) -> None:
+        names = [*HARMONY] if style.kind == "harmony" else [*style.fillers]
+        names += (*style.openers, *style.closers, *style.marks) if calls else ()
+        names += [tag for tag in (style.think, style.end_think) if style.thinks or tag in tokenizer.tags]
+        self._by_id = {tokenizer.tags[name]: Tag(name) for name in names if name in tokenizer.tags}
+        # Mistral has users ask for reasoning in a system turn. There the tags are plain text, which a model may copy.
+        copied = [style.think, style.end_think] if style.think == MISTRAL_THINK else []
+        self._finder = Finder([name for name in names if name not in tokenizer.tags or name in copied])
+        self._characters = Detokenizer(tokenizer, starts_text)
+
+    def knows(self, token: int) -> bool:
+        return token in self._by_id
+
+    def push(self, token: int) -> list[str]:
+        if token in self._by_id:
+            return [*self.finish(), self._by_id[token]]
+        return list(self._cut(self._characters.push(token)))
+
+    def finish(self) -> list[str]:
+        return [part for part in (*self._cut(self._characters.finish()), self._finder.finish()) if part]
+
+    def _cut(self, text: str) -> Iterator[str]:
+        while text:
+            before, tag, text = self._finder.push(text)
+            if before:
+                yield before
+            if tag:
+                yield Spelling(tag) if tag in self._by_id.values() else Tag(tag)

@@ -1,0 +1,1 @@
+"""Constrained decoding: schemas, patterns and tool calls as llguidance grammars."""

@@ -1,0 +1,1 @@
+"""A conversation as a prompt, by the model's chat template."""

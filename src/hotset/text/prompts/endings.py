@@ -1,0 +1,38 @@
+"""What follows the template's generation prompt: a reply's supplied beginning, or the end of unwanted reasoning."""
+
+from hotset.text.conversation import frames
+from hotset.text.conversation.frames import Slot
+from hotset.text.conversation.style import CHANNEL, END, MESSAGE, START, THINK, Style
+from hotset.text.replies.parser import Opening
+
+
+def ending(style: Style, prompt: str, reasoning: str, answer: str, may_think: bool) -> tuple[str, Opening]:
+    """Gives the text to add, and where it leaves the model. Supplied text is shielded, so it cannot end in a tag."""
+    if style.kind == "harmony":
+        return _harmony(reasoning, answer)
+    opened = prompt.rstrip().endswith(style.think)
+    closed = prompt.rstrip().endswith(style.end_think)
+    answering = Opening.MID_ANSWER if answer else Opening.ANSWER
+    lead = style.answer[: style.answer.index(Slot.JSON)]  # Solar's answer is a message of its own
+    if answer:
+        answer = frames.spell(lead, {}) + answer
+    if closed:
+        return answer, answering
+    line = "\n" if style.think == THINK else ""
+    if not (opened or (style.thinks and (line or reasoning))):
+        return answer, Opening.MID_ANSWER if answer else Opening.FRESH
+    block = ("" if opened else style.think + line) + reasoning
+    if answer or (opened and not may_think):  # some templates open the block whatever they are told
+        header = f"{frames.SOLAR_BEGIN}assistant" if frames.SOLAR_HEADER in lead else ""
+        return f"{block}{line}{style.end_think}{2 * line}{header}{answer}", answering
+    if reasoning:
+        return block, Opening.MID_THOUGHT
+    return "", Opening.THINKING if opened else Opening.FRESH
+
+
+def _harmony(reasoning: str, answer: str) -> tuple[str, Opening]:
+    analysis = f"{CHANNEL}analysis{MESSAGE}{reasoning}" if reasoning else ""
+    if not answer:
+        return analysis, Opening.MID_THOUGHT if reasoning else Opening.FRESH
+    between = f"{END}{START}assistant" if reasoning else ""
+    return f"{analysis}{between}{CHANNEL}final{MESSAGE}{answer}", Opening.MID_ANSWER

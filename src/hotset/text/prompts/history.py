@@ -1,0 +1,293 @@
+"""Fits a conversation to what one template can show, so that no turn is lost and none is refused."""
+
+import json
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from hotset.host.errors import HotsetError
+from hotset.text.conversation.messages import Message, ToolCall
+from hotset.text.conversation.style import (
+    CALL,
+    CHANNEL,
+    END,
+    END_CALL,
+    END_FUNCTION,
+    END_KEY,
+    END_PARAMETER,
+    END_VALUE,
+    FUNCTION,
+    KEY,
+    MESSAGE,
+    PARAMETER,
+    START,
+    VALUE,
+    Style,
+)
+from hotset.text.conversation.tools import Tool, dump, parse_object
+from hotset.text.prompts.abilities import Abilities, Turn
+from hotset.text.prompts.definitions import with_descriptions, with_typescript
+from hotset.text.prompts.escaper import SpecialTokenEscaper
+from hotset.text.prompts.sandbox import MARKS, WRITTEN
+
+BRACKET_THINK = "[THINK]"  # Mistral's, which has no line breaks around it
+
+# Goes before a call's name, to show where the text beside the call belongs. No shielded text holds it.
+_PLACE = MARKS[1] + "2{}" + MARKS[1]
+_PLACES = re.compile(_PLACE.format(r"(\d+)"))
+
+# gpt-oss's template writes the header of a past call in another order than the model does.
+_HARMONY_CALL = re.compile(r"<\|start\|>assistant to=(functions\..+?)<\|channel\|>commentary json<\|message\|>")
+_HARMONY_CALL_AS_WRITTEN = r"<|start|>assistant<|channel|>commentary to=\1 <|constrain|>json<|message|>"
+
+
+def split_think(message: Message, style: Style, unfinished: bool = False) -> Message:
+    """Some clients send reasoning back inside the content. Only a reply that is `unfinished` may leave it open."""
+    text = message.content.lstrip()
+    if message.role != "assistant" or message.reasoning_content or not (style.thinks and text.startswith(style.think)):
+        return message
+    reasoning, closed, content = text.removeprefix(style.think).partition(style.end_think)
+    if not (closed or unfinished):
+        return message
+    return replace(message, reasoning_content=reasoning.strip("\n"), content=content.lstrip("\n"))
+
+
+class History:
+    """Serves one rendering: `fit`, the template, then `finish`.
+
+    Every change depends only on a turn and its neighbours, so a longer conversation keeps the same beginning.
+    """
+
+    def __init__(self, style: Style, can: Abilities, escaper: SpecialTokenEscaper) -> None:
+        self._style = style
+        self._can = can
+        self._escaper = escaper
+        self._beside_calls: list[str] = []  # texts that the template would drop, by their places' numbers
+
+    def fit(self, messages: Sequence[Message], tools: Mapping[str, Tool]) -> tuple[list[Turn], list[Turn] | None]:
+        """Gives the template's `messages` and `tools`."""
+        can = self._can
+        messages = _results_in_order(messages)
+        if can.calls and not can.parallel_calls:
+            messages = _one_call_a_turn(messages)
+        turns: list[Turn] = []
+        for message in messages:
+            for turn in self._turns(message, turns[-1] if turns else {"role": "system"}):
+                self._append(turns, turn)
+        if tools and not can.tools:
+            if turns and turns[0]["role"] == "system":
+                turns[0]["content"] += "\n\n" + self._explain(tools)
+            else:
+                turns.insert(0, {"role": "system", "content": self._explain(tools)})
+        if turns and turns[0]["role"] == "system" and not can.system:
+            turns[0]["role"] = "user"
+            if len(turns) > 1 and turns[1]["role"] == "user":
+                turns[0]["content"] += "\n\n" + turns.pop(1)["content"]
+        roles = [turn["role"] for turn in turns if turn["role"] != "system"]
+        needs_opening = roles[:1] == ["assistant"] and not can.any_opening
+        asks = any(map(_is_question, turns)) if can.repeats else "user" in roles
+        if needs_opening or not (asks or (can.no_user and turns)):
+            turns.insert(int(bool(turns) and turns[0]["role"] == "system"), {"role": "user", "content": ""})
+        return turns, list(map(self._definition, tools.values())) if tools and can.tools else None
+
+    def finish(self, text: str) -> str:
+        """Puts into the template's text what it could not be given."""
+        harmony = self._style.kind == "harmony"
+        if self._beside_calls:
+            opener = f"{START}assistant" if harmony else self._style.openers[0]
+            waiting = dict(enumerate(self._beside_calls))
+            pieces = _PLACES.split(text)  # text and a place's number, by turns
+            for at in range(1, len(pieces), 2):
+                before = pieces[at - 1]
+                beside = waiting.pop(int(pieces[at]), "")
+                if beside and (cut := before.rfind(opener)) >= 0:
+                    beside = f"{opener}{CHANNEL}commentary{MESSAGE}{beside}{END}" if harmony else beside
+                    pieces[at - 1] = before[:cut] + beside + before[cut:]
+            text = "".join(pieces[::2])
+        return _HARMONY_CALL.sub(_HARMONY_CALL_AS_WRITTEN, text) if harmony else text
+
+    def _append(self, turns: list[Turn], turn: Turn) -> None:
+        last = turns[-1] if turns else {}
+        role = turn["role"]
+        alone = self._can.later_system if role == "system" else self._can.repeats or role == "tool"
+        if last.get("role") == role and not alone and "tool_calls" not in last:
+            if "tool_calls" in turn and not self._can.text_with_calls:
+                turns[-1] = self._carry(turn, last["content"])
+            else:
+                last["content"] += "\n\n" + turn.pop("content")
+                last |= turn
+            return
+        if last.get("role") == "tool" and role == "user" and not self._can.user_after_results:
+            turns.append({"role": "assistant", "content": " "})
+        turns.append(turn)
+
+    def _turns(self, message: Message, last: Turn) -> list[Turn]:
+        can = self._can
+        if message.role == "assistant":
+            return self._assistant(message)
+        content = self._escaper.text(message.content)
+        name = self._escaper.text(message.name)
+        if message.role == "tool":
+            return [self._result(content, name, message.tool_call_id, last)]
+        if name and can.names and message.role == "user":
+            return [{"role": "user", "content": content, "name": name}]
+        content = f"{name}: {content}" if name else content
+        if message.role == "system" and not (can.later_system or last["role"] == "system"):
+            return [{"role": "user", "content": f"<system>\n{content}\n</system>"}]
+        return [{"role": message.role, "content": content}]
+
+    def _result(self, content: str, name: str, call_id: str, last: Turn) -> Turn:
+        follows_call = last["role"] == "tool" or "tool_calls" in last
+        if self._can.results and (self._can.stray_results or follows_call):
+            names = {"tool_call_id": self._escaper.text(self._style.call_id(call_id)), "name": name}
+            return {"role": "tool", "content": content} | {key: value for key, value in names.items() if value}
+        return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+
+    def _assistant(self, message: Message) -> list[Turn]:
+        style = self._style
+        text = self._escaper.text
+        content = text(message.content)
+        turn: Turn = {"role": "assistant"}
+        if reasoning := text(message.reasoning_content):
+            turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
+            if style.think == BRACKET_THINK and not self._can.reasoning:  # its templates read it only from parts
+                content = style.think + reasoning + style.end_think + content
+        if not message.tool_calls:
+            return [turn | {"content": content if content or self._can.empty_replies else " "}]
+        calls: list[Turn] = [
+            {"id": text(style.call_id(call.id)), "type": "function", "function": self._function(call)}
+            for call in message.tool_calls
+        ]
+        if not self._can.calls:
+            return [turn | {"content": self._spell(content, calls)}]
+        if style.kind == "harmony":  # its template would take the text for reasoning, and drop it with that
+            return [self._carry(turn | {"content": "", "tool_calls": calls}, content)]
+        if self._can.text_with_calls or not content:
+            return [turn | {"content": content, "tool_calls": calls}]
+        return [turn | {"content": content}, {"role": "assistant", "content": "", "tool_calls": calls}]
+
+    def _carry(self, turn: Turn, text: str) -> Turn:
+        """Has `finish` put the text before the turn's calls."""
+        if text:
+            function = turn["tool_calls"][0]["function"]
+            function["name"] = _PLACE.format(len(self._beside_calls)) + function["name"]
+            self._beside_calls.append(text)
+        return turn
+
+    def _function(self, call: ToolCall) -> Turn:
+        written = call.arguments.strip()
+        value = parse_object(call.arguments)
+        try:
+            arguments = self._escaper.value(value or {})
+        except HotsetError:  # nested too deeply
+            value = None
+        if value is None:
+            written = dump({"raw": call.arguments})
+            arguments = {"raw": self._escaper.text(call.arguments)}
+        return {"name": self._escaper.text(call.name), "arguments": arguments | {WRITTEN: self._escaper.text(written)}}
+
+    def _spell(self, content: str, calls: list[Turn]) -> str:
+        """Calls as the model writes them, for a template that does not."""
+        style = self._style
+        functions = [call["function"] for call in calls]
+        if style.kind == "framed":
+            written = [
+                ToolCall(function["name"], function["arguments"][WRITTEN], call["id"])
+                for call, function in zip(calls, functions, strict=True)
+            ]
+            return content + style.frames[0].spell(written)
+        if style.kind in ("glm", "xml"):
+            write = _glm_call if style.kind == "glm" else _xml_call
+            return "\n".join(filter(None, [content, *(write(one["name"], one["arguments"]) for one in functions)]))
+        objects = []
+        for function in functions:
+            fields = [f'"name": {dump(function["name"])}', f'"arguments": {function["arguments"][WRITTEN]}']
+            objects.append("{" + ", ".join(fields[::-1] if style.name_last else fields) + "}")
+        if style.kind == "granite":
+            return f"{content}{style.openers[0]}[{', '.join(objects)}]"
+        return "\n".join(filter(None, [content, *(f"{CALL}\n{one}\n{END_CALL}" for one in objects)]))
+
+    def _definition(self, tool: Tool) -> Turn:
+        shielded: Turn = self._escaper.value(tool.definition)  # which also refuses what JSON cannot hold
+        if not self._can.whole_schemas:
+            shielded = self._escaper.value(with_typescript(tool) if self._can.type_lists else with_descriptions(tool))
+        return shielded
+
+    def _explain(self, tools: Mapping[str, Tool]) -> str:
+        listing = "\n".join(
+            json.dumps(self._escaper.value(one.definition), ensure_ascii=False) for one in tools.values()
+        )
+        explanation = f"# Tools\n\nYou can call these functions:\n{listing}"
+        if self._style.kind == "harmony":
+            return explanation
+        example = ToolCall("function_name", '{"parameter_name": "value"}')
+        call = {"id": self._style.call_id("example"), "function": self._function(example)}
+        return f"{explanation}\n\nTo call one, write:\n{self._spell('', [call])}"
+
+
+def _is_question(turn: Turn) -> bool:
+    """Qwen's templates refuse a conversation in which the user only passes results on."""
+    return bool(turn["role"] == "user" and not turn["content"].startswith("<tool_response>"))
+
+
+def _bare(arguments: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for key, value in arguments.items()
+        if key != WRITTEN
+    }
+
+
+def _glm_call(name: str, arguments: Mapping[str, Any]) -> str:
+    pairs = "".join(f"{KEY}{key}{END_KEY}\n{VALUE}{value}{END_VALUE}\n" for key, value in _bare(arguments).items())
+    return f"{CALL}{name}\n{pairs}{END_CALL}"
+
+
+def _xml_call(name: str, arguments: Mapping[str, Any]) -> str:
+    pairs = "".join(f"{PARAMETER}{key}>\n{value}\n{END_PARAMETER}\n" for key, value in _bare(arguments).items())
+    return f"{CALL}\n{FUNCTION}{name}>\n{pairs}{END_FUNCTION}\n{END_CALL}"
+
+
+def _results_in_order(messages: Sequence[Message]) -> list[Message]:
+    """Clients send results as they finish, but templates show no ids, so a model can only pair them by place."""
+    out: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        calls = out[-1].tool_calls if are_results and out else ()
+        places = {call.id: at for at, call in enumerate(calls)}
+        for at, message in enumerate(sorted(run, key=lambda result: places.get(result.tool_call_id, len(calls)))):
+            if at < len(calls) and message.tool_call_id in ("", calls[at].id):  # some templates need both
+                out.append(replace(message, tool_call_id=calls[at].id, name=message.name or calls[at].name))
+            elif are_results and message.name and not calls:  # no call shows its name
+                out.append(replace(message, content=f"{message.name}: {message.content}"))
+            else:
+                out.append(message)
+    return out
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Each call in a turn of its own, followed by its result. The results are in the order of the calls."""
+    out: list[Message] = []
+    at = 0
+    while at < len(messages):
+        message = messages[at]
+        at += 1
+        if len(message.tool_calls) < 2:
+            out.append(message)
+            continue
+        ids = Counter(call.id for call in message.tool_calls)
+        results: dict[str | None, deque[Message]] = defaultdict(deque)  # by id; None for those that name no call
+        while at < len(messages) and messages[at].role == "tool":
+            results[messages[at].tool_call_id if messages[at].tool_call_id in ids else None].append(messages[at])
+            at += 1
+        for index, call in enumerate(message.tool_calls):
+            out.append(replace(message if index == 0 else Message("assistant"), tool_calls=(call,)))
+            if own := results[call.id] or results[None]:
+                out.append(own.popleft())
+            ids[call.id] -= 1
+            if not ids[call.id]:  # a second result of one call stays with it
+                out += results.pop(call.id)
+        out += results[None]
+    return out

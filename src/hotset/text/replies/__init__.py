@@ -1,0 +1,1 @@
+"""Generated tokens as reasoning, answer text and tool calls."""

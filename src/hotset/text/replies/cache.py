@@ -1,0 +1,98 @@
+"""Recent replies as the model wrote them, so that one that a client sends back is still a cached prefix.
+
+A template may drop a past turn's reasoning or respell its calls, and a tokenizer may cut its text otherwise than the
+model did. So a prompt starts with the remembered tokens of the latest reply in it, and only the rest is rendered.
+"""
+
+import json
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from hotset.text.conversation.messages import Message, ToolCall
+from hotset.text.conversation.tools import Tool
+
+MAX_TOKENS = 1 << 22  # 16 MiB
+MAX_REPLIES = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class CachedReply:
+    """A conversation up to the end of a reply, without the end token."""
+
+    key: bytes
+    parent: "CachedReply | None"
+    tokens: "array[int]"  # those after the parent's
+
+    def lineage(self) -> Iterator["CachedReply"]:
+        echo: CachedReply | None = self
+        while echo is not None:
+            yield echo
+            echo = echo.parent
+
+    def ids(self) -> list[int]:
+        ids = array("i")
+        for echo in reversed(list(self.lineage())):
+            ids += echo.tokens
+        return ids.tolist()
+
+
+def chained(key: bytes, message: Message, tools: Mapping[str, Tool]) -> bytes:
+    """The key of a conversation with one more message. It ignores what clients change in a reply that they store."""
+    fields = [message.role, message.content, message.name]
+    if message.role == "assistant":
+        calls = [field for call in message.tool_calls for field in (call.name, _canonical(call, tools))]
+        fields = [message.role, message.content.strip(), message.reasoning_content.strip(), *calls]
+    elif message.role == "tool":
+        fields += [message.tool_call_id]
+    return digest(key, fields)
+
+
+def digest(key: bytes, fields: Sequence[str]) -> bytes:
+    state = blake2b(key, digest_size=16)
+    for field in fields:
+        data = field.encode(errors="surrogatepass")
+        state.update(len(data).to_bytes(8) + data)
+    return state.digest()
+
+
+def _canonical(call: ToolCall, tools: Mapping[str, Tool]) -> str:
+    """Clients parse arguments and write them again. JavaScript writes 1.0 as 1, and Claude Code fills in defaults."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(call.arguments, parse_float=number)
+        if isinstance(arguments, dict) and (tool := tools.get(call.name)):
+            arguments = {key: value for key, value in arguments.items() if not tool.defaults_to(key, value)}
+        return json.dumps(arguments, sort_keys=True)
+    return call.arguments
+
+
+class ReplyTokenCache:
+    """Thread-safe. A reply is forgotten before the ones that it follows, so nothing is kept alive uncounted."""
+
+    def __init__(self) -> None:
+        self._replies: OrderedDict[bytes, CachedReply] = OrderedDict()  # least recently used first
+        self._tokens = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> CachedReply | None:
+        return self._replies.get(key)
+
+    def add(self, echo: CachedReply) -> None:
+        with self._lock:
+            if replaced := self._replies.get(echo.key):
+                self._tokens -= len(replaced.tokens)
+            self._replies[echo.key] = echo
+            self._tokens += len(echo.tokens)
+            for one in echo.lineage():
+                if one.key in self._replies:
+                    self._replies.move_to_end(one.key)
+            while self._tokens > MAX_TOKENS or len(self._replies) > MAX_REPLIES:
+                self._tokens -= len(self._replies.popitem(last=False)[1].tokens)
