@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from hotset.host.errors import HotsetError
-from hotset.weights.ollama import FAMILY_NAMES
+from hotset.weights.ollama import standard_architecture
 
 
 def check_family(source: object, family: str, families: Collection[str]) -> None:
     if family == "clip":
         raise HotsetError(f"{source}: this is a vision projector (mmproj), not a language model. Pass the main file.")
-    if FAMILY_NAMES.get(family, family) not in families:
+    if standard_architecture(family) not in families:
         raise HotsetError(
             f"{source}: the model's family is {family!r:.60}, which hotset does not support. "
             f"Choose a model of one of these: {', '.join(sorted(families))}."

@@ -13,8 +13,17 @@ from typing import Any
 from hotset.host.errors import HotsetError
 from hotset.weights.foreign_formats import describe_format
 from hotset.weights.formats import FORMATS, Format
-from hotset.weights.header import FETCH_AGAIN, MAGIC, MOST_BYTES, Entry, Header, damaged, parse_header
-from hotset.weights.ollama import OLD_MXFP4, own_layout, standard_layout
+from hotset.weights.header import (
+    FETCH_AGAIN,
+    MAGIC,
+    MOST_BYTES,
+    Entry,
+    Header,
+    damaged,
+    parse_header,
+    unreadable_ollama_layout,
+)
+from hotset.weights.ollama import OLD_MXFP4, standard_layout
 from hotset.weights.pieces import PIECE_NAME, join_advice
 from hotset.weights.tensor import Tensor
 
@@ -92,7 +101,7 @@ def entry_format(source: object, entry: Entry) -> Format:
     if entry.type in _FORMAT_IDS:
         return _FORMAT_IDS[entry.type]
     if entry.type == OLD_MXFP4 and "_exps" in entry.name:
-        raise own_layout(source, "its early form of MXFP4 (format 4)")
+        raise unreadable_ollama_layout(source, "its early form of MXFP4 (format 4)")
     raise FormatError(
         f"{source}: the tensor {entry.name!r} is in {describe_format(entry.type)}. "
         f"hotset reads {', '.join(FORMATS)}: "

@@ -53,6 +53,13 @@ class Header:
     end: int  # the data starts here, once rounded up to the alignment
 
 
+def unreadable_ollama_layout(source: object, layout: str) -> HotsetError:
+    return HotsetError(
+        f"{source}: the model is in a layout of Ollama's own, with {layout}, which hotset does not read. "
+        "Run `ollama pull` for a newer copy, or get a GGUF of it from the hub."
+    )
+
+
 def damaged(source: object, cause: str) -> HotsetError:
     return HotsetError(f"{source}: the file is damaged: {cause}. {FETCH_AGAIN}")
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from hotset.host.errors import HotsetError, HubError
 from hotset.weights.cache import Record, cache_folder
 from hotset.weights.convert import CONVERTER_VERSION, DEFAULT_TYPE, OLDEST_KEPT_VERSION, TYPES, convert
-from hotset.weights.convert.config import Config
 from hotset.weights.convert.config_files import misread_by_version_2
+from hotset.weights.convert.layout import read_family
 from hotset.weights.families import check_family
 from hotset.weights.folders import files_under, model_in
 from hotset.weights.gguf import Check, ModelFile
@@ -109,7 +109,7 @@ def _recorded(record: Record, source: Path | HubName) -> Path | None:
 
 
 def _from_checkpoint(folder: Path, families: Collection[str], progress: bool) -> Path:
-    check_family(folder, Config(folder).family, families)
+    check_family(folder, read_family(folder).architecture, families)
     suffixes = (".safetensors", ".json", ".jinja", ".model", ".txt")
     sources = sorted(path for path in folder.iterdir() if path.name.endswith(suffixes) and path.is_file())
     contents = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sources]

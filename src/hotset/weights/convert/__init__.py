@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hotset.host.errors import HotsetError
-from hotset.weights.convert.config import MODEL_TYPES
+from hotset.weights.convert.families import FAMILIES
 from hotset.weights.formats import FORMATS
 from hotset.weights.header import MAGIC
 from hotset.weights.names import HubName, parse_model
@@ -45,7 +45,7 @@ def _folder(source: str | Path, progress: bool) -> Path:
             raise HotsetError(f"{found}: a source has no quant. Pass {found.repo}, and choose the format with --type.")
         from hotset.weights.hub import fetch_checkpoint
 
-        return fetch_checkpoint(found.repo, families=set(MODEL_TYPES.values()), progress=progress)
+        return fetch_checkpoint(found.repo, families={family.architecture for family in FAMILIES}, progress=progress)
     if not found.is_dir():
         raise HotsetError(f"{found}: this is a file. Pass the Hugging Face folder, with its config.json and weights.")
     return found

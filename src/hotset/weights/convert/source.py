@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
-from hotset.weights.convert.checkpoint import read_checkpoint
 from hotset.weights.formats import FORMATS, Format
 from hotset.weights.tensor import Tensor
 
@@ -24,7 +23,7 @@ class Target:
     shape: tuple[int, ...]
     parts: list[Tensor]
     # If set, the rows are heads this wide, whose halves are interleaved so that RoPE turns adjacent pairs.
-    head: int = 0
+    interleaved_head_dim: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,12 @@ class Derived(Tensor):
 
 
 def edited(shape: tuple[int, ...], edit: Edit, *sources: Tensor) -> Derived:
-    """What `edit` makes of the sources' floats."""
+    """Returns what `edit` makes of the sources' floats."""
     return _derived(sources[0], shape, FORMATS["F32"], lambda: edit(*(one.floats() for one in sources)).astype("f4"))
 
 
 def every_other_row(matrix: Tensor, first: int) -> Derived:
-    """In the format that they have, so that quantised rows stay exact."""
+    """Returns alternate rows, in the format that they have, so that quantised rows stay exact."""
     return _derived(matrix, (matrix.shape[0] // 2, matrix.shape[1]), matrix.format, lambda: matrix.read()[first::2])
 
 
@@ -54,11 +53,12 @@ def _derived(origin: Tensor, shape: tuple[int, ...], stored: Format, make: Calla
 class Source:
     """Hands out each tensor once, if it has the shape that config.json implies."""
 
-    def __init__(self, folder: Path, stored: dict[str, Tensor] | None) -> None:
+    def __init__(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         self._folder = folder
-        tensors = read_checkpoint(folder, stored).items()
-        self._left = {name.removeprefix("model.").removeprefix("language_model."): tensor for name, tensor in tensors}
-        self.pass_over("visual.")
+        self._left = {
+            name.removeprefix("model.").removeprefix("language_model."): tensor for name, tensor in tensors.items()
+        }
+        self.skip("visual.")
 
     def has(self, name: str) -> bool:
         return name in self._left
@@ -81,17 +81,16 @@ class Source:
             raise HotsetError(f"{tensor.path}: {tensor.name} has been rounded to floats. Use the original checkpoint.")
         return tensor.read().view("<u8")
 
-    def copy(
-        self, name: str, shape: tuple[int, ...], *spellings: str, head: int = 0, edit: Edit | None = None
-    ) -> Target:
+    def copy(self, name: str, shape: tuple[int, ...], *spellings: str, edit: Edit | None = None) -> Target:
         tensor = self.take(shape, *spellings)
         part = edited(shape, edit, tensor) if edit else replace(tensor, shape=(1, *shape)[-2:])
-        return Target(name, shape, [part], head)
+        return Target(name, shape, [part])
 
-    def pass_over(self, prefix: str) -> None:
+    def skip(self, prefix: str) -> None:
         self._left = {name: tensor for name, tensor in self._left.items() if not name.startswith(prefix)}
 
     def finish(self) -> None:
+        """Refuses the checkpoint if a tensor was never taken."""
         for name, tensor in self._left.items():
             if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what config.json already says
                 raise HotsetError(
@@ -100,6 +99,7 @@ class Source:
                 )
 
     def _spelling(self, spellings: tuple[str, ...]) -> str:
-        if (found := next(filter(self.has, spellings), None)) is None:
+        found = next(filter(self.has, spellings), None)
+        if found is None:
             raise HotsetError(f"{self._folder}: the checkpoint lacks the tensor {spellings[0]}. Download it again.")
         return found

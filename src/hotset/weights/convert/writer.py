@@ -12,10 +12,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from hotset.weights.convert.config import Config, Settings
+from hotset.weights.convert.config import Settings
 from hotset.weights.convert.config_files import sampling_defaults
 from hotset.weights.convert.encode import Bytes, encode
-from hotset.weights.convert.layout import lay_out
+from hotset.weights.convert.family import Family
+from hotset.weights.convert.keys import rope_divisors
+from hotset.weights.convert.layout import lay_out, read_family
 from hotset.weights.convert.source import Derived, Target
 from hotset.weights.convert.vocabulary import write_vocabulary
 from hotset.weights.formats import FORMATS, Format
@@ -24,7 +26,7 @@ from hotset.weights.storage import check_room, whole_file
 from hotset.weights.tensor import Tensor
 
 PIECE_WEIGHTS = 1 << 18  # a piece and its temporaries stay in a core's cache
-MOST_THREADS = 4  # more would only wait for the GIL
+MAX_THREADS = 4  # more would only wait for the GIL
 
 _STAYS_F32 = re.compile(r"ffn_gate_inp|conv1d|\.bias$")
 # An error in the head goes straight into the logits. The others are small, and decide what passes through a layer.
@@ -32,15 +34,16 @@ _AT_LEAST_Q8 = re.compile(r"^(token_embd|output)\.|nextn\.|hc_|indexer\.|ssm_alp
 
 
 def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: bool) -> None:
-    config = Config(folder)
+    family = read_family(folder)
     name = _model_name(folder)
-    tensors, settings = lay_out(folder, config, config.settings())
-    writer = _describe(config, settings, name, wanted, version)
+    tensors, settings = lay_out(folder, family)
+    writer = _describe(family, settings, name, wanted, version)
     _add(writer, "general.sampling", sampling_defaults(folder), gguf.GGUFValueType.INT32)
     targets = [(target, _format_of(target, wanted)) for target in tensors]
-    write_vocabulary(writer, folder, config.vocabulary)
+    write_vocabulary(writer, folder, family.config.vocab_size)
 
-    if (divisors := config.rope_divisors()) is not None:
+    divisors = rope_divisors(family.config)
+    if divisors is not None:
         writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
     total = 0
     for target, stored in targets:
@@ -64,10 +67,10 @@ def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: 
         _align(file, writer)
 
 
-def check_checkpoint(folder: Path, config: Config, stored: dict[str, Tensor]) -> None:
+def check_checkpoint(folder: Path, family: Family, stored: dict[str, Tensor]) -> None:
     """Raises what converting would, from the headers of the weights and the folder's other files."""
-    lay_out(folder, config, config.settings(), stored)
-    write_vocabulary(gguf.GGUFWriter(None, config.family), folder, config.vocabulary)
+    lay_out(folder, family, stored)
+    write_vocabulary(gguf.GGUFWriter(None, family.architecture), folder, family.config.vocab_size)
 
 
 def _model_name(folder: Path) -> str:
@@ -77,13 +80,13 @@ def _model_name(folder: Path) -> str:
     return name.encode(errors="replace").decode() or "model"
 
 
-def _describe(config: Config, settings: Settings, name: str, wanted: Format, version: int) -> gguf.GGUFWriter:
-    writer = gguf.GGUFWriter(None, config.family)
+def _describe(family: Family, settings: Settings, name: str, wanted: Format, version: int) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if wanted.name == "F32" else f"MOSTLY_{wanted.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_uint32("hotset.converter_version", version)
-    _add(writer, config.family, settings, gguf.GGUFValueType.UINT32)
+    _add(writer, family.architecture, settings, gguf.GGUFValueType.UINT32)
     return writer
 
 
@@ -109,13 +112,13 @@ def _format_of(target: Target, wanted: Format) -> Format:
 
 
 def _encoded(targets: list[tuple[Target, Format]]) -> Iterator[tuple[bool, Bytes]]:
-    """Every piece in file order, and whether it starts a tensor. Only a few are in memory at once."""
-    threads = min(os.cpu_count() or 1, MOST_THREADS)
+    """Yields every piece in file order, and whether it starts a tensor. Only a few are in memory at once."""
+    threads = min(os.cpu_count() or 1, MAX_THREADS)
     waiting: deque[tuple[bool, Future[Bytes]]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as executor:
         for target, wanted in targets:
             for index, rows in enumerate(_pieces(target)):
-                waiting.append((index == 0, pool.submit(_encode_piece, rows, wanted, target.head)))
+                waiting.append((index == 0, executor.submit(_encode_piece, rows, wanted, target.interleaved_head_dim)))
                 if len(waiting) > 4 * threads:
                     first, future = waiting.popleft()
                     yield first, future.result()
@@ -123,19 +126,19 @@ def _encoded(targets: list[tuple[Target, Format]]) -> Iterator[tuple[bool, Bytes
 
 
 def _pieces(target: Target) -> Iterator[Tensor]:
-    unit = target.head or 1
-    step = unit * max(1, PIECE_WEIGHTS // (unit * target.shape[-1]))
+    unit = target.interleaved_head_dim or 1
+    piece_rows = unit * max(1, PIECE_WEIGHTS // (unit * target.shape[-1]))
     for part in target.parts:
         if isinstance(part, Derived):
             yield part
             continue
-        for start in range(0, part.shape[0], step):
-            yield part.rows(start, min(start + step, part.shape[0]))
+        for start in range(0, part.shape[0], piece_rows):
+            yield part.rows(start, min(start + piece_rows, part.shape[0]))
 
 
-def _encode_piece(rows: Tensor, wanted: Format, head: int) -> Bytes:
+def _encode_piece(rows: Tensor, wanted: Format, head_dim: int) -> Bytes:
     data = encode(rows, wanted)
-    return data.reshape(-1, 2, head // 2, data.shape[1]).swapaxes(1, 2).ravel() if head else data.ravel()
+    return data.reshape(-1, 2, head_dim // 2, data.shape[1]).swapaxes(1, 2).ravel() if head_dim else data.ravel()
 
 
 def _align(file: BufferedWriter, writer: gguf.GGUFWriter) -> None:

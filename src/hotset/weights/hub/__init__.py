@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from hotset.host.errors import HotsetError, HubError
 from hotset.host.memory import available_memory, format_size
 from hotset.weights.convert.checkpoint import INDEX, read_safetensors, unindexed_weights, weight_files
-from hotset.weights.convert.config import Config
+from hotset.weights.convert.layout import read_family
 from hotset.weights.families import check_family
 from hotset.weights.formats import Format
 from hotset.weights.gguf import Check, FormatError, ModelFile, read_shard
@@ -94,19 +94,23 @@ class Repo:
                 f"{self._name}: the repository has no safetensors checkpoint. Choose one that has."
             )
         folder = self._download(["config.json"], weights=False)[0].parent
-        config = Config(folder, self._name)
-        check_family(self._name, config.family, families)
-        config.settings()  # refuses what the converter does not implement
+        family = read_family(folder, self._name)
+        check_family(self._name, family.architecture, families)
+        family.settings()  # refuses what the converter does not implement
         unindexed = unindexed_weights(self.files)
         side_files = [file for pattern in SIDE_FILES for file in fnmatch.filter(self.files, pattern)]
         self._download(side_files if unindexed else [*side_files, INDEX], weights=False)
         weights = unindexed or weight_files(folder)
-        also = {converted[0]: converted[1].nbytes(self._size(weights) // config.weight_bytes)} if converted else {}
+        also = (
+            {converted[0]: converted[1].nbytes(self._size(weights) // family.config.bytes_per_weight)}
+            if converted
+            else {}
+        )
         if self._absent(weights):
             from hotset.weights.convert.writer import check_checkpoint  # slow to import
 
             stored = {name: tensor for file in weights for name, tensor in self._safetensors(file).items()}
-            check_checkpoint(folder, config, stored)
+            check_checkpoint(folder, family, stored)
             self._check_memory(sum(also.values()))
         self._download(weights, also)
         return folder
