@@ -98,7 +98,7 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_model_usable(scripted):
     backend.hold()
 
     def interrupt():
-        backend.wait()
+        backend.wait_until_held()
         time.sleep(0.2)  # until the caller waits too
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 

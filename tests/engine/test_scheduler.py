@@ -13,7 +13,7 @@ def together(llm, backend, prompts, **options):
     """Submits prompts while the engine is busy with something else, so that it meets them all at once."""
     backend.hold()
     Call(llm, [300], max_tokens=1)
-    backend.wait()
+    backend.wait_until_held()
     calls = [Call(llm, prompt, **options) for prompt in prompts]
     backend.resume()
     return calls

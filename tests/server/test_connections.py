@@ -182,7 +182,7 @@ def test_at_the_limit_a_new_connection_replaces_the_longest_silent_one(own, monk
     server = own(parallel=1, max_queue=1)
     server.backend.hold()
     with closing(server.send(COMPLETIONS, {"prompt": [1], "max_tokens": 3})) as waiting, ExitStack() as stack:
-        server.backend.wait()
+        server.backend.wait_until_held()
         silent = [stack.enter_context(connect(server)) for _ in range(30)]
         assert server.http.get("/health").status_code == 200
         assert len(server.service.connections.open) == 8

@@ -94,7 +94,7 @@ def test_the_queue_is_bounded(own):
     server.backend.hold()
     connections = [server.send(CHAT, asking(CHAT, max_tokens=2)) for _ in range(2)]
     until(lambda: opened(server) == 2)
-    server.backend.wait()
+    server.backend.wait_until_held()
     for path in PATHS:
         reply = server.http.post(path, json=asking(path, stream=True))
         assert (reply.status_code, reply.json()["error"]["type"]) == (429, "rate_limit_error")
@@ -124,7 +124,7 @@ def test_a_long_prefill_does_not_stall_a_short_request(own):
     server = own()
     server.backend.hold()
     with closing(server.send(COMPLETIONS, {"prompt": random_ids(8000)})):
-        server.backend.wait()
+        server.backend.wait_until_held()
         short = server.send(COMPLETIONS, {"prompt": [1], "max_tokens": 5})
         until(lambda: opened(server) == 2)
         server.backend.step(7)

@@ -80,8 +80,8 @@ class ScriptedBackend(Backend):
     def hold(self):
         self._held = True
 
-    def wait(self):
-        """Until a batch is being held."""
+    def wait_until_held(self):
+        """Returns once a batch is being held."""
         assert self._arrived.acquire(timeout=PATIENCE)
         self._arrived.release()
 
@@ -90,7 +90,7 @@ class ScriptedBackend(Backend):
         for _ in range(count):
             assert self._arrived.acquire(timeout=PATIENCE)
             self._permits.release()
-        self.wait()
+        self.wait_until_held()
 
     def resume(self):
         self._held = False
