@@ -20,6 +20,6 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # wheel holds the kernels of every instruction set and picks among them at run time.
 target_compile_options(_native PRIVATE -ffp-contract=off -Wall -Wextra)
 
-include(native/kernels/kernels.cmake OPTIONAL)
+include(native/kernels/kernels.cmake)
 
 install(TARGETS _native LIBRARY DESTINATION hotset)

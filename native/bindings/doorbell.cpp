@@ -1,52 +1,52 @@
 #include "experts/doorbell.hpp"
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-namespace nb = nanobind;
-using namespace nb::literals;
+#include "bindings/bindings.hpp"
 
 namespace hotset {
 namespace {
 
-void construct(Doorbell* self, Pool& pool, Experts& experts, const std::array<uintptr_t, 5>& mailbox, int top_k,
-               std::vector<size_t> strides) {
-  const auto [mail, voided, inputs, answer, ring] = mailbox;
-  new (self)
-      Doorbell(pool, experts,
-               {reinterpret_cast<Mail*>(mail), reinterpret_cast<uint32_t*>(voided), reinterpret_cast<float*>(inputs),
-                reinterpret_cast<float*>(answer), reinterpret_cast<uint8_t*>(ring)},
-               top_k, std::move(strides));
+void construct(Doorbell* self, Experts& experts, uintptr_t mail, uintptr_t voided, uintptr_t inputs, uintptr_t answer,
+               uintptr_t staging_buffer, int top_k, std::vector<size_t> strides) {
+  const Doorbell::Mailbox mailbox{
+      .mail = pointer<Mail>(mail),
+      .voided = pointer<uint32_t>(voided),
+      .inputs = pointer<float>(inputs),
+      .answer = pointer<float>(answer),
+      .staging_buffer = pointer<uint8_t>(staging_buffer),
+  };
+  new (self) Doorbell(experts, mailbox, top_k, std::move(strides));
 }
 
-std::tuple<bool, double, double, double> serve(Doorbell& doorbell, uint32_t round, int rows, int first, int stop,
+std::tuple<bool, double, double, double> serve(Doorbell& doorbell, uint32_t step, int rows, int first, int stop,
                                                int64_t patience_ns) {
-  const auto report = doorbell.serve(round, rows, first, stop, std::chrono::nanoseconds(patience_ns));
-  const auto seconds = [](std::chrono::duration<double> time) { return time.count(); };
+  const auto report = doorbell.serve(step, rows, first, stop, std::chrono::nanoseconds(patience_ns));
   return {report.served, seconds(report.waiting), seconds(report.computing), seconds(report.staging)};
 }
 
-auto tally(const Doorbell& doorbell, int rows, int first, int stop,
-           nb::ndarray<float, nb::c_contig, nb::device::cpu> scores, float worth) {
-  const auto [experts, bytes] = doorbell.tally(rows, first, stop, {scores.data(), scores.size()}, worth);
+auto tally(const Doorbell& doorbell, int rows, int first, int stop, Array<float> scores, float gain) {
+  const auto [experts, bytes] = doorbell.tally(rows, first, stop, as_span(scores), gain);
   return std::pair(experts, bytes);
 }
+
+int64_t take_pcie_ns(Doorbell& doorbell, int records) { return doorbell.take_pcie_time(records).count(); }
 
 }  // namespace
 
 void bind_doorbell(nb::module_& module) {
-  nb::class_<Doorbell>(module, "Doorbell")
-      .def("__init__", construct, "pool"_a, "experts"_a, "mailbox"_a, "top_k"_a, "strides"_a, nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 3>())
-      .def_prop_ro_static("MAIL_BYTES", [](nb::handle) { return sizeof(Mail); })
-      .def("serve", serve, "number"_a, "rows"_a, "first"_a, "stop"_a, "patience_ns"_a,
-           nb::call_guard<nb::gil_scoped_release>())
-      .def("tally", tally, "rows"_a, "first"_a, "stop"_a, "scores"_a.noconvert(), "worth"_a)
-      .def("take_link_ns", [](Doorbell& doorbell, int records) { return doorbell.take_link_time(records).count(); });
+  nb::class_<Doorbell>(module, "Doorbell", "The host's side of the doorbell, over memory that the GPU has mapped.")
+      .def("__init__", construct, "experts"_a, nb::kw_only(), "mail"_a, "voided"_a, "inputs"_a, "answer"_a,
+           "staging_buffer"_a, "top_k"_a, "strides"_a, nb::keep_alive<1, 2>())
+      .def("serve", serve, "step"_a, "rows"_a, "first"_a, "stop"_a, "patience_ns"_a, WithoutGil(),
+           "Answer mail `first` to `stop`. Return whether the step stands, and seconds waiting, computing and staging.")
+      .def("tally", tally, "rows"_a, "first"_a, "stop"_a, "scores"_a.noconvert(), "gain"_a,
+           "Count experts and their bytes, each as hits, pulls and the pool's share. Each use adds `gain` to a score.")
+      .def("take_pcie_ns", take_pcie_ns, "records"_a, "Return and reset the time that pulls kept the PCIe link busy.")
+      .attr("MAIL_BYTES") = sizeof(Mail);
 }
 
 }  // namespace hotset

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "ops/activation.hpp"
 #include "ops/matrix.hpp"
 
 namespace hotset {
@@ -18,14 +19,15 @@ struct Directory {
     std::array<size_t, 3> offsets;                  // of each part in a blob
     std::vector<const uint8_t*> blobs;              // by expert; null while it is only on disk
     std::array<std::vector<float>, 3> biases = {};  // of each part, [expert][row]; or empty
-    float limit = 0, slope = 0;                     // of ClampedSwiGlu, if that is the activation
+    Activation activation = Activation::kSwiGlu;
+    float limit = 0, slope = 0;  // of kClampedSwiGlu
     // By expert, if the disk tier is in use: how far each part lies from its offset, since it is read in whole sectors.
     std::vector<std::array<ptrdiff_t, 3>> shifts{};
 
     int hidden() const { return parts[kGate].columns; }
     int width() const { return parts[kGate].rows; }
     Matrix matrix(int expert, Part part) const {
-      return parts[part].at(blobs[expert] + offsets[part] + (shifts.empty() ? 0 : shifts[expert][part]));
+      return parts[part].relocated(blobs[expert] + offsets[part] + (shifts.empty() ? 0 : shifts[expert][part]));
     }
 
     size_t part_bytes(int part) const { return parts[part].rows * parts[part].row_bytes; }

@@ -13,7 +13,8 @@ constexpr int kParts = 3;
 
 size_t whole_sectors(size_t bytes) { return (bytes + kSector - 1) / kSector * kSector; }
 
-// Empty if there is none. A write changes a file's time before its bytes, so those read before this check are the old.
+// Says what is wrong with a read that has ended, or nothing. A write changes a file's time before its bytes, so bytes
+// read before this check passes are the old ones.
 std::string fault_of(const os::Reads::Read& read, int64_t bytes) {
   const os::File::Fate fate = read.file->fate();
   if (fate == os::File::Fate::kGone) return "the file was moved or deleted. Put it back, or load the model again";
@@ -41,26 +42,28 @@ Disk::Disk(Directory& directory, const std::vector<std::string>& paths, bool dir
   }
 }
 
-size_t Disk::room_for(size_t bytes) { return whole_sectors(bytes) + kSector; }
+size_t Disk::padded_bytes(size_t bytes) { return whole_sectors(bytes) + kSector; }
 
 bool Disk::direct() const { return std::ranges::all_of(files_, &os::File::direct); }
 
 void Disk::add_layer(int first, int count, uint8_t* memory, size_t slot_bytes, std::span<const Extent> extents) {
   Directory::Layer& entry = directory_.layers.at(layers_.size());
-  const int experts = std::ssize(entry.blobs), first_key = std::ssize(layers_) * experts;
+  const int experts = std::ssize(entry.blobs);
+  const int first_key = std::ssize(layers_) * experts;
   require(std::ssize(extents) == kParts * experts && first_key + experts <= std::ssize(slot_of_) && first >= 0 &&
               count > 0 && first + count <= std::ssize(slots_),
           "a layer does not fit the tables");
   entry.shifts.resize(experts);
-  size_t room = 0;
-  for (int part = 0; part < kParts; room += room_for(entry.part_bytes(part++))) {
+  size_t used = 0;  // bytes of a slot
+  for (int part = 0; part < kParts; ++part) {
     for (int expert = 0; expert < experts; ++expert) {
       const auto [file, offset] = extents[kParts * expert + part];
       require(file >= 0 && file < std::ssize(files_) && offset >= 0, "an expert is in no file");
-      entry.shifts[expert][part] = room + offset % kSector - entry.offsets[part];
+      entry.shifts[expert][part] = used + offset % kSector - entry.offsets[part];
     }
+    used += padded_bytes(entry.part_bytes(part));
   }
-  require(room <= slot_bytes && (reinterpret_cast<uintptr_t>(memory) | slot_bytes) % kSector == 0,
+  require(used <= slot_bytes && (reinterpret_cast<uintptr_t>(memory) | slot_bytes) % kSector == 0,
           "slots are too small, or not aligned");
   layers_.push_back({first_key, first, count, memory, slot_bytes, {extents.begin(), extents.end()}});
 }
@@ -69,7 +72,7 @@ void Disk::visit(int layer, std::span<const int> experts, const Use& use) {
   try {
     run_waves(layer, experts, use);
   } catch (...) {
-    let_go();
+    abandon_visit();
     throw;
   }
 }
@@ -88,8 +91,9 @@ void Disk::run_waves(int layer, std::span<const int> experts, const Use& use) {
   auto next = absent.begin();
   for (size_t left = experts.size(); left > 0;) {
     if (reading_) collect({});
-    for (int slot; failure_.empty() && next != absent.end() && reading_ < kMostReading; ++next) {
-      if ((slot = choose_victim(layer)) == kEmpty) break;
+    for (; failure_.empty() && next != absent.end() && reading_ < kMostReading; ++next) {
+      const int slot = choose_victim(layer);
+      if (slot == kEmpty) break;
       start(layer, *next, slot);
     }
     if (failure_.empty() && ready_.empty()) await_any();
@@ -106,7 +110,8 @@ void Disk::run_waves(int layer, std::span<const int> experts, const Use& use) {
 
 // The slot whose expert is expected back last. experts/replay.py has the same rule, for replaying traces.
 int Disk::choose_victim(int layer) const {
-  const int first = layers_[layer].first_slot, layers = std::ssize(layers_);
+  const int first = layers_[layer].first_slot;
+  const int layers = std::ssize(layers_);
   int victim = kEmpty;
   float longest = 0;
   for (int index = first; index < first + layers_[layer].slots; ++index) {
@@ -115,9 +120,12 @@ int Disk::choose_victim(int layer) const {
     const int key = tables_.owner[index];
     if (key == kEmpty) return index;
     const int ahead = slot.layer > layer ? slot.layer - layer : slot.layer - layer + layers;
-    const float chance = tables_.probs[key] + tables_.gain * tables_.uses[key];
-    const float wait = ahead + layers * (1 / chance - 1);
-    if (wait > longest || victim == kEmpty) longest = wait, victim = index;
+    const float prob = tables_.probs[key] + tables_.gain * tables_.uses[key];
+    const float wait = ahead + layers * (1 / prob - 1);
+    if (wait > longest || victim == kEmpty) {
+      longest = wait;
+      victim = index;
+    }
   }
   return victim;
 }
@@ -127,7 +135,7 @@ uint8_t* Disk::address(int slot) const {
   return layer.memory + (slot - layer.first_slot) * layer.slot_bytes;
 }
 
-// Exactly the bytes that must arrive: from the start of a sector to the end of the matrix.
+// The read of one matrix, with exactly the bytes that must arrive: from the start of a sector to the end of the matrix.
 os::Reads::Read Disk::read_of(int slot, int part) const {
   const int layer = slots_[slot].layer, expert = slots_[slot].expert;
   const Directory::Layer& entry = directory_.layers[layer];
@@ -184,20 +192,21 @@ void Disk::land(int index) {
   ready_.push_back(slot.expert);
 }
 
-// Until another slot has all its parts. Time passes in steps, so that being suspended does not count against the disk.
+// Waits until another slot has all its parts. Time passes in small ticks only, so that being suspended does not count
+// against the disk.
 void Disk::await_any() {
-  constexpr std::chrono::seconds kStep{1};
+  constexpr std::chrono::seconds kTick{1};
   const int before = reading_;
   for (Clock::duration left = kPatience; reading_ == before;) {
     if (left.count() <= 0) return fail(files_.front(), "the disk does not answer. Check it");
     const auto began = Clock::now();
-    collect(kStep);
-    left -= std::min<Clock::duration>(Clock::now() - began, kStep);
+    collect(kTick);
+    left -= std::min<Clock::duration>(Clock::now() - began, kTick);
   }
 }
 
-// Reads still under way are disowned. Their slots stay out of use until a later visit sees them end.
-void Disk::let_go() {
+// Disowns the reads still under way. Their slots stay out of use until a later visit sees them end.
+void Disk::abandon_visit() {
   for (Slot& slot : slots_) slot.held = slot.sound = false;
   ready_.clear();
   failure_.clear();

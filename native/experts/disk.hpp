@@ -18,7 +18,7 @@
 
 namespace hotset {
 
-// A whole sentence for the user. The tier can be used again afterwards.
+// A failed read, in a whole sentence for the user. The tier can be used again afterwards.
 struct ReadError : std::runtime_error {
   using runtime_error::runtime_error;
 };
@@ -34,10 +34,10 @@ class Disk {
 
   // Shared with the policy, which changes `probs` between batches.
   struct Tables {
-    std::span<const float> probs;  // by key: that a token uses it; never 0
+    std::span<const float> probs;  // by key: the probability that a token uses it; never 0
     std::span<int32_t> owner;      // by slot: a key, or kEmpty
     std::span<int32_t> uses;       // by key: how often the last rows of batches chose it, until the policy clears it
-    float gain;                    // what each of those uses adds to a chance meanwhile
+    float gain;                    // what each of those uses adds to a probability meanwhile
     int recent_rows;               // how many of a batch's last rows count
   };
 
@@ -60,7 +60,7 @@ class Disk {
   void add_layer(int first, int count, uint8_t* memory, size_t slot_bytes, std::span<const Extent> extents);
 
   // The bytes of a slot that a matrix takes. Whole sectors are read, wherever it starts in one.
-  static size_t room_for(size_t bytes);
+  static size_t padded_bytes(size_t bytes);
 
   // Calls `use` with each of these distinct experts once, a wave at a time: those in RAM while the others are read,
   // and those as they land. None loses its slot before its wave has been used. Throws ReadError.
@@ -83,9 +83,9 @@ class Disk {
 
   struct Slot {
     int layer = 0, expert = 0;
-    int parts_due = 0;  // reads under way, which may outlive the visit that began them
-    bool held = false;  // by the visit in hand
-    bool sound = false;
+    int parts_due = 0;   // reads under way, which may outlive the visit that began them
+    bool held = false;   // by the visit in hand
+    bool sound = false;  // none of its reads has failed or been abandoned
   };
 
   void run_waves(int layer, std::span<const int> experts, const Use& use);
@@ -94,7 +94,7 @@ class Disk {
   void collect(Clock::duration patience);
   void land(int slot);
   void await_any();
-  void let_go();
+  void abandon_visit();
   void fail(const os::File& file, const std::string& cause);
   os::Reads::Read read_of(int slot, int part) const;
   uint8_t* address(int slot) const;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <utility>
 
+#include "system/os.hpp"
 #include "system/trace.hpp"
 
 namespace hotset {
@@ -11,21 +12,22 @@ namespace {
 
 uint32_t read_flag(uint32_t& flag) { return std::atomic_ref(flag).load(std::memory_order_acquire); }
 
-// Sequentially consistent, which also drains any non-temporal stores that a large memcpy made on this thread.
-void raise_flag(uint32_t& flag, uint32_t round) { std::atomic_ref(flag).store(round); }
+// Publishes what was written before. The store is sequentially consistent, which also drains any non-temporal stores
+// that a large memcpy made on this thread.
+void raise_flag(uint32_t& flag, uint32_t step) { std::atomic_ref(flag).store(step); }
 
 }  // namespace
 
-Doorbell::Report Doorbell::serve(uint32_t round, int rows, int first, int stop, Clock::duration patience) {
+Doorbell::Report Doorbell::serve(uint32_t step, int rows, int first, int stop, Clock::duration patience) {
   try {
-    return answer(round, rows, first, stop, patience);
+    return answer(step, rows, first, stop, patience);
   } catch (...) {
-    answer(round, rows, first, stop, {});  // with no patience, it only raises the flags
+    answer(step, rows, first, stop, {});  // with no patience, it only raises the flags
     throw;
   }
 }
 
-Doorbell::Report Doorbell::answer(uint32_t round, int rows, int first, int stop, Clock::duration patience) {
+Doorbell::Report Doorbell::answer(uint32_t step, int rows, int first, int stop, Clock::duration patience) {
   Report report;
   auto since = Clock::now();
   auto lap = [&since](Clock::duration& term) {
@@ -36,44 +38,48 @@ Doorbell::Report Doorbell::answer(uint32_t round, int rows, int first, int stop,
   for (int record = first; record < stop; ++record) {
     Mail& mail = box_.mail[record];
     const int layer = layer_of(record);
-    report.served = report.served && await_request(mail, round, patience);
+    report.served = report.served && await_request(mail, step, patience);
     lap(report.waiting);
     if (!report.served) {
-      raise_flag(mail.staged, round);
-      raise_flag(mail.answered, round);
+      raise_flag(mail.staged, step);
+      raise_flag(mail.answered, step);
       continue;
     }
     uint32_t wants = read_flag(mail.asked);
     if (wants & WANTS_STAGING) {
       stage(layer, mail);
-      raise_flag(mail.staged, round);
+      raise_flag(mail.staged, step);
       lap(report.staging);
     }
     if (wants & WANTS_POOL) {
       std::fill_n(box_.answer, rows * experts_.directory().layers[layer].hidden(), 0.0f);
       experts_.run(layer, box_.inputs, mail.pool_ids, mail.weights, rows, top_k_, 1.0f, box_.answer);
-      raise_flag(mail.answered, round);
+      raise_flag(mail.answered, step);
       lap(report.computing);
     }
   }
   return report;
 }
 
-Doorbell::Tally Doorbell::tally(int rows, int first, int stop, std::span<float> scores, float worth) const {
+Doorbell::Tally Doorbell::tally(int rows, int first, int stop, std::span<float> scores, float gain) const {
   const size_t experts = scores.size() / strides_.size();
   Tally tally;
   for (int record = first; record < stop; ++record) {
     const Mail& mail = box_.mail[record];
-    const int layer = layer_of(record), kinds[] = {mail.hits, mail.pulls, mail.pooled};
-    for (int i = 0; i < 3; ++i) tally.experts[i] += kinds[i], tally.bytes[i] += kinds[i] * strides_[layer];
+    const int layer = layer_of(record);
+    const int counts[] = {mail.hits, mail.pulls, mail.pooled};
+    for (int i = 0; i < 3; ++i) {
+      tally.experts[i] += counts[i];
+      tally.bytes[i] += counts[i] * strides_[layer];
+    }
     for (const size_t expert : std::span(mail.routed, rows * top_k_)) {
-      if (expert < experts) scores[layer * experts + expert] += worth;  // -1 is no choice
+      if (expert < experts) scores[layer * experts + expert] += gain;  // -1 is no choice
     }
   }
   return tally;
 }
 
-std::chrono::nanoseconds Doorbell::take_link_time(int records) {
+std::chrono::nanoseconds Doorbell::take_pcie_time(int records) {
   int64_t total = 0;
   for (Mail& mail : std::span(box_.mail, records)) {
     for (unsigned& time : mail.link_ns) total += std::exchange(time, 0);
@@ -81,17 +87,17 @@ std::chrono::nanoseconds Doorbell::take_link_time(int records) {
   return std::chrono::nanoseconds(total);
 }
 
-bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patience) const {
+bool Doorbell::await_request(Mail& mail, uint32_t step, Clock::duration patience) const {
   const trace::Span span("wait for the GPU");
-  // Time passes in small steps only, so that being stopped or suspended does not count against the GPU.
-  constexpr Clock::duration kLongestStep = std::chrono::milliseconds(10);
-  for (auto before = Clock::now(); patience.count() > 0 && read_flag(*box_.voided) != round;) {
+  // Time passes in small ticks only, so that being stopped or suspended does not count against the GPU.
+  constexpr Clock::duration kLongestTick = std::chrono::milliseconds(10);
+  for (auto before = Clock::now(); patience.count() > 0 && read_flag(*box_.voided) != step;) {
     for (int spin = 0; spin < 256; ++spin) {
-      if (read_flag(mail.asked) >> WANT_BITS == round) return true;
+      if (read_flag(mail.asked) >> WANT_BITS == step) return true;
       os::relax();
     }
     auto now = Clock::now();
-    patience -= std::min(now - before, kLongestStep);
+    patience -= std::min(now - before, kLongestTick);
     before = now;
   }
   return false;
@@ -99,7 +105,7 @@ bool Doorbell::await_request(Mail& mail, uint32_t round, Clock::duration patienc
 
 void Doorbell::stage(int layer, const Mail& mail) {
   const trace::Span span("staging", layer);
-  experts_.copy(layer, {mail.pulled, size_t(mail.pulls)}, box_.ring, strides_[layer]);
+  experts_.copy(layer, {mail.pulled, size_t(mail.pulls)}, box_.staging_buffer, strides_[layer]);
 }
 
 }  // namespace hotset

@@ -1,4 +1,4 @@
-// The host's side of the doorbell: answers a running graph's requests, layer by layer, with no GIL and no CUDA call.
+// The host's side of the doorbell: answers a CUDA graph's requests, layer by layer, with no GIL and no CUDA call.
 // The records and flags are described in mailbox.h. The plain transport uses the same code, a layer at a time.
 #pragma once
 
@@ -10,7 +10,6 @@
 
 #include "experts/experts.hpp"
 #include "mailbox.h"
-#include "system/pool.hpp"
 
 namespace hotset {
 
@@ -20,11 +19,11 @@ class Doorbell {
 
   // Host memory that the GPU has mapped. The caller owns it.
   struct Mailbox {
-    Mail* mail;           // as mailbox.h says
-    uint32_t* voided;     // the last step that the GPU gave up on
-    const float* inputs;  // [row][hidden]
-    float* answer;        // [row][hidden]
-    uint8_t* ring;        // for pulls from memory that is not pinned
+    Mail* mail;               // as mailbox.h says
+    uint32_t* voided;         // the last step that the GPU gave up on
+    const float* inputs;      // [row][hidden]
+    float* answer;            // [row][hidden]
+    uint8_t* staging_buffer;  // for pulls from memory that is not pinned
   };
 
   struct Report {
@@ -32,32 +31,32 @@ class Doorbell {
     Clock::duration waiting{}, computing{}, staging{};
   };
 
-  // Of hits, of pulls, and of the pool's share.
+  // Distinct experts and their bytes, each as hits, pulls and the pool's share.
   struct Tally {
     std::array<size_t, 3> experts{}, bytes{};
   };
 
-  // `strides` has each layer's bytes from one expert to the next, in the ring as in the slots.
-  Doorbell(Pool& pool, Experts& experts, Mailbox mailbox, int top_k, std::vector<size_t> strides)
-      : pool_(pool), experts_(experts), box_(mailbox), top_k_(top_k), strides_(std::move(strides)) {}
+  // `strides` has each layer's bytes from one expert to the next, in the staging buffer as in the slots.
+  Doorbell(Experts& experts, Mailbox mailbox, int top_k, std::vector<size_t> strides)
+      : experts_(experts), box_(mailbox), top_k_(top_k), strides_(std::move(strides)) {}
 
-  // Serves mail [first, stop) of a step. It gives up if the GPU has, or is silent for `patience`; either way the
-  // GPU is left with nothing to wait for. So it is if this throws ReadError.
-  Report serve(uint32_t round, int rows, int first, int stop, Clock::duration patience);
+  // Serves mail [first, stop) of a step. It gives up if the GPU has, or is silent for `patience`; then, or if it
+  // throws ReadError, it still raises every flag, so the GPU is left with nothing to wait for.
+  Report serve(uint32_t step, int rows, int first, int stop, Clock::duration patience);
 
-  // Adds up mail that has been served, and adds `worth` to an expert's score for each row that chose it.
-  Tally tally(int rows, int first, int stop, std::span<float> scores, float worth) const;
+  // Adds up mail that has been served, and adds `gain` to an expert's score for each row that chose it.
+  Tally tally(int rows, int first, int stop, std::span<float> scores, float gain) const;
 
-  // For how long the link was busy with pulls since the last call. The GPU must be idle.
-  std::chrono::nanoseconds take_link_time(int records);
+  // Returns and resets the time that pulls kept the PCIe link busy. The GPU must be idle.
+  std::chrono::nanoseconds take_pcie_time(int records);
 
  private:
+  // The MTP layer, which is the last, has a record for each depth of a draft chain.
   int layer_of(int record) const { return std::min<int>(record, std::ssize(strides_) - 1); }
-  Report answer(uint32_t round, int rows, int first, int stop, Clock::duration patience);
-  bool await_request(Mail& mail, uint32_t round, Clock::duration patience) const;
+  Report answer(uint32_t step, int rows, int first, int stop, Clock::duration patience);
+  bool await_request(Mail& mail, uint32_t step, Clock::duration patience) const;
   void stage(int layer, const Mail& mail);
 
-  Pool& pool_;
   Experts& experts_;
   const Mailbox box_;
   const int top_k_;

@@ -11,7 +11,7 @@ using enum Directory::Part;
 
 namespace {
 
-// Threads write whole cache lines of a row, and successive rows fall in different sets.
+// The stride of rows of floats, such that threads write whole cache lines and successive rows fall in different sets.
 size_t padded(int floats) { return size_t(divide_up(floats, kTileRows) | 1) * kTileRows; }
 
 // Adds an expert's bias, if it has one, to a tile of `count` products.
@@ -52,59 +52,62 @@ size_t Experts::run_resident(int index, const float* x, const int32_t* ids, cons
   const int slab = divide_up(kSlabUses, top_k);
   for (int first = 0; first < rows; first += slab) {
     const int count = std::min(slab, rows - first);
-    const size_t use = size_t(first) * top_k, value = size_t(first) * layer.hidden();
+    const size_t use = size_t(first) * top_k;
+    const size_t value = size_t(first) * layer.hidden();
     bytes += sort_uses(layer, ids + use, count * top_k) * layer.expert_bytes();
     if (groups_.empty()) continue;
-    expand(layer, x + value, count, top_k);
-    contract(layer);
+    gate_up(layer, x + value, count, top_k);
+    down_project(layer);
     sum(layer.hidden(), weights + use, count, top_k, scale, target + value);
   }
   return bytes;
 }
 
-// A counting sort by expert, cut into batches. Returns the number of experts in use.
+// Sorts the uses by expert, with a counting sort, and cuts them into groups. Returns the number of experts in use.
 int Experts::sort_uses(const Layer& layer, const int32_t* ids, int uses) {
   starts_.assign(layer.blobs.size(), 0);
   for (int use = 0; use < uses; ++use) {
     if (ids[use] >= 0) ++starts_[ids[use]];
   }
   groups_.clear();
-  int slots = 0, experts = 0;
+  int sorted = 0;
+  int experts = 0;
   for (int expert = 0; expert < std::ssize(starts_); ++expert) {
-    int left = std::exchange(starts_[expert], slots);
+    int left = std::exchange(starts_[expert], sorted);
     experts += left > 0;
     while (left > 0) {
       const int count = std::min(left, kBatchRows);
-      groups_.push_back({expert, slots, count});
-      slots += count;
+      groups_.push_back({expert, sorted, count});
+      sorted += count;
       left -= count;
     }
   }
-  slots_.resize(uses);
-  uses_.resize(slots);
+  ranks_.resize(uses);
+  uses_.resize(sorted);
   for (int use = 0; use < uses; ++use) {
-    slots_[use] = ids[use] < 0 ? -1 : starts_[ids[use]]++;
-    if (ids[use] >= 0) uses_[slots_[use]] = use;
+    ranks_[use] = ids[use] < 0 ? -1 : starts_[ids[use]]++;
+    if (ids[use] >= 0) uses_[ranks_[use]] = use;
   }
   return experts;
 }
 
-// inner = silu(gate x) * up x
-void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
+// inner_ = activation(gate x, up x)
+void Experts::gate_up(const Layer& layer, const float* x, int rows, int top_k) {
   const trace::Span span("gate/up");
-  const int hidden = layer.hidden(), width = layer.width(), slots = std::ssize(uses_);
+  const int hidden = layer.hidden(), width = layer.width();
+  const int uses = std::ssize(uses_);
   inputs_.reset(rows, std::span(layer.parts).first(2));
   for_rows(pool_, rows, hidden, [&](int row, int) { inputs_.set(row, x + size_t(row) * hidden); });
-  gate_inputs_.resize(slots);
-  up_inputs_.resize(slots);
-  for (int slot = 0; slot < slots; ++slot) {
-    gate_inputs_[slot] = inputs_.row(uses_[slot] / top_k, layer.parts[kGate]);
-    up_inputs_[slot] = inputs_.row(uses_[slot] / top_k, layer.parts[kUp]);
+  gate_inputs_.resize(uses);
+  up_inputs_.resize(uses);
+  for (int rank = 0; rank < uses; ++rank) {
+    gate_inputs_[rank] = inputs_.row(uses_[rank] / top_k, layer.parts[kGate]);
+    up_inputs_[rank] = inputs_.row(uses_[rank] / top_k, layer.parts[kUp]);
   }
 
   const int tiles = layer.parts[kGate].tiles();
   const size_t stride = padded(width);
-  float* inner = floats_.reserve(slots * padded(std::max(width, hidden)));
+  float* inner = floats_.reserve(uses * padded(std::max(width, hidden)));
   const auto tile_of = [&](int unit) {
     return layer.matrix(groups_[unit / tiles].expert, kGate).row(unit % tiles * kTileRows);
   };
@@ -120,17 +123,21 @@ void Experts::expand(const Layer& layer, const float* x, int rows, int top_k) {
     const int size = std::min(kTileRows, width - column);
     for (int i = 0; i < count; ++i) {
       float* out = inner + (first + i) * stride + column;
-      layer.limit > 0 ? kernels_.clamped_swiglu(gates[i], ups[i], layer.limit, layer.slope, size, out)
-                      : kernels_.swiglu(gates[i], ups[i], size, out);
+      if (layer.activation == Activation::kClampedSwiGlu) {
+        kernels_.clamped_swiglu(gates[i], ups[i], layer.limit, layer.slope, size, out);
+      } else {
+        kernels_.swiglu(gates[i], ups[i], size, out);
+      }
     }
   };
-  for_tiles(pool_, std::ssize(groups_) * tiles, tile_of, gate_and_up, {1, kTileRows * layer.parts[kGate].row_bytes},
+  for_tiles(pool_, std::ssize(groups_) * tiles, tile_of, gate_and_up,
+            {.units = 1, .bytes = kTileRows * layer.parts[kGate].row_bytes},
             [&](int thread) { return first_down(layer, thread); });
-  inner_.reset(slots, std::span(layer.parts).last(1));
-  for_rows(pool_, slots, width, [&](int slot, int) { inner_.set(slot, inner + slot * stride); });
+  inner_.reset(uses, std::span(layer.parts).last(1));
+  for_rows(pool_, uses, width, [&](int rank, int) { inner_.set(rank, inner + rank * stride); });
 }
 
-// The weights with which a thread's share of contract() starts, so that memory is busy between the two jobs.
+// The weights with which a thread's share of down_project() starts, so that memory is busy between the two jobs.
 std::span<const uint8_t> Experts::first_down(const Layer& layer, int thread) const {
   const int tiles = layer.parts[kDown].tiles(), units = std::ssize(groups_) * tiles;
   const int start = share_start(units, thread, pool_.threads()), stop = share_start(units, thread + 1, pool_.threads());
@@ -140,11 +147,11 @@ std::span<const uint8_t> Experts::first_down(const Layer& layer, int thread) con
   return {down.row(row), std::min(down.rows - row, (stop - start) * kTileRows) * down.row_bytes};
 }
 
-// floats = down inner
-void Experts::contract(const Layer& layer) {
+// floats_ = down inner_
+void Experts::down_project(const Layer& layer) {
   const trace::Span span("down");
   down_inputs_.resize(uses_.size());
-  for (int slot = 0; slot < std::ssize(uses_); ++slot) down_inputs_[slot] = inner_.row(slot, layer.parts[kDown]);
+  for (int rank = 0; rank < std::ssize(uses_); ++rank) down_inputs_[rank] = inner_.row(rank, layer.parts[kDown]);
 
   const int tiles = layer.parts[kDown].tiles();
   const size_t stride = padded(layer.hidden());
@@ -159,14 +166,15 @@ void Experts::contract(const Layer& layer) {
   };
   // These tiles are short, and one is used up sooner than memory can bring the next.
   const size_t bytes = kTileRows * layer.parts[kDown].row_bytes;
-  for_tiles(pool_, std::ssize(groups_) * tiles, tile_of, down, {std::min(divide_up(12 << 10, bytes), 4), bytes});
+  for_tiles(pool_, std::ssize(groups_) * tiles, tile_of, down,
+            {.units = std::min(divide_up(12 << 10, bytes), 4), .bytes = bytes});
 }
 
 void Experts::sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target) {
   for_rows(pool_, rows, hidden * top_k, [&](int row, int) {
     for (int use = row * top_k; use < (row + 1) * top_k; ++use) {
-      if (slots_[use] < 0) continue;
-      const float* result = floats_.data() + slots_[use] * padded(hidden);
+      if (ranks_[use] < 0) continue;
+      const float* result = floats_.data() + ranks_[use] * padded(hidden);
       kernels_.add_scaled(result, scale * weights[use], hidden, target + size_t(row) * hidden);
     }
   });

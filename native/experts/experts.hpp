@@ -34,7 +34,7 @@ class Experts {
   // Writes these distinct experts' blobs, `stride` bytes apart. Throws ReadError.
   void copy(int layer, std::span<const int> experts, uint8_t* target, size_t stride);
 
-  // From now on an expert that is not in RAM is read by `disk`, which the caller owns.
+  // Has `disk`, which the caller owns, read the experts that are not in RAM.
   void read_through(Disk* disk) { disk_ = disk; }
 
  private:
@@ -48,9 +48,9 @@ class Experts {
   size_t run_from_disk(int layer, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
                        float scale, float* target);
   int sort_uses(const Directory::Layer& layer, const int32_t* ids, int uses);
-  void expand(const Directory::Layer& layer, const float* x, int rows, int top_k);
+  void gate_up(const Directory::Layer& layer, const float* x, int rows, int top_k);
   std::span<const uint8_t> first_down(const Directory::Layer& layer, int thread) const;
-  void contract(const Directory::Layer& layer);
+  void down_project(const Directory::Layer& layer);
   void sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target);
 
   Pool& pool_;
@@ -59,13 +59,14 @@ class Experts {
   Disk* disk_ = nullptr;
   Scratch<float> wave_inputs_, wave_results_;  // by use, in the order in which the experts came
 
-  std::vector<int> starts_;  // by expert: its first slot
-  std::vector<int> slots_;   // by use: its place in order of expert, or -1
-  std::vector<int> uses_;    // by slot
+  // A use's rank is its position once the uses are sorted by expert.
+  std::vector<int> starts_;  // by expert: its first rank
+  std::vector<int> ranks_;   // by use: its rank, or -1
+  std::vector<int> uses_;    // by rank
   std::vector<Group> groups_;
-  std::vector<const void*> gate_inputs_, up_inputs_, down_inputs_;  // by slot
-  Activations inputs_, inner_;                                      // by row, and by slot
-  Scratch<float> floats_;  // by slot: silu(gate) * up, and then what down makes of it
+  std::vector<const void*> gate_inputs_, up_inputs_, down_inputs_;  // by rank
+  Activations inputs_, inner_;                                      // by row, and by rank
+  Scratch<float> floats_;  // by rank: the activation's result, and then what down makes of it
 };
 
 }  // namespace hotset

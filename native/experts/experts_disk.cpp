@@ -5,7 +5,8 @@
 
 namespace hotset {
 
-// Waves come in no fixed order, so each use's result is kept, and they are summed at the end as run_resident sums them.
+// Runs the experts a wave at a time. Waves come in no fixed order, so each use's result is kept, and they are summed
+// at the end as run_resident sums them.
 size_t Experts::run_from_disk(int index, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
                               float scale, float* target) {
   const Directory::Layer& layer = directory_.layers[index];
@@ -29,7 +30,8 @@ size_t Experts::run_from_disk(int index, const float* x, const int32_t* ids, con
   // In a wave every use is a row of its own, with one expert and a weight of 1.
   float* results = wave_results_.reserve(uses * hidden);
   const std::vector<float> ones(uses, 1.0f);
-  std::vector<int> places(uses), wave_uses;
+  std::vector<int> places(uses);  // by use: its row of `results`
+  std::vector<int> wave_uses;
   std::vector<int32_t> wave_ids;
   int placed = 0;
   disk_->visit(index, experts, [&](std::span<const int> wave) {
@@ -40,12 +42,13 @@ size_t Experts::run_from_disk(int index, const float* x, const int32_t* ids, con
       wave_ids.resize(wave_uses.size(), expert);
     }
     const int count = std::ssize(wave_uses);
-    float *inputs = wave_inputs_.reserve(count * hidden), *outputs = results + placed * hidden;
+    float* inputs = wave_inputs_.reserve(count * hidden);
+    float* outputs = results + placed * hidden;
     for_rows(pool_, count, hidden, [&](int row, int) {
       std::copy_n(x + wave_uses[row] / top_k * hidden, hidden, inputs + row * hidden);
       std::fill_n(outputs + row * hidden, hidden, -0.0f);  // the one float that adds nothing, not even a sign
     });
-    run_resident(index, inputs, wave_ids.data(), ones.data(), count, 1, 1.0f, outputs);
+    run_resident(index, inputs, wave_ids.data(), ones.data(), count, /*top_k=*/1, /*scale=*/1.0f, outputs);
     for (const int use : wave_uses) places[use] = placed++;
   });
   for_rows(pool_, rows, hidden * top_k, [&](int row, int) {
@@ -64,7 +67,8 @@ void Experts::copy(int index, std::span<const int> experts, uint8_t* target, siz
   const auto copy_wave = [&](std::span<const int> wave) {
     pool_.run(std::ssize(wave) * 3 * pieces, [&](int task, int) {
       const int expert = wave[task / pieces / 3], part = task / pieces % 3;
-      const size_t start = task % pieces * kPiece, size = layer.part_bytes(part);
+      const size_t start = task % pieces * kPiece;
+      const size_t size = layer.part_bytes(part);
       uint8_t* blob = target + (std::ranges::find(experts, expert) - experts.begin()) * stride;
       const uint8_t* source = layer.matrix(expert, Directory::Part(part)).data;
       if (start < size) std::memcpy(blob + layer.offsets[part] + start, source + start, std::min(kPiece, size - start));

@@ -11,7 +11,7 @@ namespace hotset {
 
 constexpr int kTileRows = 16;    // weight rows that are multiplied together
 constexpr int kBatchRows = 64;   // the most activation rows in one Product
-constexpr int kPageTokens = 32;  // as PAGE_TOKENS in plan/ops.py
+constexpr int kPageTokens = 32;  // Python's PAGE_TOKENS; a test compares them
 constexpr int kSpanPages = 8;    // attention is cut at multiples of this, and nowhere else
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kSpanQueries = 32;  // the most queries in one Span
@@ -51,7 +51,7 @@ struct Tile {
   bool interleaved = false;
 };
 
-// One tile of weights: out[i][j] = (or +=) scale * dot(inputs[i], weight row j)
+// A GEMV or GEMM over one tile of weights: out[i][j] = (or +=) scale * dot(inputs[i], weight row j)
 struct Product {
   const uint8_t* next;        // the tile that this thread reads next, to prefetch
   const void* const* inputs;  // floats if the format's activation_block is 1, or else ActivationBlocks of that size
@@ -72,7 +72,7 @@ struct FormatKernels {
   void (*interleave)(const uint8_t* rows, int columns, uint8_t* out);  // a whole tile; null for floats
 };
 
-// Attention of some queries over one span of one KV head.
+// Attention of some queries over one span of one KV head: a partial result of the online softmax.
 struct Span {
   const float* const* queries;
   // Each query sees the span's positions from `hidden` up to `visible`, which is at least one. Both ascend.
@@ -110,7 +110,7 @@ struct Kernels {
 
   void (*quantise32)(const float* x, int size, void* blocks);
   void (*quantise256)(const float* x, int size, void* blocks);
-  void (*norm)(const float* x, const float* weight, float eps, int size, float* out);
+  void (*norm)(const float* x, const float* weight, float eps, int size, float* out);  // RMSNorm
   void (*swiglu)(const float* gate, const float* up, int size, float* out);
   void (*add_scaled)(const float* x, float scale, int size, float* target);
   void (*to_halves)(const float* x, int size, uint16_t* out);  // clamped to f16's range
@@ -121,7 +121,7 @@ struct Kernels {
   void (*convolve)(const Taps&, int size, bool accumulate, float* out);  // and then silu
   void (*delta_step)(const DeltaStep&);
 
-  // One head's page of int8, as ops::Heads describes it, to the f16 of a Span.
+  // One head's page of int8, as ops::KvCacheSpec describes it, to the f16 of a Span.
   void (*expand_page)(const uint8_t* page, int width, uint16_t* out);
   // These two take f16 [count][width], where the width is a multiple of kWidestVector.
   void (*mean_of_halves)(const uint16_t* rows, int count, int width, float* out);

@@ -1,5 +1,5 @@
 // Products of quantised weights and int8 activations: the matmul that every format's unpack function goes under.
-// One input takes the codes straight from registers; several share a chunk that is unpacked into memory.
+// One input (GEMV) takes the codes straight from registers; several (GEMM) share a chunk unpacked into memory.
 #pragma once
 
 #include "block_sums.hpp"

@@ -1,4 +1,4 @@
-// The steps of recurrent layers. A lane is a column throughout, so each sum has one order.
+// The kernels of recurrent layers. A lane is a column throughout, so each sum has one order.
 #pragma once
 
 #include "elementwise.hpp"

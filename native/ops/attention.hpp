@@ -1,4 +1,4 @@
-// The ops that touch the KV pool.
+// Paged attention: the ops that write and read the KV cache.
 #pragma once
 
 #include <vector>
@@ -13,9 +13,10 @@ class Attention {
  public:
   Attention(Pool& pool, const Kernels& kernels) : pool_(pool), kernels_(kernels) {}
 
+  // Norms and rotates q and k, and stores k and v in their page.
   void store(const ops::RopeStore& op, const Batch& batch);
 
-  // A query's result is its spans' partial results, merged first to last, whether one thread computes them or many.
+  // Attends a span at a time. A query's partial results merge first to last, however many threads compute them.
   void attend(const ops::Attend& op, const Batch& batch);
 
  private:

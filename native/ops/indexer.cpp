@@ -8,15 +8,16 @@
 namespace hotset {
 namespace {
 
-constexpr int kSlabRows = 32;  // are scored at a time, so that scratch grows with the context and not its square
+constexpr int kSlabRows = 32;  // scored at a time, so that scratch grows with the context and not its square
 constexpr int kTaskPages = 32;
 
-// The keys of the page that holds a position: one for each position, and then one for each block.
-uint16_t* keys(const ops::AttentionSpec& heads, const Batch& batch, int row, int position) {
-  return reinterpret_cast<uint16_t*>(heads.head(heads.page_list(batch, row)[position / kPageTokens], heads.kv));
+// Returns the index keys of the page that holds a position: one for each position, and then one for each block.
+uint16_t* keys(const ops::KvCacheSpec& cache, const Batch& batch, int row, int position) {
+  return reinterpret_cast<uint16_t*>(
+      cache.head(cache.page_table(batch, row)[position / kPageTokens], cache.n_kv_heads));
 }
 
-// The ids of the best `count` of more scores than that, ascending.
+// Writes the ids of the best `count` scores, ascending. There must be more than `count`.
 void keep_best(const float* scores, int size, int count, float* spare, int32_t* ids) {
   std::copy_n(scores, size, spare);
   std::nth_element(spare, spare + count - 1, spare + size, std::greater());
@@ -37,34 +38,41 @@ void Indexer::run(const ops::SparseIndexer& op, const Batch& batch) {
 }
 
 void Indexer::store(const ops::SparseIndexer& op, const Batch& batch) {
-  const int width = op.heads.index_width, block = op.heads.block, pairs = std::ssize(op.rope.frequencies);
-  const int queries = op.source.width / width - 1;
+  const int width = op.cache.index_dim;
+  const int block = op.cache.index_block;
+  const int pairs = std::ssize(op.rope.frequencies);
+  const int n_heads = op.source.width / width - 1;
   floats_.reserve(pool_.threads() * 2 * width);
   for_rows(pool_, batch.rows(), 4 * op.source.width, [&](int row, int thread) {
     const int position = batch.positions[row];
-    float *x = op.source.floats(row), *angles = floats_.data() + thread * 2 * width;
+    float* x = op.source.floats(row);
+    float* angles = floats_.data() + thread * 2 * width;
     set_angles(op.rope, position, angles);
-    for (int head = 0; head < queries; ++head, x += width) {
+    for (int head = 0; head < n_heads; ++head, x += width) {
       kernels_.norm(x, op.query_norm.weight.data(), op.query_norm.eps, width, x);
       rotate(x, angles, pairs, op.adjacent);
     }
-    kernels_.to_halves(x, width, keys(op.heads, batch, row, position) + position % kPageTokens * width);
+    kernels_.to_halves(x, width, keys(op.cache, batch, row, position) + position % kPageTokens * width);
   });
   for_rows(pool_, batch.rows(), 4 * width, [&](int row, int thread) {
-    const int start = batch.positions[row] + 1 - block, slot = start % kPageTokens;
+    const int start = batch.positions[row] + 1 - block;
+    const int offset = start % kPageTokens;
     if (start < 0 || start % block) return;
-    float *angles = floats_.data() + thread * 2 * width, *mean = angles + width;
-    uint16_t* page = keys(op.heads, batch, row, start);
-    kernels_.mean_of_halves(page + slot * width, block, width, mean);
+    float* angles = floats_.data() + thread * 2 * width;
+    float* mean = angles + width;
+    uint16_t* page = keys(op.cache, batch, row, start);
+    kernels_.mean_of_halves(page + offset * width, block, width, mean);
     kernels_.norm(mean, op.key_norm.weight.data(), op.key_norm.eps, width, mean);
     set_angles(op.rope, start, angles);
     rotate(mean, angles, pairs, op.adjacent);
-    kernels_.to_halves(mean, width, page + (kPageTokens + slot / block) * width);
+    kernels_.to_halves(mean, width, page + (kPageTokens + offset / block) * width);
   });
 }
 
 void Indexer::choose(const ops::SparseIndexer& op, const Batch& batch, int first, int count) {
-  const int width = op.heads.index_width, block = op.heads.block, in_page = kPageTokens / block;
+  const int width = op.cache.index_dim;
+  const int block = op.cache.index_block;
+  const int page_blocks = kPageTokens / block;
   const auto finished = [&](int i) { return (batch.positions[first + i] + 1) / block; };
   int most = 0;
   for (int i = 0; i < count; ++i) {
@@ -76,13 +84,15 @@ void Indexer::choose(const ops::SparseIndexer& op, const Batch& batch, int first
 
   const size_t stride = divide_up(most, kWidestVector) * kWidestVector;
   float* scores = floats_.reserve((count + pool_.threads()) * stride);
-  pool_.run(divide_up(most, kTaskPages * in_page) * count, [&](int task, int) {
-    const int i = task % count, start = task / count * kTaskPages * in_page;
+  pool_.run(divide_up(most, kTaskPages * page_blocks) * count, [&](int task, int) {
+    const int i = task % count;
+    const int start = task / count * kTaskPages * page_blocks;
     if (finished(i) <= op.blocks.width) return;
-    for (int at = start; at < std::min(finished(i), start + kTaskPages * in_page); at += in_page) {
-      const uint16_t* pooled = keys(op.heads, batch, first + i, at * block) + kPageTokens * width;
+    for (int first_block = start; first_block < std::min(finished(i), start + kTaskPages * page_blocks);
+         first_block += page_blocks) {
+      const uint16_t* pooled = keys(op.cache, batch, first + i, first_block * block) + kPageTokens * width;
       kernels_.score_keys(op.source.floats(first + i), op.source.width / width - 1, pooled,
-                          std::min(in_page, finished(i) - at), width, scores + i * stride + at);
+                          std::min(page_blocks, finished(i) - first_block), width, scores + i * stride + first_block);
     }
   });
   for_rows(pool_, count, 8 * most, [&](int i, int thread) {

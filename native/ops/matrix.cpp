@@ -23,7 +23,7 @@ Matrix::Matrix(const Kernels& kernels, const std::string& format_name, const uin
 void Matrix::read_row(int index, float scale, float* out) const {
   const Tile whole = tile(index / kTileRows);
   if (whole.interleaved) return format->read_row(whole, index % kTileRows, scale, out);
-  // The row over and over, since its neighbours may not even be in memory.
+  // The tile is this one row over and over, since its neighbours may not even be in memory.
   format->read_row({row(index), 0, kTileRows, columns}, 0, scale, out);
 }
 
@@ -33,8 +33,8 @@ void Matrix::interleave(Pool& pool, std::span<const uint8_t* const> places) {
   const int whole = rows / kTileRows;
   std::vector<uint8_t> copies(pool.threads() * tile_bytes);
   for_rows(pool, std::ssize(places) * whole, columns, [&](int unit, int thread) {
-    uint8_t *tile = const_cast<uint8_t*>(places[unit / whole]) + unit % whole * tile_bytes,
-            *copy = &copies[thread * tile_bytes];
+    uint8_t* tile = const_cast<uint8_t*>(places[unit / whole]) + unit % whole * tile_bytes;
+    uint8_t* copy = &copies[thread * tile_bytes];
     std::memcpy(copy, tile, tile_bytes);
     format->interleave(copy, columns, tile);
   });

@@ -48,7 +48,7 @@ struct Matrix {
   int tiles() const { return divide_up(rows, kTileRows); }
   const uint8_t* row(int index) const { return data + index * row_bytes; }
 
-  Matrix at(const uint8_t* elsewhere) const {
+  Matrix relocated(const uint8_t* elsewhere) const {
     Matrix moved = *this;
     moved.data = elsewhere;
     return moved;
@@ -59,7 +59,7 @@ struct Matrix {
     return {row(index * kTileRows), row_bytes, height, columns, interleaved && height == kTileRows};
   }
 
-  // The rest of `product` is the caller's.
+  // Multiplies by one tile. The caller fills in the rest of `product`.
   void multiply_tile(int index, Product product) const {
     product.tile = tile(index);
     format->multiply(product);
@@ -83,7 +83,7 @@ class Activations {
  public:
   explicit Activations(const Kernels& kernels) : kernels_(kernels) {}
 
-  // Forgets the rows, and makes room for `rows` that suit all of `matrices`.
+  // Forgets the rows, and reserves memory for `rows` that suit all of `matrices`.
   void reset(int rows, std::span<const Matrix> matrices);
 
   // Threads may set different rows at once.
@@ -114,11 +114,12 @@ class Activations {
 // Calls f(row, thread) for each row of about `width` values: on the pool, if there are enough to pay for it.
 template <class F>
 void for_rows(Pool& pool, int rows, int width, F f) {
-  const int step = divide_up(8192, width);
+  const int task_rows = divide_up(8192, width);
   const auto run = [&](int task, int thread) {
-    for (int row = task * step; row < std::min(rows, (task + 1) * step); ++row) f(row, thread);
+    for (int row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row) f(row, thread);
   };
-  rows <= step ? run(0, 0) : pool.run(divide_up(rows, step), run);
+  if (rows <= task_rows) return run(0, 0);
+  pool.run(divide_up(rows, task_rows), run);
 }
 
 // The first unit of a thread's share in for_tiles.
@@ -126,6 +127,7 @@ constexpr int share_start(int units, int thread, int threads) {
   return int((int64_t(units) * thread + threads - 1) / threads);
 }
 
+// How far ahead of its work a thread prefetches in for_tiles.
 struct Lookahead {
   int units = 1;
   size_t bytes = 0;  // of a tile: a thread asks for its first `units` at once
@@ -137,24 +139,26 @@ template <class TileOf, class F, class Later = std::nullptr_t>
 void for_tiles(Pool& pool, int units, TileOf tile_of, F f, Lookahead ahead = {}, Later later = nullptr) {
   if (units == 0) return;
   // A share's tasks shrink toward its end, where the others take from: few claims, and yet all finish together.
-  const int threads = pool.threads(), steps = std::min(divide_up(units, threads), 16);
-  pool.run(steps * threads, [&](int task, int thread) {
-    const int share = task / steps, step = task % steps;
+  const int threads = pool.threads();
+  const int pieces = std::min(divide_up(units, threads), 16);
+  pool.run(pieces * threads, [&](int task, int thread) {
+    const int share = task / pieces, piece = task % pieces;
     const int start = share_start(units, share, threads), stop = share_start(units, share + 1, threads);
-    const int64_t spare = std::max(stop - start - steps, 0);
-    const auto edge = [&](int at) {
-      return std::min<int>(start + at + spare * at * (2 * steps - at) / (steps * steps), stop);
+    const int64_t spare = std::max(stop - start - pieces, 0);
+    const auto edge = [&](int cut) {
+      return std::min<int>(start + cut + spare * cut * (2 * pieces - cut) / (pieces * pieces), stop);
     };
-    const int first = edge(step), end = edge(step + 1), last = (share == thread ? stop : end) - 1;
-    if (step == 0 || share != thread) {  // no earlier unit has asked for these
+    const int first = edge(piece), end = edge(piece + 1);
+    const int last = (share == thread ? stop : end) - 1;
+    if (piece == 0 || share != thread) {  // no earlier unit has asked for these
       for (int unit = first; unit <= std::min(first + ahead.units - 1, last); ++unit) {
         const uint8_t* tile = tile_of(unit);
-        for (size_t at = 0; at < ahead.bytes; at += 64) __builtin_prefetch(tile + at, 0, 2);
+        for (size_t offset = 0; offset < ahead.bytes; offset += 64) __builtin_prefetch(tile + offset, 0, 2);
       }
     }
     for (int unit = first; unit < end; ++unit) f(unit, tile_of(std::min(unit + ahead.units, last)));
     if constexpr (!std::is_null_pointer_v<Later>) {
-      if (task == thread * steps) pool.fetch_when_idle(thread, later(thread));
+      if (task == thread * pieces) pool.fetch_when_idle(thread, later(thread));
     }
   });
 }

@@ -13,15 +13,18 @@ float softplus(float x) { return std::max(x, 0.f) + std::log1p(std::exp(-std::ab
 }  // namespace
 
 void Recurrent::convolve(const ops::Convolve& op, const Batch& batch) {
-  const int width = op.source.width, taps = std::ssize(op.weights) / width, reach = (taps - 1) * op.dilation;
+  const int width = op.source.width;
+  const int taps = std::ssize(op.weights) / width;
+  const int reach = (taps - 1) * op.dilation;
   for_rows(pool_, divide_up(width, kColumns), std::max(batch.rows(), 1) * kColumns * taps, [&](int task, int) {
-    const int column = task * kColumns, size = std::min(kColumns, width - column);
+    const int column = task * kColumns;
+    const int size = std::min(kColumns, width - column);
     int first = 0;
     for (const Run& run : batch.runs) {
       // Rows are counted from the run's first, so those of the past are negative.
       const auto input = [&](int row) -> const float* {
         if (row >= 0) return op.source.floats(first + row) + column;
-        return run.source < 0 ? kZeros : op.slots[run.source] + size_t(run.replay + reach + row) * width + column;
+        return run.source < 0 ? kZeros : op.state[run.source] + size_t(run.replay + reach + row) * width + column;
       };
       for (int row = 0; row < run.rows; ++row) {
         const float* rows[ops::kMostTaps];
@@ -31,7 +34,7 @@ void Recurrent::convolve(const ops::Convolve& op, const Batch& batch) {
       }
       const int kept = reach + run.tentative;
       for (int i = 0; i < kept; ++i) {
-        std::copy_n(input(run.rows - kept + i), size, op.slots[run.target] + size_t(i) * width + column);
+        std::copy_n(input(run.rows - kept + i), size, op.state[run.target] + size_t(i) * width + column);
       }
       first += run.rows;
     }
@@ -39,55 +42,64 @@ void Recurrent::convolve(const ops::Convolve& op, const Batch& batch) {
 }
 
 void Recurrent::delta_rule(const ops::DeltaRule& op, const Batch& batch) {
+  // The tentative rows are logged, for the next run to replay those that stand.
   int end = 0;
   for (const Run& run : batch.runs) {
     end += run.rows;
     for (int i = 0; i < run.tentative; ++i) {
       const int row = end - run.tentative + i;
       float* rest = std::copy_n(op.qkv.floats(row), op.qkv.width, op.logged(run.target, i));
-      std::copy_n(op.gates.floats(row) + op.target.width, 2 * op.values, rest);
+      std::copy_n(op.gates.floats(row) + op.target.width, 2 * op.n_v_heads, rest);
     }
   }
-  const size_t stride = size_t(op.width + 3) * op.width;
+  const size_t stride = size_t(op.head_dim + 3) * op.head_dim;
   floats_.reserve(pool_.threads() * stride);
-  pool_.run(op.values, [&](int head, int thread) { advance_head(op, batch, head, floats_.data() + thread * stride); });
+  pool_.run(op.n_v_heads,
+            [&](int head, int thread) { advance_head(op, batch, head, floats_.data() + thread * stride); });
 }
 
 void Recurrent::advance_head(const ops::DeltaRule& op, const Batch& batch, int head, float* scratch) const {
-  const int width = op.width, size = width * width;
-  float *query = scratch, *key = query + width, *result = key + width, *spare = result + width;
+  const int head_dim = op.head_dim;
+  const int size = head_dim * head_dim;
+  float* query = scratch;
+  float* key = query + head_dim;
+  float* result = key + head_dim;
+  float* spare = result + head_dim;  // the state over the tentative rows, which no page keeps
   const float* state;
 
   // Moves `state` on by a row, to `to`, and leaves `result`.
-  const auto step = [&](const float* qkv, const float* b_and_a, float* to) {
-    const auto unit = [&](int index, float scale, float* out) {
-      const float* x = qkv + index * width;
-      scale /= std::sqrt(kernels_.dot(x, x, width) + 1e-6f);
-      for (int i = 0; i < width; ++i) out[i] = x[i] * scale;
+  const auto advance = [&](const float* qkv, const float* b_and_a, float* to) {
+    const auto l2_norm = [&](int index, float scale, float* out) {
+      const float* x = qkv + index * head_dim;
+      scale /= std::sqrt(kernels_.dot(x, x, head_dim) + 1e-6f);
+      for (int i = 0; i < head_dim; ++i) out[i] = x[i] * scale;
     };
-    unit(head % op.keys, 1 / std::sqrt(float(width)), query);
-    unit(op.keys + head % op.keys, 1, key);
-    const float fading = op.rates[head] * softplus(b_and_a[op.values + head] + op.shifts[head]);
-    const float decay = fading < -60 ? 0 : std::exp(fading);  // subnormals are slow
-    const float* value = qkv + (2 * op.keys + head) * width;
-    kernels_.delta_step({state, to, width, query, key, value, decay, ops::sigmoid(b_and_a[head]), result});
+    l2_norm(head % op.n_k_heads, 1 / std::sqrt(float(head_dim)), query);
+    l2_norm(op.n_k_heads + head % op.n_k_heads, 1, key);
+    const float log_decay = op.ssm_a[head] * softplus(b_and_a[op.n_v_heads + head] + op.dt_bias[head]);
+    const float decay = log_decay < -60 ? 0 : std::exp(log_decay);  // subnormals are slow
+    const float* value = qkv + (2 * op.n_k_heads + head) * head_dim;
+    kernels_.delta_step({state, to, head_dim, query, key, value, decay, ops::sigmoid(b_and_a[head]), result});
     state = to;
   };
   const auto emit = [&](int row, float* to) {
-    const float* z = op.gates.floats(row) + head * width;
-    float* out = op.target.floats(row) + head * width;
-    step(op.qkv.floats(row), op.gates.floats(row) + op.target.width, to);
-    kernels_.norm(result, op.norm.weight.data(), op.norm.eps, width, result);
-    op.sigmoid ? kernels_.gate(z, result, width, out) : kernels_.swiglu(z, result, width, out);
+    const float* z = op.gates.floats(row) + head * head_dim;
+    float* out = op.target.floats(row) + head * head_dim;
+    advance(op.qkv.floats(row), op.gates.floats(row) + op.target.width, to);
+    kernels_.norm(result, op.norm.weight.data(), op.norm.eps, head_dim, result);
+    const auto gate = op.sigmoid ? kernels_.gate : kernels_.swiglu;
+    gate(z, result, head_dim, out);
   };
 
   int row = 0;
   for (const Run& run : batch.runs) {
-    float* target = op.slots[run.target] + head * size;
+    float* target = op.state[run.target] + head * size;
     if (run.source < 0) std::fill_n(target, size, 0.f);
-    state = run.source < 0 ? target : op.slots[run.source] + head * size;
-    for (int i = 0; i < run.replay; ++i)
-      step(op.logged(run.source, i), op.logged(run.source, i) + op.qkv.width, target);
+    state = run.source < 0 ? target : op.state[run.source] + head * size;
+    for (int i = 0; i < run.replay; ++i) {
+      const float* logged = op.logged(run.source, i);
+      advance(logged, logged + op.qkv.width, target);
+    }
     for (int i = run.tentative; i < run.rows; ++i) emit(row++, target);
     if (state != target) std::copy_n(state, size, target);
     for (int i = 0; i < run.tentative; ++i) emit(row++, spare);

@@ -1,4 +1,4 @@
-// The ops that keep a state slot for each sequence.
+// The ops that keep a state page for each sequence.
 #pragma once
 
 #include "ops/matrix.hpp"

@@ -17,9 +17,11 @@ inline void set_angles(const ops::Rope& rope, int position, float* angles) {
   }
 }
 
+// Rotates a head's first pairs in place. They are (2i, 2i + 1) if `adjacent`, or else (i, i + pairs).
 inline void rotate(float* x, const float* angles, int pairs, bool adjacent) {
   const auto turn = [&](int pair, float& first, float& second) {
-    const float a = first, b = second, cosine = angles[pair], sine = angles[pairs + pair];
+    const float a = first, b = second;
+    const float cosine = angles[pair], sine = angles[pairs + pair];
     first = a * cosine - b * sine;
     second = a * sine + b * cosine;
   };

@@ -8,24 +8,24 @@
 
 namespace hotset {
 
-// One thread's means to draw tokens.
+// Draws tokens by the Gumbel-max trick. It holds scratch, so each thread has its own.
 class Sampler {
  public:
-  Sampler(const Kernels& kernels, int vocabulary) : kernels_(kernels), size_(vocabulary) {}
+  Sampler(const Kernels& kernels, int vocabulary) : kernels_(kernels), vocabulary_(vocabulary) {}
 
-  // Throws std::invalid_argument if `draw` points outside the batch or the vocabulary.
-  void check(const SamplingParams& draw, const Batch& batch) const;
+  // Throws std::invalid_argument if `params` points outside the batch or the vocabulary.
+  void check(const SamplingParams& params, const Batch& batch) const;
 
-  int draw(const float* logits, const SamplingParams& draw, const Batch& batch);
+  int draw(const float* logits, const SamplingParams& params, const Batch& batch);
 
  private:
-  const float* edit(const float* logits, const SamplingParams& draw, const Batch& batch);
+  const float* adjust(const float* logits, const SamplingParams& params, const Batch& batch);
   float kth_largest(const float* logits, int k);
-  int noisy_best(const float* logits, const SamplingParams& draw, float floor, int best) const;
+  int noisy_best(const float* logits, const SamplingParams& params, float floor, int best) const;
 
   const Kernels& kernels_;
-  int size_;
-  std::vector<float> edited_, heap_;
+  int vocabulary_;
+  std::vector<float> adjusted_, heap_;
 };
 
 }  // namespace hotset

@@ -5,16 +5,18 @@ namespace {
 
 bool fits(const std::optional<ops::RmsNorm>& norm, int width) { return !norm || std::ssize(norm->weight) == width; }
 
-bool fits(const ops::AttentionSpec& heads, const ops::Buffer& qkv) {
-  return heads.kv > 0 && heads.width > 0 && heads.queries > 0 && heads.queries % heads.kv == 0 && !qkv.outputs_only &&
-         qkv.width == heads.queries * heads.query_stride() + 2 * heads.kv * heads.width && heads.sliding_window >= 0 &&
-         !(heads.quantised && heads.width % 32);
+bool fits(const ops::AttentionSpec& attention, const ops::Buffer& qkv) {
+  const ops::KvCacheSpec& cache = attention.cache;
+  return cache.n_kv_heads > 0 && cache.head_dim > 0 && attention.n_heads > 0 &&
+         attention.n_heads % cache.n_kv_heads == 0 && !qkv.outputs_only &&
+         qkv.width == attention.n_heads * attention.query_stride() + 2 * cache.n_kv_heads * cache.head_dim &&
+         cache.sliding_window >= 0 && !(cache.quantised && cache.head_dim % 32);
 }
 
 bool fits(const ops::Vector& optional, int size) { return optional.empty() || std::ssize(optional) == size; }
 
-bool is_sparse(const ops::AttentionSpec& heads) {
-  return heads.block > 0 && kPageTokens % heads.block == 0 && !heads.sliding_window;
+bool is_sparse(const ops::KvCacheSpec& cache) {
+  return cache.index_block > 0 && kPageTokens % cache.index_block == 0 && !cache.sliding_window;
 }
 
 bool divides(int part, int whole) { return part > 0 && whole >= part && whole % part == 0; }
@@ -24,7 +26,7 @@ bool same_rows(const ops::Buffer& first, const Buffers&... rest) {
   return ((first.outputs_only == rest.outputs_only && first.repeats == rest.repeats) && ...);
 }
 
-// A number for each row of `other`.
+// Whether `column`, if there is one, has a number for each row of `other`.
 bool fits(const std::optional<ops::Buffer>& column, const ops::Buffer& other) {
   return !column || (column->width == 1 && same_rows(*column, other));
 }
@@ -32,30 +34,30 @@ bool fits(const std::optional<ops::Buffer>& column, const ops::Buffer& other) {
 bool fits(const ops::Embed& op) { return op.table.columns == op.target.width && !op.target.outputs_only; }
 
 bool fits(const ops::Linear& op) {
+  if (op.activation == Activation::kClampedSwiGlu || (op.norm && op.activation != Activation::kNone)) return false;
   int width = 0;
   for (const Matrix& matrix : op.weights) {
-    const int needed = matrix.columns * (op.swiglu ? 2 : 1);
-    if (matrix.columns != op.weights[0].columns || (op.silu ? needed > op.source.width : needed != op.source.width)) {
-      return false;
-    }
+    const int needed = matrix.columns * (op.activation == Activation::kSwiGlu ? 2 : 1);
+    const bool fed = op.activation == Activation::kSilu ? needed <= op.source.width : needed == op.source.width;
+    if (!fed || matrix.columns != op.weights[0].columns) return false;
     width += matrix.rows;
   }
-  return width > 0 && width == op.target.width && fits(op.norm, op.source.width) &&
-         bool(op.norm) + op.swiglu + op.silu <= 1 && fits(op.bias, width) && fits(op.row_scales, op.source) &&
-         (op.bias.empty() || !op.row_scales) && same_rows(op.source, op.target);
+  return width > 0 && width == op.target.width && fits(op.norm, op.source.width) && fits(op.bias, width) &&
+         fits(op.row_scales, op.source) && (op.bias.empty() || !op.row_scales) && same_rows(op.source, op.target);
 }
 
 bool fits(const ops::Angles& op) { return 2 * std::ssize(op.rope.frequencies) == op.target.width; }
 
 bool fits(const ops::RopeStore& op) {
-  const int width = op.heads.width;
-  return fits(op.heads, op.qkv) && op.angles.width <= width && fits(op.query_norm, width) && fits(op.key_norm, width);
+  const int width = op.attention.cache.head_dim;
+  return fits(op.attention, op.qkv) && op.angles.width <= width && fits(op.query_norm, width) &&
+         fits(op.key_norm, width);
 }
 
 bool fits(const ops::Attend& op) {
-  return fits(op.heads, op.qkv) && op.target.width == op.heads.queries * op.heads.width &&
-         same_rows(op.qkv, op.target) && fits(op.sinks, op.heads.queries) &&
-         (!op.blocks || (is_sparse(op.heads) && op.blocks->width > 0 && same_rows(op.qkv, *op.blocks)));
+  return fits(op.attention, op.qkv) && op.target.width == op.attention.n_heads * op.attention.cache.head_dim &&
+         same_rows(op.qkv, op.target) && fits(op.sinks, op.attention.n_heads) &&
+         (!op.blocks || (is_sparse(op.attention.cache) && op.blocks->width > 0 && same_rows(op.qkv, *op.blocks)));
 }
 
 bool fits(const ops::Route& op) {
@@ -82,8 +84,8 @@ bool fits(const ops::Sample& op) {
 }
 
 bool fits(const ops::Normalise& op) {
-  return divides(op.streams, op.source.width) && op.target.width == op.source.width && fits(op.norm, op.source.width) &&
-         same_rows(op.source, op.target);
+  return divides(op.hc_copies, op.source.width) && op.target.width == op.source.width &&
+         fits(op.norm, op.source.width) && same_rows(op.source, op.target);
 }
 
 bool fits(const ops::Add& op) {
@@ -100,10 +102,10 @@ bool fits(const ops::HyperMix& op) {
 bool fits(const ops::NgramEmbed& op) { return !op.target.outputs_only; }
 
 bool fits(const ops::PleGate& op) {
-  const int wide = op.streams.width;
-  return divides(op.memory.width - wide, wide) && op.normed.width == wide && fits(op.key_norm, wide) &&
-         fits(op.query_norm, wide) && fits(op.out_norm, wide) && !op.memory.outputs_only &&
-         same_rows(op.memory, op.streams, op.normed);
+  const int residual_width = op.residual.width;
+  return divides(op.memory.width - residual_width, residual_width) && op.normed.width == residual_width &&
+         fits(op.key_norm, residual_width) && fits(op.query_norm, residual_width) &&
+         fits(op.out_norm, residual_width) && !op.memory.outputs_only && same_rows(op.memory, op.residual, op.normed);
 }
 
 bool fits(const ops::MtpConcat& op) {
@@ -113,22 +115,23 @@ bool fits(const ops::MtpConcat& op) {
 }
 
 bool fits(const ops::Convolve& op) {
-  const int width = op.source.width, size = std::ssize(op.weights);
+  const int width = op.source.width;
+  const int size = std::ssize(op.weights);
   return divides(width, size) && size / width <= ops::kMostTaps && op.dilation > 0 && op.target.width == width &&
          !op.source.outputs_only && same_rows(op.source, op.target);
 }
 
 bool fits(const ops::DeltaRule& op) {
-  return divides(kWidestVector, op.width) && divides(op.keys, op.values) &&
-         op.qkv.width == (2 * op.keys + op.values) * op.width && op.target.width == op.values * op.width &&
-         op.gates.width == op.target.width + 2 * op.values && std::ssize(op.rates) == op.values &&
-         std::ssize(op.shifts) == op.values && fits(op.norm, op.width) && !op.qkv.outputs_only &&
-         same_rows(op.qkv, op.gates, op.target);
+  return divides(kWidestVector, op.head_dim) && divides(op.n_k_heads, op.n_v_heads) &&
+         op.qkv.width == (2 * op.n_k_heads + op.n_v_heads) * op.head_dim &&
+         op.target.width == op.n_v_heads * op.head_dim && op.gates.width == op.target.width + 2 * op.n_v_heads &&
+         std::ssize(op.ssm_a) == op.n_v_heads && std::ssize(op.dt_bias) == op.n_v_heads && fits(op.norm, op.head_dim) &&
+         !op.qkv.outputs_only && same_rows(op.qkv, op.gates, op.target);
 }
 
 bool fits(const ops::SparseIndexer& op) {
-  const int width = op.heads.index_width;
-  return is_sparse(op.heads) && divides(kWidestVector, width) && divides(width, op.source.width - width) &&
+  const int width = op.cache.index_dim;
+  return is_sparse(op.cache) && divides(kWidestVector, width) && divides(width, op.source.width - width) &&
          2 * std::ssize(op.rope.frequencies) <= width && fits(op.query_norm, width) && fits(op.key_norm, width) &&
          op.blocks.width > 0 && !op.source.outputs_only && same_rows(op.source, op.blocks);
 }
@@ -137,20 +140,20 @@ bool all_below(std::span<const int32_t> values, int limit) {
   return std::ranges::all_of(values, [&](int32_t value) { return value >= 0 && value < limit; });
 }
 
-void check_runs(const Batch& batch, int slots) {
+void check_runs(const Batch& batch, int state_pages) {
   int64_t rows = 0;
   for (const Run& run : batch.runs) {
-    require(run.source >= -1 && run.source < slots && run.target >= 0 && run.target < slots,
-            "a slot is outside the state pool");
-    require(run.rows > 0 && run.tentative >= 0 && run.tentative <= std::min(run.rows, kMostTentative) &&
-                run.replay >= 0 && run.replay <= (run.source < 0 ? 0 : kMostTentative),
+    require(run.source >= -1 && run.source < state_pages && run.target >= 0 && run.target < state_pages,
+            "a state page is outside the state cache");
+    require(run.rows > 0 && run.tentative >= 0 && run.tentative <= std::min(run.rows, kMaxDrafts) && run.replay >= 0 &&
+                run.replay <= (run.source < 0 ? 0 : kMaxDrafts),
             "a run's rows, tentative rows or replay are out of range");
     bool clash = run.source == run.target;
     for (const Run* earlier = batch.runs.data(); earlier < &run; ++earlier) {
       clash |= run.target == earlier->source || run.target == earlier->target ||
                (run.source == earlier->target && run.replay > 0);
     }
-    require(!clash, "a run writes a slot that is in use");
+    require(!clash, "a run writes a state page that is in use");
     rows += run.rows;
   }
   require(rows == batch.rows(), "the runs do not cover the batch");
@@ -161,19 +164,22 @@ void check_runs(const Batch& batch, int slots) {
 void Needs::add(const ops::Op& op) {
   const auto note = [this]<class Op>(const Op& one) {
     require(fits(one), "an op's shapes do not fit together");
-    if constexpr (requires { one.heads; }) {
-      paged_ |= one.heads.sliding_window == 0;
-      sliding_window_ = std::max(sliding_window_, one.heads.sliding_window);
-    }
+    if constexpr (requires { one.attention; }) add_cache(one.attention.cache);
+    if constexpr (requires { one.cache; }) add_cache(one.cache);
     if constexpr (std::is_same_v<Op, ops::Embed>) vocabulary_ = std::min(vocabulary_, one.table.rows);
     if constexpr (std::is_same_v<Op, ops::NgramEmbed>) {
       require(ngram_width_ == 0, "a plan has only one n-gram table");
       ngram_width_ = one.target.width;
     }
-    recurrent_ |= requires { one.slots; };
-    joins_ |= std::is_same_v<Op, ops::MtpConcat>;
+    recurrent_ |= requires { one.state; };
+    reads_sources_ |= std::is_same_v<Op, ops::MtpConcat>;
   };
   std::visit(note, op);
+}
+
+void Needs::add_cache(const ops::KvCacheSpec& cache) {
+  paged_ |= cache.sliding_window == 0;
+  sliding_window_ = std::max(sliding_window_, cache.sliding_window);
 }
 
 void Needs::check(const Batch& batch, const Capacity& capacity) const {
@@ -181,20 +187,21 @@ void Needs::check(const Batch& batch, const Capacity& capacity) const {
   require(std::ssize(batch.tokens) <= capacity.rows && std::ssize(batch.outputs) <= capacity.outputs,
           "the batch is larger than the backend's capacity");
   require(std::ssize(batch.positions) == rows && std::ssize(batch.first_page) == rows &&
-              batch.params.size() == batch.outputs.size() && (!joins_ || std::ssize(batch.sources) == rows) &&
+              batch.params.size() == batch.outputs.size() && (!reads_sources_ || std::ssize(batch.sources) == rows) &&
               (!ngram_width_ || batch.ngrams.size() == size_t(rows) * ngram_width_),
           "the batch's arrays differ in length");
   require(all_below(batch.tokens, vocabulary_), "a token is outside the vocabulary");
   require(all_below(batch.outputs, rows), "an output is not a row of the batch");
-  require(!joins_ || all_below(batch.sources, capacity.rows), "a source is not a row of any batch");
-  if (recurrent_) check_runs(batch, capacity.states);
+  require(!reads_sources_ || all_below(batch.sources, capacity.rows), "a source is not a row of any batch");
+  if (recurrent_) check_runs(batch, capacity.state_pages);
   if (paged_ || sliding_window_) check_pages(batch, capacity);
 }
 
 void Needs::check_pages(const Batch& batch, const Capacity& capacity) const {
-  require(!paged_ || all_below(batch.pages, capacity.pages), "a page is outside the KV pool");
+  require(!paged_ || all_below(batch.pages, capacity.pages), "a page is outside the KV cache");
   for (int row = 0; row < batch.rows(); ++row) {
-    const int64_t first = batch.first_page[row], position = batch.positions[row];
+    const int64_t first = batch.first_page[row];
+    const int64_t position = batch.positions[row];
     const int64_t last = first + position / kPageTokens;
     require(first >= 0 && position >= 0 && (!paged_ || last < std::ssize(batch.pages)) &&
                 (!sliding_window_ || last < std::ssize(batch.sliding_pages)),

@@ -1,4 +1,4 @@
-// What the runner makes sure of, so that no op reads or writes outside its memory.
+// The runner's checks of ops and batches, so that no op reads or writes outside its memory.
 #pragma once
 
 #include "runner/batch.hpp"
@@ -6,8 +6,9 @@
 
 namespace hotset {
 
+// What Python has sized the buffers and caches for.
 struct Capacity {
-  int rows, outputs, pages, sliding_pages, states;
+  int rows, outputs, pages, sliding_pages, state_pages;
 };
 
 // What the ops of a pass ask of a batch.
@@ -18,10 +19,11 @@ class Needs {
   void check(const Batch& batch, const Capacity& capacity) const;
 
  private:
+  void add_cache(const ops::KvCacheSpec& cache);
   void check_pages(const Batch& batch, const Capacity& capacity) const;
 
   int vocabulary_ = INT32_MAX, sliding_window_ = 0, ngram_width_ = 0;
-  bool paged_ = false, recurrent_ = false, joins_ = false;
+  bool paged_ = false, recurrent_ = false, reads_sources_ = false;
 };
 
 }  // namespace hotset

@@ -8,22 +8,24 @@
 #include <vector>
 
 #include "experts/experts.hpp"
+#include "ops/activation.hpp"
 #include "ops/matrix.hpp"
 #include "runner/batch.hpp"
 
 namespace hotset::ops {
 
-constexpr int kMostTaps = 16;
+constexpr int kMostTaps = 16;  // of a convolution
 
 using Vector = std::vector<float>;  // an optional one is empty if absent
 
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
+// [rows, width] floats or int32s.
 struct Buffer {
   void* data;
   int width;
-  bool outputs_only;
-  int repeats = 1;  // rows here for each of the batch's
+  bool outputs_only;  // it has a row for each of the batch's outputs, not for each of its rows
+  int repeats = 1;    // rows here for each of the batch's
 
   float* floats(int row) const { return static_cast<float*>(data) + size_t(row) * width; }
   int32_t* integers(int row) const { return static_cast<int32_t*>(data) + size_t(row) * width; }
@@ -39,31 +41,43 @@ struct Rope {
   float magnitude;
 };
 
-// One layer's part of a KV pool. In a page, each KV head has its keys and then its values, as Span describes, and any
-// index keys follow. Quantised, a head is int8 keys [width][kPageTokens], their f16 scales [width / 32][kPageTokens],
-// int8 values [kPageTokens][width], and their scales [kPageTokens][width / 32].
-struct AttentionSpec {
+// One layer's part of the KV cache. In a page, each KV head has its keys and then its values, as Span describes, and
+// any index keys follow. Quantised, a head is int8 keys [head_dim][kPageTokens], their f16 scales
+// [head_dim / 32][kPageTokens], int8 values [kPageTokens][head_dim], and their scales [kPageTokens][head_dim / 32].
+struct KvCacheSpec {
   uint8_t* data;      // in page 0
   size_t page_bytes;  // over all layers
-  int queries, kv, width, sliding_window;
-  bool gated, quantised;
-  int index_width, block;
+  int n_kv_heads, head_dim;
+  int sliding_window;  // 0 for full attention
+  bool quantised;
+  int index_dim, index_block;  // of a SparseIndexer's keys, or 0
 
-  int query_stride() const { return gated ? 2 * width : width; }
-  size_t head_bytes() const { return size_t(2) * kPageTokens * (quantised ? width / 32 * 34 : 2 * width); }
+  size_t head_bytes() const { return size_t(2) * kPageTokens * (quantised ? head_dim / 32 * 34 : 2 * head_dim); }
   uint8_t* head(int page, int index) const { return data + page * page_bytes + index * head_bytes(); }
-  const int32_t* page_list(const Batch& of, int row) const {
-    return (sliding_window ? of.sliding_pages : of.pages).data() + of.first_page[row];
+  const int32_t* page_table(const Batch& batch, int row) const {
+    return (sliding_window ? batch.sliding_pages : batch.pages).data() + batch.first_page[row];
   }
 };
 
-// One layer's part of the state slots.
-struct Slots {
-  uint8_t* data;
-  size_t stride;
+// How one layer attends to a KV cache.
+struct AttentionSpec {
+  KvCacheSpec cache;
+  int n_heads;
+  bool gated;  // each query head is followed by its gate
 
-  float* operator[](int slot) const { return reinterpret_cast<float*>(data + slot * stride); }
+  int query_stride() const { return gated ? 2 * cache.head_dim : cache.head_dim; }
+  int gqa_group() const { return n_heads / cache.n_kv_heads; }  // query heads that share a KV head
 };
+
+// One layer's part of the state pages.
+struct StatePages {
+  uint8_t* data;      // in page 0
+  size_t page_bytes;  // over all layers
+
+  float* operator[](int page) const { return reinterpret_cast<float*>(data + page * page_bytes); }
+};
+
+enum class Gating { kSoftmax, kSigmoid, kSigmoidByLogit };
 
 struct Embed {
   Matrix table;
@@ -75,7 +89,7 @@ struct Linear {
   Buffer source, target;
   std::vector<Matrix> weights;
   std::optional<RmsNorm> norm;
-  bool swiglu, silu;
+  Activation activation;
   float scale;
   bool accumulate;
   Vector bias;
@@ -91,28 +105,26 @@ struct Angles {
 
 struct RopeStore {
   Buffer qkv, angles;
-  AttentionSpec heads;
+  AttentionSpec attention;
   bool adjacent;
   std::optional<RmsNorm> query_norm, key_norm;
 };
 
 struct Attend {
   Buffer qkv, target;
-  AttentionSpec heads;
+  AttentionSpec attention;
   float scale;
   Vector sinks;
   std::optional<Buffer> blocks;
 };
 
 struct Route {
-  enum Gating { kSoftmax, kSigmoid, kSigmoidByLogit };
-
   Buffer source;
   std::optional<RmsNorm> norm;
   Matrix router;
   Buffer normed, ids, weights;
   bool renormalise;
-  int gating;
+  Gating gating;
   Vector bias, shared_gate;
   std::optional<Buffer> shared_weight;
 };
@@ -136,7 +148,7 @@ struct Sample {
 struct Normalise {
   Buffer source, target;
   RmsNorm norm;
-  int streams;
+  int hc_copies;
 };
 
 struct Add {
@@ -155,7 +167,7 @@ struct NgramEmbed {
 };
 
 struct PleGate {
-  Buffer memory, streams, normed;
+  Buffer memory, residual, normed;
   RmsNorm key_norm, query_norm, out_norm;
 };
 
@@ -166,7 +178,7 @@ struct MtpConcat {
 
 struct Convolve {
   Buffer source, target;
-  Slots slots;
+  StatePages state;
   Vector weights;  // [taps][width]
   int dilation;
   bool accumulate;
@@ -174,20 +186,21 @@ struct Convolve {
 
 struct DeltaRule {
   Buffer qkv, gates, target;
-  Slots slots;
-  int keys, values, width;
-  Vector rates, shifts;
+  StatePages state;
+  int n_k_heads, n_v_heads, head_dim;
+  Vector ssm_a, dt_bias;
   RmsNorm norm;
   bool sigmoid;
 
-  float* logged(int slot, int row) const {
-    return slots[slot] + size_t(values) * width * width + size_t(row) * (qkv.width + 2 * values);
+  // Where a state page logs a tentative row's [q | k | v | b | a].
+  float* logged(int page, int row) const {
+    return state[page] + size_t(n_v_heads) * head_dim * head_dim + size_t(row) * (qkv.width + 2 * n_v_heads);
   }
 };
 
 struct SparseIndexer {
   Buffer source, blocks;
-  AttentionSpec heads;
+  KvCacheSpec cache;
   Rope rope;
   bool adjacent;
   RmsNorm query_norm, key_norm;

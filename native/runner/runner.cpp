@@ -9,7 +9,8 @@
 namespace hotset {
 namespace {
 
-void keep_best(const float* scores, int experts, int count, int32_t* ids) {
+// Writes the ids of the `count` best scores, best first and the lower id on a tie.
+void top_k(const float* scores, int experts, int count, int32_t* ids) {
   for (int expert = 0; expert < experts; ++expert) {
     int rank = std::min(expert, count);
     for (; rank > 0 && scores[expert] > scores[ids[rank - 1]]; --rank) {
@@ -19,20 +20,22 @@ void keep_best(const float* scores, int experts, int count, int32_t* ids) {
   }
 }
 
-// One row's experts, best first, and their weights. `scores` is scratch.
-void choose(const ops::Route& op, const float* logits, float* scores, int32_t* ids, float* weights) {
-  const int experts = op.router.rows, count = op.ids.width;
+// Writes one row's experts, best first, and their weights. `scores` is scratch.
+void choose_experts(const ops::Route& op, const float* logits, float* scores, int32_t* ids, float* weights) {
+  const int experts = op.router.rows;
+  const int count = op.ids.width;
   for (int i = 0; i < experts; ++i) {
-    scores[i] = (op.gating == op.kSigmoid ? ops::sigmoid(logits[i]) : logits[i]) + (op.bias.empty() ? 0 : op.bias[i]);
+    scores[i] =
+        (op.gating == ops::Gating::kSigmoid ? ops::sigmoid(logits[i]) : logits[i]) + (op.bias.empty() ? 0 : op.bias[i]);
   }
-  keep_best(scores, experts, count, ids);
+  top_k(scores, experts, count, ids);
   const auto weigh = [&](int id) {
-    return op.gating == op.kSoftmax ? std::exp(scores[id] - scores[ids[0]]) : ops::sigmoid(logits[id]);
+    return op.gating == ops::Gating::kSoftmax ? std::exp(scores[id] - scores[ids[0]]) : ops::sigmoid(logits[id]);
   };
   float total = 1e-20f;  // every sigmoid may be 0
   if (op.renormalise) {
     for (int rank = 0; rank < count; ++rank) total += weigh(ids[rank]);
-  } else if (op.gating == op.kSoftmax) {
+  } else if (op.gating == ops::Gating::kSoftmax) {
     for (int id = 0; id < experts; ++id) total += weigh(id);
   } else {
     total = 1;
@@ -49,7 +52,7 @@ void Runner::add(ops::Op op) {
     require(pass.samplers.empty(), "a pass samples only once");
     for (int i = 0; i < pool_.threads(); ++i) pass.samplers.emplace_back(kernels_, sample->logits.width);
   }
-  if (std::holds_alternative<ops::RopeStore>(op)) pass.storing = pass.ops.size() + 1;
+  if (std::holds_alternative<ops::RopeStore>(op)) pass.storing_ops = pass.ops.size() + 1;
   pass.ops.push_back(std::move(op));
 }
 
@@ -60,12 +63,12 @@ std::optional<Runner::Cost> Runner::run(const Batch& batch, bool draft) {
   pass_ = &passes_[draft];
   pass_->needs.check(batch, capacity_);
   if (!pass_->samplers.empty()) {
-    for (const SamplingParams& draw : batch.params) pass_->samplers[0].check(draw, batch);
+    for (const SamplingParams& params : batch.params) pass_->samplers[0].check(params, batch);
   }
   batch_ = batch;
   cost_ = {};
   // A draft that draws nothing has only its KV to store.
-  const size_t count = draft && batch.outputs.empty() ? pass_->storing : pass_->ops.size();
+  const size_t count = draft && batch.outputs.empty() ? pass_->storing_ops : pass_->ops.size();
   for (size_t done = 0; done < count; ++done) {
     const double seconds_left = done ? (cost_.experts + cost_.dense) / done * (count - done) : 0;
     if (seconds_left > patience_.load(std::memory_order_relaxed)) return std::nullopt;
@@ -86,7 +89,7 @@ std::optional<Runner::Cost> Runner::run(const Batch& batch, bool draft) {
   return cost_;
 }
 
-void Runner::reserve_for_threads(int floats) {
+void Runner::reserve_thread_scratch(int floats) {
   thread_stride_ = divide_up(floats, 32) * 32;
   thread_floats_.reserve(pool_.threads() * thread_stride_);
 }
@@ -117,7 +120,8 @@ void Runner::multiply(std::span<const Matrix> weights, int rows, const ops::Buff
   };
   for_tiles(pool_, divide_up(rows, kBatchRows) * tiles, tile_of, [&](int unit, const uint8_t* next) {
     const auto [matrix, tile, column] = locate(unit);
-    const int first = unit / tiles * kBatchRows, count = std::min(kBatchRows, rows - first);
+    const int first = unit / tiles * kBatchRows;
+    const int count = std::min(kBatchRows, rows - first);
     float* out = target.floats(first) + column + tile * kTileRows;
     weights[matrix].multiply_tile(
         tile, {next, &inputs_[matrix * rows + first], count, out, size_t(target.width), scale, accumulate});
@@ -135,15 +139,17 @@ void Runner::apply(const ops::Embed& op) {
 }
 
 void Runner::apply(const ops::Linear& op) {
-  const int count = rows(op.source), columns = op.weights[0].columns;
+  const int count = rows(op.source);
+  const int columns = op.weights[0].columns;
   activations_.reset(count, op.weights);
-  reserve_for_threads(columns);
+  reserve_thread_scratch(columns);
   for_rows(pool_, count, columns, [&](int row, int thread) {
-    float *x = op.source.floats(row), *prepared = own_floats(thread);
+    float* x = op.source.floats(row);
+    float* prepared = thread_scratch(thread);
     if (op.norm) normalise(x, *op.norm, 0, columns, prepared);
-    if (op.swiglu) kernels_.swiglu(x, x + columns, columns, prepared);
-    if (op.silu) kernels_.gate(x, x, columns, prepared);
-    if (op.norm || op.swiglu || op.silu) x = prepared;
+    if (op.activation == Activation::kSwiGlu) kernels_.swiglu(x, x + columns, columns, prepared);
+    if (op.activation == Activation::kSilu) kernels_.gate(x, x, columns, prepared);
+    if (op.norm || op.activation != Activation::kNone) x = prepared;
     if (op.row_scales) {
       const float scale = *op.row_scales->floats(row);
       for (int i = 0; i < columns; ++i) prepared[i] = x[i] * scale;
@@ -160,21 +166,29 @@ void Runner::apply(const ops::Angles& op) {
 }
 
 void Runner::apply(const ops::Route& op) {
-  const int count = rows(op.source), width = op.source.width, experts = op.router.rows;
+  const int count = rows(op.source);
+  const int width = op.source.width;
+  const int experts = op.router.rows;
   const std::span router(&op.router, 1);
   activations_.reset(count, router);
   for_rows(pool_, count, width, [&](int row, int) {
-    float *x = op.source.floats(row), *normed = op.normed.floats(row);
-    op.norm ? normalise(x, *op.norm, 0, width, normed) : void(std::copy_n(x, width, normed));
+    float* x = op.source.floats(row);
+    float* normed = op.normed.floats(row);
+    if (op.norm) {
+      normalise(x, *op.norm, 0, width, normed);
+    } else {
+      std::copy_n(x, width, normed);
+    }
     activations_.set(row, normed);
-    if (op.shared_weight)
+    if (op.shared_weight) {
       *op.shared_weight->floats(row) = ops::sigmoid(kernels_.dot(normed, op.shared_gate.data(), width));
+    }
   });
-  const ops::Buffer logits{floats_.reserve(size_t(count) * experts), experts, false};
-  multiply(router, count, logits, 1, false, {});
-  reserve_for_threads(experts);
+  const ops::Buffer logits{.data = floats_.reserve(size_t(count) * experts), .width = experts, .outputs_only = false};
+  multiply(router, count, logits, /*scale=*/1, /*accumulate=*/false, /*bias=*/{});
+  reserve_thread_scratch(experts);
   for_rows(pool_, count, 16 * experts, [&](int row, int thread) {
-    choose(op, logits.floats(row), own_floats(thread), op.ids.integers(row), op.weights.floats(row));
+    choose_experts(op, logits.floats(row), thread_scratch(thread), op.ids.integers(row), op.weights.floats(row));
   });
 }
 

@@ -32,23 +32,22 @@ class Runner {
         indexer_(pool, kernels),
         recurrent_(pool, kernels) {}
 
-  const Kernels& kernels() const { return kernels_; }
-
   // Appends to the plan. Throws std::invalid_argument if the op's shapes do not fit together.
   void add(ops::Op op);
   void begin_draft() { passes_.resize(2); }  // later ops go there
 
-  // Throws std::invalid_argument, before it changes anything, if the batch is out of range. Needs no GIL.
-  // Returns nothing if it gave the batch up. That leaves the state that the batch read, so it can be run again.
+  // Runs one pass, with no need of the GIL. Throws std::invalid_argument, before any change, if the batch is out of
+  // range. Returns nothing if it abandoned the batch. That leaves the state that the batch read, so it can be run
+  // again.
   std::optional<Cost> run(const Batch& batch, bool draft);
 
-  // A batch is given up, between two ops, once the rest of it looks like taking longer than this. For any thread.
+  // Has a batch abandoned, between two ops, once the rest of it looks like taking longer than this. For any thread.
   void set_patience(double seconds) { patience_.store(seconds, std::memory_order_relaxed); }
 
  private:
   struct Pass {
     std::vector<ops::Op> ops;
-    size_t storing = 0;  // how many ops it takes to store all KV
+    size_t storing_ops = 0;  // how many of them it takes to store all KV
     Needs needs;
     std::vector<Sampler> samplers;  // by thread
   };
@@ -56,9 +55,10 @@ class Runner {
   int rows(const ops::Buffer& buffer) const {
     return buffer.repeats * (buffer.outputs_only ? std::ssize(batch_.outputs) : batch_.rows());
   }
-  void reserve_for_threads(int floats);
-  float* own_floats(int thread) const { return thread_floats_.data() + thread * thread_stride_; }
-  void normalise(const float* x, const ops::RmsNorm& norm, int stream, int width, float* out) const;
+  void reserve_thread_scratch(int floats);
+  float* thread_scratch(int thread) const { return thread_floats_.data() + thread * thread_stride_; }
+  // RMSNorm with the weights of residual copy `copy`.
+  void normalise(const float* x, const ops::RmsNorm& norm, int copy, int width, float* out) const;
   void multiply(std::span<const Matrix> weights, int rows, const ops::Buffer& target, float scale, bool accumulate,
                 const ops::Vector& bias);
 
@@ -87,9 +87,11 @@ class Runner {
   std::vector<Pass> passes_{1};
   std::atomic<double> patience_ = std::numeric_limits<double>::infinity();
 
+  // Of the batch in hand.
   Pass* pass_ = nullptr;
   Batch batch_;
   Cost cost_;
+
   Activations activations_;
   std::vector<const void*> inputs_;  // [matrix][row]
   Scratch<float> floats_, thread_floats_;

@@ -28,7 +28,8 @@ unsigned saved_state() {
   return low;
 }
 
-// AVX-512's grids need VBMI and GFNI, which Cascade Lake lacks. AVX2's take the same inputs and give the same bits.
+// The AVX-512 kernels with AVX2's grid formats, which take the same inputs and give the same bits. AVX-512's own need
+// VBMI and GFNI, which Cascade Lake lacks.
 const Kernels& avx512_without_vbmi() {
   static Kernels kernels = kAvx512VnniKernels;
   static std::vector formats(kernels.formats, kernels.formats + kernels.format_count);

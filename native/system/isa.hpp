@@ -8,7 +8,7 @@
 
 namespace hotset {
 
-// Those that this build, CPU and operating system all support, slowest first.
+// The instruction sets that this build, CPU and operating system all support, slowest first.
 std::vector<std::string> available_isas();
 
 // Throws std::invalid_argument unless `isa` is available.

@@ -1,4 +1,4 @@
-// Everything that native code asks of the operating system and the processor. Only Linux is written so far.
+// Threads, futexes and CPU affinity, on Linux. With os_reads.hpp, this is what native code asks of the system.
 #pragma once
 
 #include <atomic>

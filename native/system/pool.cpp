@@ -107,11 +107,11 @@ void Pool::work(int thread, uint64_t begin, uint64_t end) {
     seat.finished.store(seat.finished.load(relaxed) + std::exchange(unreported, 0));
     if (thread != 0) done_gate_.wake();
   };
-  for (uint64_t step = 0, share = thread; step < shares; ++step, share = share + 1 == shares ? 0 : share + 1) {
+  for (uint64_t visited = 0, share = thread; visited < shares; ++visited, share = share + 1 == shares ? 0 : share + 1) {
     const uint64_t first = edge(share), last = edge(share + 1);
     // A ticket is the right to one task of the share: for its owner the first that is left, and for others the last.
     for (uint64_t own = first; claim(seats_[share].cursor, first, last) < last;) {
-      const uint64_t task = step == 0 ? own++ : first + last - 1 - claim(seats_[share].taken, first, last);
+      const uint64_t task = visited == 0 ? own++ : first + last - 1 - claim(seats_[share].taken, first, last);
       job_.function(job_.context, static_cast<int>(task - begin), thread);
       ++unreported;
       if (thread == 0) continue;
@@ -127,7 +127,7 @@ void Pool::work(int thread, uint64_t begin, uint64_t end) {
 void Pool::idle(Seat& seat) {
   const size_t bytes = std::min(seat.wanted.size(), kIdleFetch);
   if (bytes == 0) return os::relax();
-  for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(&seat.wanted[at], 0, 2);
+  for (size_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(&seat.wanted[offset], 0, 2);
   seat.wanted = seat.wanted.subspan(bytes);
 }
 

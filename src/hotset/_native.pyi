@@ -1,143 +1,277 @@
-from collections.abc import Sequence
-from typing import ClassVar
+# ruff: noqa: C408, ICN001
+"""
+The parts of hotset that must be native. `make format` generates the stub from native/bindings/.
+"""
 
-import numpy as np
+import enum
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy
 from numpy.typing import NDArray
 
 class Pool:
+    """
+    The CPU thread pool: a host thread and its workers. A CPU of None is not pinned.
+    """
+
     def __init__(
-        self, host_cpu: int | None, worker_cpus: Sequence[int | None], spare_cpus: Sequence[int] = ()
+        self, host_cpu: int | None, worker_cpus: Sequence[int | None], spare_cpus: Sequence[int] = []
     ) -> None: ...
     @property
-    def threads(self) -> int: ...
-    def pin_host(self) -> None: ...
-    def rest(self) -> None: ...
+    def threads(self) -> int:
+        """The number of workers, and one for the host."""
+
+    def pin_host(self) -> None:
+        """Pin the calling thread, which is to be the one that runs jobs."""
+
+    def rest(self) -> None:
+        """Park the workers until the next job."""
+
     def close(self) -> None: ...
 
-READ_PIECE: int
+PAGE_TOKENS: int = 32
 
-def available_isas() -> list[str]: ...
-def touch_memory(pool: Pool, memory: NDArray[np.uint8]) -> None: ...
-def read_memory(pool: Pool, memory: NDArray[np.uint8], streams: int) -> int: ...
-def start_trace() -> None: ...
-def stop_trace() -> list[tuple[str, int, float, float]]:
-    """Each span's name, its worker or layer, and when it began and ended by `perf_counter`."""
+MAX_DRAFTS: int = 7
 
-def load_codebook(name: str, table: NDArray[np.int8], /) -> None: ...
+def record_layouts() -> dict[str, dict[str, int]]:
+    """Return each of a batch's records' field offsets and `itemsize`."""
+
+class Activation(enum.Enum):
+    NONE = 0
+
+    SWIGLU = 1
+
+    SILU = 2
+
+    CLAMPED_SWIGLU = 3
+
+class Gating(enum.Enum):
+    SOFTMAX = 0
+
+    SIGMOID = 1
+
+    SIGMOID_BY_LOGIT = 2
+
+class Buffer:
+    """
+    Rows of 4-byte values, `repeats` for each of a batch's rows or outputs.
+    """
+
+    def __init__(self, *, address: int, width: int, outputs_only: bool, repeats: int) -> None: ...
+
+class RmsNorm:
+    def __init__(
+        self, *, weight: Annotated[NDArray[numpy.float32], dict(order="C", device="cpu")], eps: float
+    ) -> None: ...
+
+class Rope:
+    def __init__(self, *, frequencies: Sequence[float], magnitude: float) -> None: ...
+
+class KvCacheSpec:
+    """A layer's part of the KV cache, which starts at `address` in page 0."""
+
+    def __init__(
+        self,
+        *,
+        address: int,
+        page_bytes: int,
+        n_kv_heads: int,
+        head_dim: int,
+        sliding_window: int,
+        quantised: bool,
+        index_dim: int,
+        index_block: int,
+    ) -> None: ...
+
+class AttentionSpec:
+    def __init__(self, *, cache: KvCacheSpec, n_heads: int, gated: bool) -> None: ...
+
+class StatePages:
+    """A layer's recurrent state, which starts at `address` in page 0."""
+
+    def __init__(self, *, address: int, page_bytes: int) -> None: ...
+
+class Matrix:
+    """A weight matrix in memory that the caller owns."""
+
+    def __init__(self, *, isa: str, format_name: str, address: int, rows: int, columns: int) -> None: ...
+    def interleave(self, pool: Pool) -> None:
+        """Rewrite the memory in the layout that the kernels read fastest."""
+
+def available_isas() -> list[str]:
+    """Return the instruction sets that can run here, slowest first."""
+
+def load_codebook(
+    name: str, table: Annotated[NDArray[numpy.int8], dict(shape=(None, None), order="C", device="cpu", writable=False)]
+) -> None:
+    """
+    Give the kernels a format's codebook, which a matrix in that format needs first.
+    """
 
 class Experts:
-    SLAB_USES: ClassVar[int]
+    """The experts op on the pool, over weights that the caller owns."""
+
     def __init__(self, pool: Pool, isa: str) -> None: ...
     def add_layer(
         self, formats: Sequence[str], hidden: int, width: int, offsets: Sequence[int], blobs: Sequence[int]
+    ) -> None:
+        """
+        Append a layer. `formats` and `offsets` are of gate, up and down; `blobs` has each expert's address.
+        """
+
+    def set_biases(
+        self,
+        layer: int,
+        biases: Sequence[
+            Annotated[NDArray[numpy.float32], dict(shape=(None, None), order="C", device="cpu", writable=False)]
+        ],
     ) -> None: ...
-    def copy(self, layer: int, experts: Sequence[int], target: NDArray[np.uint8]) -> None: ...
-    def interleave(self, layer: int, /) -> None: ...
-    def set_biases(self, layer: int, biases: Sequence[NDArray[np.float32]]) -> None: ...
-    def set_clamp(self, layer: int, limit: float, slope: float) -> None: ...
+    def set_clamp(self, layer: int, limit: float, slope: float) -> None:
+        """Make a layer's activation the clamped SwiGLU."""
+
+    def interleave(self, layer: int) -> None:
+        """
+        Rewrite a layer in the layout that the kernels read fastest, and that no GPU can read.
+        """
+
+    def copy(
+        self,
+        layer: int,
+        experts: Sequence[int],
+        target: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), order="C", device="cpu")],
+    ) -> None:
+        """Write each expert to a row of `target`."""
+
     def run(
         self,
         layer: int,
-        x: NDArray[np.float32],
-        ids: NDArray[np.int32],
-        weights: NDArray[np.float32],
+        x: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order="C", device="cpu", writable=False)],
+        ids: Annotated[NDArray[numpy.int32], dict(shape=(None, None), order="C", device="cpu", writable=False)],
+        weights: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order="C", device="cpu", writable=False)],
         scale: float,
-        target: NDArray[np.float32],
-    ) -> int: ...
+        target: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order="C", device="cpu")],
+    ) -> int:
+        """
+        Add each row's weighted experts to `target`, and return the bytes of weights read.
+        """
+
+    SLAB_USES: int = 4096
 
 class Disk:
+    """
+    The disk tier: slots in RAM over the model's files, which `experts` reads through.
+    """
+
     def __init__(
         self,
         experts: Experts,
         paths: Sequence[bytes],
         direct: bool,
-        probs: NDArray[np.float32],
-        owner: NDArray[np.int32],
-        uses: NDArray[np.int32],
+        probs: Annotated[NDArray[numpy.float32], dict(order="C", device="cpu", writable=False)],
+        owner: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu")],
+        uses: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu")],
         gain: float,
         recent_rows: int,
     ) -> None: ...
     @staticmethod
-    def room_for(nbytes: int, /) -> int: ...
+    def padded_bytes(nbytes: int) -> int:
+        """Return what a matrix takes of a slot."""
+
     @property
-    def direct(self) -> bool: ...
-    def add_layer(self, first: int, count: int, memory: int, slot_bytes: int, extents: NDArray[np.int64]) -> None: ...
-    def load(self, layer: int, experts: Sequence[int], /) -> None: ...
-    def take_counters(self) -> tuple[int, int, int, float, int, float, float]:
-        """Since the last call: uses, misses, bytes and seconds read, the same awaited, and seconds awaiting copies."""
+    def direct(self) -> bool:
+        """Whether reads bypass the page cache."""
 
-class Buffer:
-    def __init__(self, address: int, width: int, outputs_only: bool, repeats: int, /) -> None: ...
-
-class RmsNorm:
-    def __init__(self, weight: NDArray[np.float32], eps: float, /) -> None: ...
-
-class AttentionSpec:
-    def __init__(
+    def add_layer(
         self,
-        address: int,
-        page_bytes: int,
-        queries: int,
-        kv: int,
-        width: int,
-        sliding_window: int,
-        gated: bool,
-        quantised: bool,
-        index_width: int,
-        block: int,
-        /,
-    ) -> None: ...
+        first: int,
+        count: int,
+        memory: int,
+        slot_bytes: int,
+        extents: Annotated[NDArray[numpy.int64], dict(order="C", device="cpu", writable=False)],
+    ) -> None:
+        """
+        Give the next layer `count` slots from `first` on. `extents` has a file and an offset for each matrix.
+        """
 
-class Rope:
-    def __init__(self, frequencies: Sequence[float], magnitude: float, /) -> None: ...
+    def load(self, layer: int, experts: Sequence[int]) -> None:
+        """Read these distinct experts into RAM."""
 
-class Slots:
-    def __init__(self, address: int, stride: int, /) -> None: ...
-
-class Matrix:
-    def __init__(self, runner: Runner, format_name: str, address: int, rows: int, columns: int, /) -> None: ...
-    def interleave(self, pool: Pool, /) -> None: ...
+    def take_counters(self) -> tuple[int, int, int, float, int, float, float]:
+        """
+        Return and reset: uses, misses, bytes and seconds read, the same awaited, and seconds awaiting copies.
+        """
 
 class Runner:
+    """Runs a plan on the pool. A method named after an op appends that op."""
+
     def __init__(
-        self, pool: Pool, isa: str, rows: int, outputs: int, pages: int, sliding_pages: int, states: int, /
+        self, pool: Pool, isa: str, *, rows: int, outputs: int, pages: int, sliding_pages: int, state_pages: int
     ) -> None: ...
-    def begin_draft(self) -> None: ...
-    def embed(self, table: Matrix, target: Buffer, scale: float, /) -> None: ...
-    def project(
+    def begin_draft(self) -> None:
+        """Send later ops to the draft pass."""
+
+    def set_patience(self, seconds: float) -> None:
+        """Abandon a batch whose rest looks like taking longer."""
+
+    def run(
         self,
+        tokens: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu", writable=False)],
+        positions: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu", writable=False)],
+        first_page: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu", writable=False)],
+        pages: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu", writable=False)],
+        outputs: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu", writable=False)],
+        params: Annotated[NDArray[numpy.uint8], dict(order="C", device="cpu", writable=False)],
+        adjustments: Annotated[NDArray[numpy.uint8], dict(order="C", device="cpu", writable=False)],
+        masks: Annotated[NDArray[numpy.uint32], dict(order="C", device="cpu", writable=False)],
+        sliding_pages: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu", writable=False)],
+        runs: Annotated[NDArray[numpy.uint8], dict(order="C", device="cpu", writable=False)],
+        ngrams: Annotated[NDArray[numpy.float32], dict(order="C", device="cpu", writable=False)],
+        sources: Annotated[NDArray[numpy.int32], dict(order="C", device="cpu", writable=False)],
+        draft: bool,
+    ) -> tuple[float, float, float, int] | None:
+        """
+        Run a batch. Return the seconds of experts, dense ops and sampling, and experts' bytes; None if abandoned.
+        """
+
+    def embed(self, *, table: Matrix, target: Buffer, scale: float) -> None: ...
+    def linear(
+        self,
+        *,
         source: Buffer,
         target: Buffer,
         weights: Sequence[Matrix],
         norm: RmsNorm | None,
-        swiglu: bool,
-        silu: bool,
+        activation: Activation,
         scale: float,
         accumulate: bool,
         bias: Sequence[float],
         row_scales: Buffer | None,
     ) -> None: ...
-    def angles(self, rope: Rope, target: Buffer, /) -> None: ...
+    def angles(self, *, rope: Rope, target: Buffer) -> None: ...
     def rope_store(
         self,
+        *,
         qkv: Buffer,
         angles: Buffer,
-        heads: AttentionSpec,
+        attention: AttentionSpec,
         adjacent: bool,
         query_norm: RmsNorm | None,
         key_norm: RmsNorm | None,
     ) -> None: ...
     def attend(
         self,
+        *,
         qkv: Buffer,
         target: Buffer,
-        heads: AttentionSpec,
+        attention: AttentionSpec,
         scale: float,
         sinks: Sequence[float],
         blocks: Buffer | None,
     ) -> None: ...
     def route(
         self,
+        *,
         source: Buffer,
         norm: RmsNorm | None,
         router: Matrix,
@@ -145,13 +279,14 @@ class Runner:
         ids: Buffer,
         weights: Buffer,
         renormalise: bool,
-        gating: int,
+        gating: Gating,
         bias: Sequence[float],
         shared_gate: Sequence[float],
         shared_weight: Buffer | None,
     ) -> None: ...
     def experts(
         self,
+        *,
         experts: Experts,
         layer: int,
         source: Buffer,
@@ -159,86 +294,129 @@ class Runner:
         weights: Buffer,
         target: Buffer,
         scale: float,
-        /,
     ) -> None: ...
-    def select(self, source: Buffer, target: Buffer, /) -> None: ...
-    def sample(self, logits: Buffer, tokens: Buffer, probs: Buffer | None) -> None: ...
-    def normalise(self, source: Buffer, target: Buffer, norm: RmsNorm, streams: int, /) -> None: ...
+    def gather_outputs(self, *, source: Buffer, target: Buffer) -> None: ...
+    def sample(self, *, logits: Buffer, tokens: Buffer, probs: Buffer | None) -> None: ...
+    def normalise(self, *, source: Buffer, target: Buffer, norm: RmsNorm, hc_copies: int) -> None: ...
     def add(
-        self, source: Buffer, target: Buffer, norm: RmsNorm | None, gates: Buffer | None, accumulate: bool
+        self, *, source: Buffer, target: Buffer, norm: RmsNorm | None, gates: Buffer | None, accumulate: bool
     ) -> None: ...
-    def mix(self, source: Buffer, gates: Buffer, target: Buffer, /) -> None: ...
-    def lookup(self, target: Buffer, /) -> None: ...
-    def recall(
-        self, memory: Buffer, streams: Buffer, normed: Buffer, key: RmsNorm, query: RmsNorm, out: RmsNorm, /
+    def hyper_mix(self, *, source: Buffer, gates: Buffer, target: Buffer) -> None: ...
+    def ngram_embed(self, *, target: Buffer) -> None: ...
+    def ple_gate(
+        self,
+        *,
+        memory: Buffer,
+        residual: Buffer,
+        normed: Buffer,
+        key_norm: RmsNorm,
+        query_norm: RmsNorm,
+        out_norm: RmsNorm,
     ) -> None: ...
-    def join(
-        self, embedded: Buffer, hidden: Buffer, target: Buffer, token_norm: RmsNorm, hidden_norm: RmsNorm, /
+    def mtp_concat(
+        self, *, embedded: Buffer, hidden: Buffer, target: Buffer, token_norm: RmsNorm, hidden_norm: RmsNorm
     ) -> None: ...
     def convolve(
-        self, source: Buffer, target: Buffer, slots: Slots, weights: Sequence[float], dilation: int, accumulate: bool, /
+        self,
+        *,
+        source: Buffer,
+        target: Buffer,
+        state: StatePages,
+        weights: Sequence[float],
+        dilation: int,
+        accumulate: bool,
     ) -> None: ...
     def delta_rule(
         self,
+        *,
         qkv: Buffer,
         gates: Buffer,
         target: Buffer,
-        slots: Slots,
-        keys: int,
-        values: int,
-        width: int,
-        rates: Sequence[float],
-        shifts: Sequence[float],
+        state: StatePages,
+        n_k_heads: int,
+        n_v_heads: int,
+        head_dim: int,
+        ssm_a: Sequence[float],
+        dt_bias: Sequence[float],
         norm: RmsNorm,
         sigmoid: bool,
-        /,
     ) -> None: ...
-    def index(
+    def sparse_indexer(
         self,
+        *,
         source: Buffer,
         blocks: Buffer,
-        heads: AttentionSpec,
+        cache: KvCacheSpec,
         rope: Rope,
         adjacent: bool,
-        query: RmsNorm,
-        key: RmsNorm,
-        /,
+        query_norm: RmsNorm,
+        key_norm: RmsNorm,
     ) -> None: ...
-    def run(
-        self,
-        tokens: NDArray[np.int32],
-        positions: NDArray[np.int32],
-        first_page: NDArray[np.int32],
-        pages: NDArray[np.int32],
-        outputs: NDArray[np.int32],
-        params: NDArray[np.uint8],
-        adjustments: NDArray[np.uint8],
-        masks: NDArray[np.uint32],
-        sliding_pages: NDArray[np.int32],
-        runs: NDArray[np.uint8],
-        ngrams: NDArray[np.float32],
-        sources: NDArray[np.int32],
-        draft: bool,
-        /,
-    ) -> tuple[float, float, float, int] | None: ...
-    def set_patience(self, seconds: float, /) -> None: ...
 
 class Doorbell:
-    MAIL_BYTES: int
+    """The host's side of the doorbell, over memory that the GPU has mapped."""
+
     def __init__(
-        self, pool: Pool, experts: Experts, mailbox: Sequence[int], top_k: int, strides: Sequence[int]
+        self,
+        experts: Experts,
+        *,
+        mail: int,
+        voided: int,
+        inputs: int,
+        answer: int,
+        staging_buffer: int,
+        top_k: int,
+        strides: Sequence[int],
     ) -> None: ...
-    def serve(
-        self, number: int, rows: int, first: int, stop: int, patience_ns: int
-    ) -> tuple[bool, float, float, float]:
-        """Whether the step stands, and the seconds spent waiting, computing and staging."""
+    def serve(self, step: int, rows: int, first: int, stop: int, patience_ns: int) -> tuple[bool, float, float, float]:
+        """
+        Answer mail `first` to `stop`. Return whether the step stands, and seconds waiting, computing and staging.
+        """
+
     def tally(
-        self, rows: int, first: int, stop: int, scores: NDArray[np.float32], worth: float
+        self,
+        rows: int,
+        first: int,
+        stop: int,
+        scores: Annotated[NDArray[numpy.float32], dict(order="C", device="cpu")],
+        gain: float,
     ) -> tuple[list[int], list[int]]:
-        """The experts and their bytes, each as hits, pulls and the pool's share. Each use adds `worth` to a score."""
-    def take_link_ns(self, records: int, /) -> int: ...
+        """
+        Count experts and their bytes, each as hits, pulls and the pool's share. Each use adds `gain` to a score.
+        """
+
+    def take_pcie_ns(self, records: int) -> int:
+        """Return and reset the time that pulls kept the PCIe link busy."""
+
+    MAIL_BYTES: int = 2432
 
 def rank_victims(
-    scores: NDArray[np.float32], owner: NDArray[np.int32], first: int, stop: int, victims: NDArray[np.int32]
+    scores: Annotated[NDArray[numpy.float32], dict(shape=(None,), order="C", device="cpu", writable=False)],
+    owner: Annotated[NDArray[numpy.int32], dict(shape=(None,), order="C", device="cpu", writable=False)],
+    first: int,
+    stop: int,
+    victims: Annotated[NDArray[numpy.int32], dict(shape=(None,), order="C", device="cpu")],
 ) -> None:
-    """Fills `victims` with those of slots `first` to `stop` whose owners score least, the least first."""
+    """
+    Fill `victims` with those of slots `first` to `stop` whose owners score least, the least first.
+    """
+
+def start_trace() -> None: ...
+def stop_trace() -> list[tuple[str, int, float, float]]:
+    """
+    Return each span's name, its worker or layer, and when it began and ended by `perf_counter`.
+    """
+
+READ_PIECE: int = 524288
+
+def touch_memory(
+    pool: Pool, memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order="C", device="cpu")]
+) -> None:
+    """Write to every page, each from the thread that is to read it."""
+
+def read_memory(
+    pool: Pool, memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order="C", device="cpu")], cursors: int
+) -> int:
+    """
+    Read each cache line once, a thread at 1, 4 or 8 places at a time. Sum each line's first word.
+    """

@@ -48,7 +48,7 @@ def params(**fields):
         (batch_of(([1] * 3, 0, [0])), "capacity"),
         (batch_of(([320], 0, [0])), "vocabulary"),
         (batch_of(([-1], 0, [0])), "vocabulary"),
-        (batch_of(([1], 0, [2])), "outside the KV pool"),
+        (batch_of(([1], 0, [2])), "outside the KV cache"),
         (batch_of(([1], 32, [0])), "no page"),
         (batch_of(([1], -1, [0])), "no page"),
         (batch_of(([1], 0, [0]), outputs=[1]), "not a row"),

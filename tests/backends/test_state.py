@@ -196,8 +196,8 @@ def runs(*records):
     ("family", "change", "cause"),
     [
         ("qwen4exp", runs(), "do not cover"),
-        ("qwen4exp", runs((9, 0, 0, 4, 0)), "outside the state pool"),
-        ("qwen4exp", runs((9, -2, 0, 0, 0)), "outside the state pool"),
+        ("qwen4exp", runs((9, 0, 0, 4, 0)), "outside the state cache"),
+        ("qwen4exp", runs((9, -2, 0, 0, 0)), "outside the state cache"),
         ("qwen4exp", runs((9, 1, 0, 1, 0)), "in use"),
         ("qwen4exp", runs((4, 0, 0, 1, 0), (5, 1, 0, 0, 0)), "in use"),
         ("qwen4exp", runs((9, 0, 0, 1, 8)), "out of range"),

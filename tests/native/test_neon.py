@@ -40,7 +40,7 @@ def program(tmp_path_factory):
 
 
 def probe(program, words, *arrays, cpu="neoverse-n1"):
-    """That core has the dot product, and no later extension."""
+    """Run the probe under qemu, and return its floats. The default core has the dot product and nothing later."""
     command = [EMULATOR, "-cpu", cpu, program, "neon", *map(str, words)]
     result = subprocess.run(command, input=b"".join(a.tobytes() for a in arrays), capture_output=True, check=False)
     if result.returncode:

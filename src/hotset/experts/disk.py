@@ -23,7 +23,7 @@ _NOTHING: tuple[float, ...] = (0, 0, 0, 0)  # uses, misses, bytes and seconds of
 def ram_classes(plan: Plan, budget: int) -> list[SizeClass]:
     """The slots that `budget` bytes give. With none to spare there is one for each size of expert, which is enough."""
     layers = plan.expert_layers
-    sizes = [sum(_native.Disk.room_for(matrix.nbytes) for matrix in op.experts[0]) for op in layers]
+    sizes = [sum(_native.Disk.padded_bytes(matrix.nbytes) for matrix in op.experts[0]) for op in layers]
     return fit_slots(sizes, len(layers[0].experts), budget)
 
 

@@ -65,6 +65,7 @@ class CpuBackend(Backend):
         self._host = HostExperts(plan, placement, self.isa, expert_ram)
         try:
             self._loaded: Program | None = Program(plan, capacity, self._host, self.isa)
+            self._host.interleave()
             if self._host.disk and saved and (probs := saved.load()) is not None:
                 self._host.disk.warm(probs)
         except BaseException:
@@ -107,13 +108,13 @@ class CpuBackend(Backend):
         self._program.arrays[buffer][: len(values)] = values
 
     def read_page(self, page: int, pool: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
-        return np.array(self._program.pools[pool][page])
+        return np.array(self._program.caches[pool][page])
 
     def write_page(self, page: int, data: NDArray[np.uint8], pool: CacheKind = CacheKind.FULL) -> None:
-        self._program.pools[pool][page] = data
+        self._program.caches[pool][page] = data
 
     def copy_page(self, source: int, target: int, pool: CacheKind = CacheKind.FULL) -> None:
-        self.write_page(target, self._program.pools[pool][source], pool)
+        self.write_page(target, self._program.caches[pool][source], pool)
 
     def set_patience(self, seconds: float) -> None:
         self._program.runner.set_patience(seconds)

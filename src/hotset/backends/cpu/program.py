@@ -1,7 +1,6 @@
 """A plan, translated for the native runner, with the memory that it runs in."""
 
-from functools import singledispatchmethod
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,184 +20,272 @@ def buffer_shape(buffer: Buffer, capacity: Capacity) -> tuple[int, int]:
 
 
 class Program:
-    """`runner` holds addresses in this object's arenas, so it must not outlive it."""
+    """A native runner that has a plan's ops, and the buffers, caches and dense weights that they use.
+
+    `runner` holds addresses in this object's arenas and in `host`'s, so it must outlive neither.
+    """
 
     def __init__(self, plan: Plan, capacity: Capacity, host: HostExperts, isa: str) -> None:
-        pool = host.pool
-        self.runner = _native.Runner(pool, isa, capacity.rows, capacity.outputs, *map(capacity.pages_of, CacheKind))
+        self.runner = _native.Runner(
+            host.pool,
+            isa,
+            rows=capacity.rows,
+            outputs=capacity.outputs,
+            pages=capacity.pages_of(CacheKind.FULL),
+            sliding_pages=capacity.pages_of(CacheKind.SLIDING),
+            state_pages=capacity.pages_of(CacheKind.STATE),
+        )
         self.arrays: dict[Buffer, NDArray[Any]] = {}
+        self.caches: dict[CacheKind, NDArray[np.uint8]] = {}  # [pages, page bytes]
         self._capacity = capacity
-        self._angles: dict[ops.Rope, _native.Buffer] = {}
-
-        self.pools: dict[CacheKind, NDArray[np.uint8]] = {}
+        self._host = host
+        self._weights = _DenseWeights(plan, host.pool, isa)
+        self._angles: dict[ops.Rope, _native.Buffer] = {}  # those that the pass being added has computed so far
         self._places: dict[ops.CacheSpec, tuple[int, int]] = {}  # an address in the first page, and a page's bytes
         for kind in CacheKind:
-            pages, page_bytes = capacity.pages_of(kind), plan.bytes_of(kind)
-            arena = Arena(pages * page_bytes + LINE)  # the attention kernel reads whole vectors, and so a little more
-            self.pools[kind] = arena.array[: pages * page_bytes].reshape(pages, page_bytes)
-            self._places |= {keeper: (arena.address + at, page_bytes) for keeper, at in plan.places(kind).items()}
+            self._allocate_cache(plan, kind)
 
-        # The runner keeps its own float32 copy of each vector. A router's activations stay in float, so it must too.
-        routers = {op.router for op in plan.all_ops if isinstance(op, ops.Route) and op.router.format.quantised}
-        self._routers = {router: router.floats() for router in routers}
-        matrices = [tensor for tensor in plan.dense_tensors if len(tensor.shape) == 2 and tensor not in routers]
-        *offsets, size = lay_out(tensor.nbytes for tensor in matrices)
-        places = list(zip(matrices, offsets, strict=True))
-        self._weights = Arena(size)
-        fill(self._weights, places, pool.threads)
-        load_codebooks(tensor.format.name for tensor in matrices)
-        self._matrices: dict[Tensor, _native.Matrix] = {}
-        for tensor, offset in places:
-            matrix = _native.Matrix(self.runner, tensor.format.name, self._weights.address + offset, *tensor.shape)
-            matrix.interleave(pool)
-            self._matrices[tensor] = matrix
-        self._experts = host
-        self._experts.interleave()
-
-        for op in plan.ops:
-            self._add(op)
+        self._add_pass(plan.ops)
         if plan.draft:
             self.runner.begin_draft()
-            self._angles.clear()
-        for op in plan.draft:
+            self._add_pass(plan.draft)
+
+    def _allocate_cache(self, plan: Plan, kind: CacheKind) -> None:
+        pages = self._capacity.pages_of(kind)
+        page_bytes = plan.bytes_of(kind)
+        arena = Arena(pages * page_bytes + LINE)  # the attention kernel reads whole vectors, and so a little more
+        self.caches[kind] = arena.array[: pages * page_bytes].reshape(pages, page_bytes)
+        for spec, offset in plan.places(kind).items():
+            self._places[spec] = arena.address + offset, page_bytes
+
+    def _add_pass(self, pass_ops: tuple[ops.Op, ...]) -> None:
+        self._angles.clear()
+        for op in pass_ops:
             self._add(op)
 
-    def _buffer(self, buffer: Buffer, streams: int = 1) -> _native.Buffer:
+    def _add(self, op: ops.Op) -> None:
+        runner = self.runner
+        buffer = self._buffer
+        optional = self._optional_buffer
+        matrices = self._weights.matrices
+        match op:
+            case ops.Embed():
+                runner.embed(table=matrices[op.table], target=buffer(op.target), scale=op.scale)
+            case ops.Linear():
+                runner.linear(
+                    source=buffer(op.source, op.hc_copies),
+                    target=buffer(op.target, op.hc_copies),
+                    weights=[matrices[weight] for weight in op.weights],
+                    norm=_optional_norm(op.norm),
+                    activation=_native.Activation[op.activation.name],
+                    scale=op.scale,
+                    accumulate=op.accumulate,
+                    bias=_floats(*op.biases),
+                    row_scales=optional(op.row_scales),
+                )
+            case ops.RopeStore():
+                runner.rope_store(
+                    qkv=buffer(op.qkv),
+                    angles=self._add_angles(op.rope),
+                    attention=self._attention(op.attention),
+                    adjacent=op.rope.adjacent,
+                    query_norm=_optional_norm(op.query_norm),
+                    key_norm=_optional_norm(op.key_norm),
+                )
+            case ops.Attend():
+                runner.attend(
+                    qkv=buffer(op.qkv),
+                    target=buffer(op.target),
+                    attention=self._attention(op.attention),
+                    scale=op.scale,
+                    sinks=_floats(op.sinks),
+                    blocks=optional(op.blocks),
+                )
+            case ops.Route():
+                runner.route(
+                    source=buffer(op.source),
+                    norm=_optional_norm(op.norm),
+                    router=matrices[op.router],
+                    normed=buffer(op.normed),
+                    ids=buffer(op.ids),
+                    weights=buffer(op.weights),
+                    renormalise=op.renormalise,
+                    gating=_native.Gating[op.gating.name],
+                    bias=_floats(op.bias),
+                    shared_gate=_floats(op.shared_gate),
+                    shared_weight=optional(op.shared_weight),
+                )
+            case ops.Experts():
+                runner.experts(
+                    experts=self._host.native,
+                    layer=op.layer,
+                    source=buffer(op.source),
+                    ids=buffer(op.ids),
+                    weights=buffer(op.weights),
+                    target=buffer(op.target),
+                    scale=op.scale,
+                )
+            case ops.GatherOutputs():
+                runner.gather_outputs(source=buffer(op.source), target=buffer(op.target))
+            case ops.Sample():
+                runner.sample(logits=buffer(op.logits), tokens=buffer(op.tokens), probs=optional(op.probs))
+            case ops.Normalise():
+                runner.normalise(
+                    source=buffer(op.source), target=buffer(op.target), norm=_norm(op.norm), hc_copies=op.hc_copies
+                )
+            case ops.Add():
+                runner.add(
+                    source=buffer(op.source),
+                    target=buffer(op.target),
+                    norm=_optional_norm(op.norm),
+                    gates=optional(op.gates),
+                    accumulate=op.accumulate,
+                )
+            case ops.HyperMix():
+                runner.hyper_mix(source=buffer(op.source), gates=buffer(op.gates), target=buffer(op.target))
+            case ops.NgramEmbed():
+                runner.ngram_embed(target=buffer(op.target))
+            case ops.PleGate():
+                runner.ple_gate(
+                    memory=buffer(op.memory),
+                    residual=buffer(op.residual),
+                    normed=buffer(op.normed),
+                    key_norm=_norm(op.key_norm),
+                    query_norm=_norm(op.query_norm),
+                    out_norm=_norm(op.out_norm),
+                )
+            case ops.MtpConcat():
+                runner.mtp_concat(
+                    embedded=buffer(op.embedded),
+                    hidden=buffer(op.hidden),
+                    target=buffer(op.target),
+                    token_norm=_norm(op.token_norm),
+                    hidden_norm=_norm(op.hidden_norm),
+                )
+            case ops.Convolve():
+                by_tap = op.weight.floats().reshape(-1, op.taps).T  # [taps, width]
+                runner.convolve(
+                    source=buffer(op.source),
+                    target=buffer(op.target),
+                    state=self._state_pages(op),
+                    weights=by_tap.ravel().tolist(),
+                    dilation=op.dilation,
+                    accumulate=op.accumulate,
+                )
+            case ops.DeltaRule():
+                runner.delta_rule(
+                    qkv=buffer(op.qkv),
+                    gates=buffer(op.gates),
+                    target=buffer(op.target),
+                    state=self._state_pages(op),
+                    n_k_heads=op.n_k_heads,
+                    n_v_heads=op.n_v_heads,
+                    head_dim=op.head_dim,
+                    ssm_a=_floats(op.ssm_a),
+                    dt_bias=_floats(op.dt_bias),
+                    norm=_norm(op.norm),
+                    sigmoid=op.sigmoid,
+                )
+            case ops.SparseIndexer():
+                runner.sparse_indexer(
+                    source=buffer(op.source),
+                    blocks=buffer(op.blocks),
+                    cache=self._kv_cache(op.cache),
+                    rope=_rope(op.rope),
+                    adjacent=op.rope.adjacent,
+                    query_norm=_norm(op.query_norm),
+                    key_norm=_norm(op.key_norm),
+                )
+            case _:
+                assert_never(op)
+
+    def _add_angles(self, rope: ops.Rope) -> _native.Buffer:
+        """Return the buffer of a rope's cosines and sines. The first layer to ask adds the op that fills it."""
+        if rope not in self._angles:
+            angles = self._buffer(Buffer(f"cpu angles {len(self._angles)}", 2 * len(rope.frequencies)))
+            self.runner.angles(rope=_rope(rope), target=angles)
+            self._angles[rope] = angles
+        return self._angles[rope]
+
+    def _buffer(self, buffer: Buffer, hc_copies: int = 1) -> _native.Buffer:
+        """Return a view of the buffer in which each residual copy is a row. The first use allocates it."""
         if buffer not in self.arrays:
             rows, width = buffer_shape(buffer, self._capacity)
             memory = Arena(4 * rows * width, huge=False).array
             self.arrays[buffer] = memory.view(np.int32 if buffer.integer else np.float32).reshape(rows, width)
-        return _native.Buffer(self.arrays[buffer].ctypes.data, buffer.width // streams, buffer.outputs_only, streams)
-
-    def _optional(self, buffer: Buffer | None) -> _native.Buffer | None:
-        return self._buffer(buffer) if buffer else None
-
-    def _heads(self, cache: ops.KvCacheSpec, n_heads: int = 0, *, gated: bool = False) -> _native.AttentionSpec:
-        address, page_bytes = self._places[cache]
-        shape = n_heads, cache.n_kv_heads, cache.head_dim, cache.sliding_window, gated, cache.quantised
-        return _native.AttentionSpec(address, page_bytes, *shape, cache.index_dim, cache.index_block)
-
-    def _matrix(self, tensor: Tensor) -> _native.Matrix:
-        rows, columns = tensor.shape
-        if tensor in self._routers:
-            return _native.Matrix(self.runner, "F32", self._routers[tensor].ctypes.data, rows, columns)
-        return self._matrices[tensor]
-
-    @singledispatchmethod
-    def _add(self, op: object) -> None:
-        raise NotImplementedError(type(op).__name__)
-
-    @_add.register
-    def _embed(self, op: ops.Embed) -> None:
-        self.runner.embed(self._matrix(op.table), self._buffer(op.target), op.scale)
-
-    @_add.register
-    def _project(self, op: ops.Linear) -> None:
-        weights = [self._matrix(weight) for weight in op.weights]
-        norm = _norm(op.norm) if op.norm else None
-        swiglu, silu = op.activation is ops.Activation.SWIGLU, op.activation is ops.Activation.SILU
-        source, target = self._buffer(op.source, op.hc_copies), self._buffer(op.target, op.hc_copies)
-        bias, row_scales = _floats(*op.biases), self._optional(op.row_scales)
-        self.runner.project(source, target, weights, norm, swiglu, silu, op.scale, op.accumulate, bias, row_scales)
-
-    @_add.register
-    def _rope_store(self, op: ops.RopeStore) -> None:
-        rope = op.rope
-        if rope not in self._angles:
-            self._angles[rope] = self._buffer(Buffer(f"cpu angles {len(self._angles)}", 2 * len(rope.frequencies)))
-            self.runner.angles(_rope(rope), self._angles[rope])
-        query_norm, key_norm = (_norm(norm) if norm else None for norm in (op.query_norm, op.key_norm))
-        heads = self._heads(op.attention.cache, op.attention.n_heads, gated=op.attention.gated)
-        self.runner.rope_store(self._buffer(op.qkv), self._angles[rope], heads, rope.adjacent, query_norm, key_norm)
-
-    @_add.register
-    def _attend(self, op: ops.Attend) -> None:
-        qkv, target, blocks = self._buffer(op.qkv), self._buffer(op.target), self._optional(op.blocks)
-        self.runner.attend(
-            qkv,
-            target,
-            self._heads(op.attention.cache, op.attention.n_heads, gated=op.attention.gated),
-            op.scale,
-            _floats(op.sinks),
-            blocks,
+        return _native.Buffer(
+            address=self.arrays[buffer].ctypes.data,
+            width=buffer.width // hc_copies,
+            outputs_only=buffer.outputs_only,
+            repeats=hc_copies,
         )
 
-    @_add.register
-    def _route(self, op: ops.Route) -> None:
-        source, normed, ids, weights = map(self._buffer, (op.source, op.normed, op.ids, op.weights))
-        norm, router = _norm(op.norm) if op.norm else None, self._matrix(op.router)
-        gating = op.renormalise, op.gating.value, _floats(op.bias)
-        shared = _floats(op.shared_gate), self._optional(op.shared_weight)
-        self.runner.route(source, norm, router, normed, ids, weights, *gating, *shared)
+    def _optional_buffer(self, buffer: Buffer | None) -> _native.Buffer | None:
+        return self._buffer(buffer) if buffer else None
 
-    @_add.register
-    def _run_experts(self, op: ops.Experts) -> None:
-        source, ids, weights, target = map(self._buffer, (op.source, op.ids, op.weights, op.target))
-        self.runner.experts(self._experts.native, op.layer, source, ids, weights, target, op.scale)
+    def _kv_cache(self, cache: ops.KvCacheSpec) -> _native.KvCacheSpec:
+        address, page_bytes = self._places[cache]
+        return _native.KvCacheSpec(
+            address=address,
+            page_bytes=page_bytes,
+            n_kv_heads=cache.n_kv_heads,
+            head_dim=cache.head_dim,
+            sliding_window=cache.sliding_window,
+            quantised=cache.quantised,
+            index_dim=cache.index_dim,
+            index_block=cache.index_block,
+        )
 
-    @_add.register
-    def _select(self, op: ops.GatherOutputs) -> None:
-        self.runner.select(self._buffer(op.source), self._buffer(op.target))
+    def _attention(self, spec: ops.AttentionSpec) -> _native.AttentionSpec:
+        return _native.AttentionSpec(cache=self._kv_cache(spec.cache), n_heads=spec.n_heads, gated=spec.gated)
 
-    @_add.register
-    def _sample(self, op: ops.Sample) -> None:
-        self.runner.sample(self._buffer(op.logits), self._buffer(op.tokens), self._optional(op.probs))
+    def _state_pages(self, op: ops.Convolve | ops.DeltaRule) -> _native.StatePages:
+        address, page_bytes = self._places[op]
+        return _native.StatePages(address=address, page_bytes=page_bytes)
 
-    @_add.register
-    def _normalise(self, op: ops.Normalise) -> None:
-        self.runner.normalise(self._buffer(op.source), self._buffer(op.target), _norm(op.norm), op.hc_copies)
 
-    @_add.register
-    def _add_streams(self, op: ops.Add) -> None:
-        norm, gates = _norm(op.norm) if op.norm else None, self._optional(op.gates)
-        self.runner.add(self._buffer(op.source), self._buffer(op.target), norm, gates, op.accumulate)
+class _DenseWeights:
+    """A plan's dense matrices in RAM, laid out for the kernels. The runner keeps its own copy of each vector."""
 
-    @_add.register
-    def _mix(self, op: ops.HyperMix) -> None:
-        self.runner.mix(self._buffer(op.source), self._buffer(op.gates), self._buffer(op.target))
+    def __init__(self, plan: Plan, pool: _native.Pool, isa: str) -> None:
+        self.matrices: dict[Tensor, _native.Matrix] = {}
+        self._isa = isa
 
-    @_add.register
-    def _lookup(self, op: ops.NgramEmbed) -> None:
-        self.runner.lookup(self._buffer(op.target))
+        # A router's activations must stay in float, and a quantised matrix would take them as int8.
+        routers = {op.router for op in plan.all_ops if isinstance(op, ops.Route) and op.router.format.quantised}
+        self._routers = {router: router.floats() for router in routers}
+        for router, values in self._routers.items():
+            self._add(router, "F32", values.ctypes.data)
 
-    @_add.register
-    def _recall(self, op: ops.PleGate) -> None:
-        memory, streams, normed = map(self._buffer, (op.memory, op.residual, op.normed))
-        self.runner.recall(memory, streams, normed, _norm(op.key_norm), _norm(op.query_norm), _norm(op.out_norm))
+        tensors = [tensor for tensor in plan.dense_tensors if len(tensor.shape) == 2 and tensor not in routers]
+        *offsets, size = lay_out(tensor.nbytes for tensor in tensors)
+        places = list(zip(tensors, offsets, strict=True))
+        self._arena = Arena(size)
+        fill(self._arena, places, pool.threads)
+        load_codebooks(tensor.format.name for tensor in tensors)
+        for tensor, offset in places:
+            self._add(tensor, tensor.format.name, self._arena.address + offset)
+            self.matrices[tensor].interleave(pool)
 
-    @_add.register
-    def _join(self, op: ops.MtpConcat) -> None:
-        embedded, hidden, target = map(self._buffer, (op.embedded, op.hidden, op.target))
-        self.runner.join(embedded, hidden, target, _norm(op.token_norm), _norm(op.hidden_norm))
-
-    @_add.register
-    def _convolve(self, op: ops.Convolve) -> None:
-        source, target, slots = self._buffer(op.source), self._buffer(op.target), _native.Slots(*self._places[op])
-        by_tap = op.weight.floats().reshape(-1, op.taps).T.ravel().tolist()
-        self.runner.convolve(source, target, slots, by_tap, op.dilation, op.accumulate)
-
-    @_add.register
-    def _delta_rule(self, op: ops.DeltaRule) -> None:
-        qkv, gates, target = map(self._buffer, (op.qkv, op.gates, op.target))
-        slots, decay = _native.Slots(*self._places[op]), (_floats(op.ssm_a), _floats(op.dt_bias))
-        heads = op.n_k_heads, op.n_v_heads, op.head_dim
-        self.runner.delta_rule(qkv, gates, target, slots, *heads, *decay, _norm(op.norm), op.sigmoid)
-
-    @_add.register
-    def _index(self, op: ops.SparseIndexer) -> None:
-        source, blocks, heads = self._buffer(op.source), self._buffer(op.blocks), self._heads(op.cache)
-        norms = _norm(op.query_norm), _norm(op.key_norm)
-        self.runner.index(source, blocks, heads, _rope(op.rope), op.rope.adjacent, *norms)
+    def _add(self, tensor: Tensor, format_name: str, address: int) -> None:
+        rows, columns = tensor.shape
+        self.matrices[tensor] = _native.Matrix(
+            isa=self._isa, format_name=format_name, address=address, rows=rows, columns=columns
+        )
 
 
 def _floats(*vectors: Tensor | None) -> list[float]:
-    """End to end."""
+    """Return the values of those vectors that are there, end to end."""
     return [value for vector in vectors if vector for value in vector.floats().tolist()]
 
 
 def _rope(rope: ops.Rope) -> _native.Rope:
-    return _native.Rope(rope.frequencies.tolist(), rope.magnitude)
+    return _native.Rope(frequencies=rope.frequencies.tolist(), magnitude=rope.magnitude)
 
 
 def _norm(norm: ops.RmsNorm) -> _native.RmsNorm:
-    return _native.RmsNorm(norm.weight.floats(), norm.eps)
+    return _native.RmsNorm(weight=norm.weight.floats(), eps=norm.eps)
+
+
+def _optional_norm(norm: ops.RmsNorm | None) -> _native.RmsNorm | None:
+    return _norm(norm) if norm else None

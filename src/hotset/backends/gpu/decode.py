@@ -191,7 +191,7 @@ class DecodeRunner:
         self._publish(slots)
 
     def _time_link(self, offload: Offload, meter: Meter) -> None:
-        seconds = offload.doorbell.take_link_ns(len(offload.mail)) * 1e-9
+        seconds = offload.doorbell.take_pcie_ns(len(offload.mail)) * 1e-9
         self._link.observe(self._link_bytes, seconds)
         meter.count(link_bytes=self._link_bytes, link_seconds=seconds)
 

@@ -70,7 +70,7 @@ class GpuModel:
         self.device.finish()
         if self.slots and self.offload:
             self.slots.drop(self.offload.staged_pulls(self._step))
-            self.offload.doorbell.take_link_ns(len(self.offload.mail))  # or the next step would count them
+            self.offload.doorbell.take_pcie_ns(len(self.offload.mail))  # or the next step would count them
 
     def pin(self) -> None:
         if self.offload:

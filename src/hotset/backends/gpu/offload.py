@@ -52,9 +52,16 @@ class Offload:
         wide = device.allocate_mapped(2 * POOL_ROWS * row_bytes // MAX_DECODE_ROWS).array
         self.prefill_rows = wide.view(np.float32).reshape(2, POOL_ROWS, -1)  # the pool's inputs and answer, when wide
         self._strides = [blob_layout(op).stride for op in layers]
-        regions = (mail, self.voided, self.inputs, self.answer, staging_buffer.memory.array)
-        addresses = [region.ctypes.data for region in regions]
-        self.doorbell = _native.Doorbell(self.pool, self.experts.native, addresses, layers[0].ids.width, self._strides)
+        self.doorbell = _native.Doorbell(
+            self.experts.native,
+            mail=mail.ctypes.data,
+            voided=self.voided.ctypes.data,
+            inputs=self.inputs.ctypes.data,
+            answer=self.answer.ctypes.data,
+            staging_buffer=staging_buffer.memory.array.ctypes.data,
+            top_k=layers[0].ids.width,
+            strides=self._strides,
+        )
 
     def pin(self) -> None:
         """Pin as many layers as the system allows. Do it last: once it has refused, other allocations may fail too."""

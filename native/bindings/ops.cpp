@@ -1,0 +1,117 @@
+// The parts that ops are made of, and the limits and layouts that Python must share with them.
+#include "runner/ops.hpp"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstddef>
+
+#include "bindings/bindings.hpp"
+#include "system/isa.hpp"
+
+namespace hotset {
+namespace {
+
+using namespace ops;
+
+void construct_buffer(Buffer* self, uintptr_t address, int width, bool outputs_only, int repeats) {
+  new (self) Buffer{pointer<void>(address), width, outputs_only, repeats};
+}
+
+void construct_norm(RmsNorm* self, Array<float> weight, float eps) {
+  new (self) RmsNorm{{weight.data(), weight.data() + weight.size()}, eps};
+}
+
+void construct_kv_cache(KvCacheSpec* self, uintptr_t address, size_t page_bytes, int n_kv_heads, int head_dim,
+                        int sliding_window, bool quantised, int index_dim, int index_block) {
+  new (self) KvCacheSpec{
+      .data = pointer<uint8_t>(address),
+      .page_bytes = page_bytes,
+      .n_kv_heads = n_kv_heads,
+      .head_dim = head_dim,
+      .sliding_window = sliding_window,
+      .quantised = quantised,
+      .index_dim = index_dim,
+      .index_block = index_block,
+  };
+}
+
+void construct_state_pages(StatePages* self, uintptr_t address, size_t page_bytes) {
+  new (self) StatePages{pointer<uint8_t>(address), page_bytes};
+}
+
+void construct_matrix(Matrix* self, const std::string& isa, const std::string& format_name, uintptr_t address, int rows,
+                      int columns) {
+  new (self) Matrix(kernels_for(isa), format_name, pointer<const uint8_t>(address), rows, columns);
+}
+
+void interleave(Matrix& matrix, Pool& pool) { matrix.interleave(pool, {&matrix.data, 1}); }
+
+#define FIELD(Record, name) {#name, offsetof(Record, name)}
+
+std::map<std::string, std::map<std::string, size_t>> record_layouts() {
+  return {
+      {"SamplingParams",
+       {FIELD(SamplingParams, seed),
+        FIELD(SamplingParams, temperature),
+        FIELD(SamplingParams, top_p),
+        FIELD(SamplingParams, min_p),
+        FIELD(SamplingParams, top_k),
+        FIELD(SamplingParams, first_adjustment),
+        FIELD(SamplingParams, adjustments),
+        FIELD(SamplingParams, mask),
+        FIELD(SamplingParams, position),
+        {"itemsize", sizeof(SamplingParams)}}},
+      {"LogitAdjustment",
+       {FIELD(LogitAdjustment, token),
+        FIELD(LogitAdjustment, penalty),
+        FIELD(LogitAdjustment, bias),
+        {"itemsize", sizeof(LogitAdjustment)}}},
+      {"Run",
+       {FIELD(Run, rows),
+        FIELD(Run, source),
+        FIELD(Run, replay),
+        FIELD(Run, target),
+        FIELD(Run, tentative),
+        {"itemsize", sizeof(Run)}}},
+  };
+}
+
+#undef FIELD
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MAX_DRAFTS") = kMaxDrafts;
+  module.def("record_layouts", record_layouts, "Return each of a batch's records' field offsets and `itemsize`.");
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("NONE", Activation::kNone)
+      .value("SWIGLU", Activation::kSwiGlu)
+      .value("SILU", Activation::kSilu)
+      .value("CLAMPED_SWIGLU", Activation::kClampedSwiGlu);
+  nb::enum_<Gating>(module, "Gating")
+      .value("SOFTMAX", Gating::kSoftmax)
+      .value("SIGMOID", Gating::kSigmoid)
+      .value("SIGMOID_BY_LOGIT", Gating::kSigmoidByLogit);
+
+  nb::class_<Buffer>(module, "Buffer", "Rows of 4-byte values, `repeats` for each of a batch's rows or outputs.")
+      .def("__init__", construct_buffer, nb::kw_only(), "address"_a, "width"_a, "outputs_only"_a, "repeats"_a);
+  nb::class_<RmsNorm>(module, "RmsNorm").def("__init__", construct_norm, nb::kw_only(), "weight"_a, "eps"_a);
+  nb::class_<Rope>(module, "Rope").def(nb::init<Vector, float>(), nb::kw_only(), "frequencies"_a, "magnitude"_a);
+  nb::class_<KvCacheSpec>(module, "KvCacheSpec", "A layer's part of the KV cache, which starts at `address` in page 0.")
+      .def("__init__", construct_kv_cache, nb::kw_only(), "address"_a, "page_bytes"_a, "n_kv_heads"_a, "head_dim"_a,
+           "sliding_window"_a, "quantised"_a, "index_dim"_a, "index_block"_a);
+  nb::class_<AttentionSpec>(module, "AttentionSpec")
+      .def(nb::init<KvCacheSpec, int, bool>(), nb::kw_only(), "cache"_a, "n_heads"_a, "gated"_a);
+  nb::class_<StatePages>(module, "StatePages", "A layer's recurrent state, which starts at `address` in page 0.")
+      .def("__init__", construct_state_pages, nb::kw_only(), "address"_a, "page_bytes"_a);
+  nb::class_<Matrix>(module, "Matrix", "A weight matrix in memory that the caller owns.")
+      .def("__init__", construct_matrix, nb::kw_only(), "isa"_a, "format_name"_a, "address"_a, "rows"_a, "columns"_a)
+      .def("interleave", interleave, "pool"_a, WithoutGil(),
+           "Rewrite the memory in the layout that the kernels read fastest.");
+}
+
+}  // namespace hotset
