@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from hotset.backends.cuda.gpus import Gpu
 from hotset.backends.gpu.layout import GpuLayout, plan_gpu
+from hotset.backends.hardware import Gpu
 from hotset.engine.config import Config
 from hotset.host.errors import HotsetError
 from hotset.models import Model, load_model

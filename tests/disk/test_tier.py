@@ -14,8 +14,8 @@ import pytest
 
 from hotset import LLM, HotsetError
 from hotset.backends.cpu import available_isas
+from hotset.backends.memory import RESERVE
 from hotset.engine.loading import devices
-from hotset.engine.loading.memory import RESERVE
 from hotset.experts import host as experts
 from hotset.experts.disk import DiskTier
 from hotset.experts.saved import SavedHotSet
@@ -95,7 +95,7 @@ def test_it_turns_on_by_itself_and_says_so(plain, monkeypatch, caplog):
     # The tier's own scratch is more than these few experts, so it is left out of the sum.
     free = RESERVE + sum(memory.ram.values()) - memory.ram["prefix_cache"] - memory.ram["experts"] // 2
     monkeypatch.setattr(devices, "available_memory", lambda: free)
-    monkeypatch.setattr("hotset.engine.loading.memory.wave_bytes", lambda *_: 0)
+    monkeypatch.setattr("hotset.backends.cpu.provider.wave_bytes", lambda *_: 0)
     with caplog.at_level("INFO", "hotset"), opened(plain, ctx=512) as llm:
         assert answers(llm) == expected
         assert 0.3 < llm.device.memory.expert_ram / memory.ram["experts"] <= 0.5

@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 
 from hotset import LLM
+from hotset.backends.cpu.provider import CPU_ROWS
 from hotset.engine.kv.checkpoints import CLOSEST, INTERVAL, THINNING, choose_marks
 from hotset.engine.kv.states import checkpoint_bytes
-from hotset.engine.loading.memory import CPU_ROWS
 from hotset.plan.limits import MAX_VERIFY_ROWS
 from support.drafts import DEVICES, ENDLESS, options_for
 from support.scripted import Call, continuation, random_ids

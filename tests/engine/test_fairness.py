@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from hotset import LLM, HotsetError
+from hotset.backends.cpu.provider import CPU_ROWS
 from hotset.engine import engine
 from hotset.engine.errors import QueueFullError, ReplyError
 from hotset.engine.kv import pages
-from hotset.engine.loading.memory import CPU_ROWS
 from hotset.engine.scheduling.pace import DENSE_SECONDS, SHARED_SECONDS
 from hotset.engine.scheduling.scheduler import Scheduler
 from hotset.text.replies.parts import PlainReader

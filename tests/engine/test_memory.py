@@ -1,10 +1,12 @@
 import pytest
 
 from hotset import HotsetError
+from hotset.backends.cpu.provider import CPU_ROWS, plan_for_cpu
+from hotset.backends.memory import RESERVE
 from hotset.engine.config import Config
 from hotset.engine.kv.states import checkpoint_bytes
 from hotset.engine.loading.devices import plan_model
-from hotset.engine.loading.memory import CPU_ROWS, RESERVE, plan_for_cpu
+from hotset.engine.loading.prefix_store import with_store
 from hotset.models import load_model
 from hotset.weights.gguf import ModelFile
 from support.tiny import QWEN3_30B, write_hollow
@@ -19,7 +21,8 @@ def plan_30b(tmp_path_factory):
 
     def plan(free, **options):
         config = Config().updated(options)
-        return plan_for_cpu("30b.gguf", model.plan, model.context, config, free, lambda _, size: size.rows << 16)
+        memory = plan_for_cpu("30b.gguf", model.plan, model.context, config, free, lambda _, size: size.rows << 16)
+        return with_store("30b.gguf", model.plan, config, memory)
 
     return plan
 
@@ -79,7 +82,8 @@ def hollow_plan(folder, family, free=64 * GIB, **options):
     path = write_hollow(folder / f"{family}.gguf", family, **shape)
     config = Config().updated(options)
     model = plan_model(path.name, ModelFile.open(path), config)
-    return model.plan, plan_for_cpu(path.name, model.plan, model.context, config, free, lambda *_: 0)
+    memory = plan_for_cpu(path.name, model.plan, model.context, config, free, lambda *_: 0)
+    return model.plan, with_store(path.name, model.plan, config, memory)
 
 
 def test_kv_is_planned_for_full_layers_only_and_in_the_format_asked_for(tmp_path):

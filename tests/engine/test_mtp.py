@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from hotset import LLM, HotsetError
-from hotset.backends.cpu import CpuBackend
+from hotset.backends.cpu import CpuBackend, provider
 from hotset.engine.drafting import mtp
 from hotset.engine.drafting.policy import Costs
-from hotset.engine.loading import memory
 from hotset.host.placement import place_threads
 from support.drafts import DEVICES, ENDLESS, options_for
 from support.foresight import walk, write_foresighted
@@ -63,7 +62,7 @@ def test_the_engine_feeds_the_layer_as_one_pass_over_the_text_would(tmp_path, mo
             self.first = False
             return drafts
 
-    monkeypatch.setattr(memory, "CPU_ROWS", 48)
+    monkeypatch.setattr(provider, "CPU_ROWS", 48)
     monkeypatch.setattr(mtp, "PROBE", 1)
     path, seen = write_tiny(tmp_path / "tiny.gguf", family, mtp=True), [{}, {}]
     llm, _ = open_on(lambda plan, capacity: Watched(plan, capacity, place_threads(0, "none")), path, spec="mtp")

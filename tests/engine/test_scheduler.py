@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from hotset.backends.cpu.provider import CPU_ROWS, CPU_SHARED_ROWS
 from hotset.engine.errors import QueueFullError
-from hotset.engine.loading.memory import CPU_ROWS, CPU_SHARED_ROWS
 from hotset.engine.scheduling import scheduler
 from support.drafts import script_drafts
 from support.scripted import Call, continuation, random_ids

@@ -141,10 +141,10 @@ def test_it_is_stale_under_a_new_driver_and_kept_apart_from_the_cpus(tiny, saved
 
     file, device = ModelFile.open(tiny), calibration.DeviceChoice("avx2", None, GPU)
     assert calibration.load_calibration(file, device) is None
-    monkeypatch.setattr(calibration, "describe_driver", lambda: "580.1")
+    monkeypatch.setattr("hotset.backends.cuda.gpus.describe_driver", lambda: "580.1")
     save_calibration(file, device, {"pcie_frac": 0.2})
     assert calibration.load_calibration(file, device) == calibration.Calibration({"pcie_frac": 0.2}, [])
-    monkeypatch.setattr(calibration, "describe_driver", lambda: "590.2")
+    monkeypatch.setattr("hotset.backends.cuda.gpus.describe_driver", lambda: "590.2")
     assert calibration.load_calibration(file, device).changes == ["driver was 580.1 and is 590.2"]
     assert calibration_path(file, device) != saved
 

@@ -11,7 +11,7 @@ from hotset.engine.config import split_options
 from hotset.engine.options import Option, Settings, checked, flag_name, token_count
 
 if TYPE_CHECKING:
-    from hotset.engine.loading.devices import DeviceChoice
+    from hotset.backends.provider import DeviceChoice
     from hotset.models import Model
     from hotset.weights.gguf import ModelFile
 

@@ -11,8 +11,8 @@ from hotset.engine.options import flag_name
 from hotset.host.memory import format_size
 
 if TYPE_CHECKING:
+    from hotset.backends.provider import DeviceChoice
     from hotset.engine.loading.calibration import Calibration
-    from hotset.engine.loading.devices import DeviceChoice
     from hotset.models import Model
     from hotset.weights.gguf import ModelFile
 

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from hotset.backends.base import Backend, StepAbandonedError
+from hotset.backends.memory import Limits
 from hotset.engine.config import Config
 from hotset.engine.drafting.base import Drafter
 from hotset.engine.drafting.lookup import LookupDrafter
@@ -25,7 +26,6 @@ from hotset.engine.errors import EngineStoppedError, QueueFullError
 from hotset.engine.events import Event
 from hotset.engine.kv.pages import PagePool
 from hotset.engine.kv.states import States, checkpoint_bytes
-from hotset.engine.loading.memory import Limits
 from hotset.engine.requests.request import Request, Schedule
 from hotset.engine.scheduling.batches import build_batch, gather_masks
 from hotset.engine.scheduling.pace import SHARED_SECONDS

@@ -19,8 +19,8 @@ from hotset.host.placement import place_threads
 from hotset.host.sysfs import ROOT, read_text
 
 if TYPE_CHECKING:
-    from hotset.backends.cuda.gpus import Gpu
     from hotset.backends.gpu.device import Device
+    from hotset.backends.hardware import Gpu
 
 _STREAMS = (1, 4, 8)  # which of them is fastest depends on the processor
 _DISK_READERS, _DISK_PIECE = 8, 2 << 20

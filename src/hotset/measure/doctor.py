@@ -12,7 +12,8 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from hotset.backends.cuda.gpus import Gpu, choose_gpu, describe_driver
+from hotset.backends.cuda.gpus import choose_gpu, describe_driver
+from hotset.backends.hardware import Gpu
 from hotset.host.cgroups import cpu_quota, memory_headroom
 from hotset.host.errors import HotsetError
 from hotset.host.isa import available_isas

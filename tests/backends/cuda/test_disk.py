@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from hotset.backends.gpu.layout import plan_gpu
+from hotset.backends.gpu.ram import plan_for_gpu
 from hotset.engine.config import Config
-from hotset.engine.loading.memory import plan_for_gpu
 from hotset.experts.hot_set import EMPTY
 from hotset.experts.saved import SavedHotSet
 from hotset.experts.trace import TraceWriter, read_trace, with_routing_kept

@@ -16,7 +16,7 @@ from hotset.backends.gpu import mailbox, offload
 from hotset.backends.gpu.device import CudaError, OutOfMemoryError
 from hotset.backends.gpu.layout import plan_gpu
 from hotset.backends.gpu.sizes import temporaries
-from hotset.engine.loading.memory import RESERVE
+from hotset.backends.memory import RESERVE
 from hotset.experts.hot_set import EMPTY
 from hotset.host.errors import HotsetError
 from hotset.plan.batch import Batch, greedy_params
@@ -85,7 +85,7 @@ def test_a_hot_set_that_shrinks_keeps_to_the_ram_that_is_free_or_asked_for(
     size = case.plan.expert_bytes
     others = RESERVE + plan_gpu(case.plan, gpu_in_use, model_context=64).host_bytes
     monkeypatch.setattr("hotset.engine.loading.devices.available_memory", lambda: others + int(free * size))
-    monkeypatch.setattr("hotset.engine.loading.memory.wave_bytes", lambda plan, rows: 0)
+    monkeypatch.setattr("hotset.backends.gpu.ram.wave_bytes", lambda plan, rows: 0)
     with open_shrunk(case, monkeypatch, expert_ram=asked and int(asked * size)) as llm:
         assert llm.device.memory.gpu.host_expert_bytes == 0
         disk = llm.engine.visit(lambda backend: backend._on.disk)

@@ -17,9 +17,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hotset.backends.cuda.gpus import Gpu
 from hotset.backends.cuda.sources import SOURCES, codebooks_header, define_flags
 from hotset.backends.gpu.device import Mapped, Stream
+from hotset.backends.hardware import Gpu
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[2] / "build" / "emulator"

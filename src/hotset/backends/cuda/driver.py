@@ -9,9 +9,9 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from hotset.backends.cuda.compiler import cubins
-from hotset.backends.cuda.gpus import Gpu
 from hotset.backends.gpu.device import CudaError, Mapped, OutOfMemoryError, Stream
 from hotset.backends.gpu.launch import Kernel, Launch
+from hotset.backends.hardware import Gpu
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _MOST_ARGUMENTS = 64

@@ -2,29 +2,13 @@
 
 import ctypes
 import importlib.util
-from dataclasses import dataclass
 
+from hotset.backends.hardware import Gpu
 from hotset.host.errors import HotsetError
 from hotset.host.sysfs import ROOT, read_text
 
 OLDEST_CAPABILITY = 75
 OLDEST_DRIVER = 13000  # CUDA 13.0, which came with driver 580
-
-
-@dataclass(frozen=True)
-class Gpu:
-    index: int
-    name: str
-    capability: int  # 86 for 8.6
-    free: int  # bytes, once the driver has taken its part for this process
-    total: int
-    processors: int
-    bus: str = ""  # its PCI address, as sysfs spells it
-
-    @property
-    def driver_bytes(self) -> int:
-        """About what the driver takes on the GPU for a process. It grows with the GPU's thread count."""
-        return (256 + 3 * self.processors) << 20
 
 
 def choose_gpu(index: int | None = None) -> Gpu:

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.backends.base import Backend, Drafts
-from hotset.backends.cuda.gpus import Gpu
 from hotset.backends.gpu.decode import DecodeRunner
 from hotset.backends.gpu.device import Device
 from hotset.backends.gpu.launch import Kernel, Launch
@@ -16,6 +15,7 @@ from hotset.backends.gpu.meter import Meter
 from hotset.backends.gpu.model import GpuModel
 from hotset.backends.gpu.prefill import PrefillRunner
 from hotset.backends.gpu.probes import Probe
+from hotset.backends.hardware import Gpu
 from hotset.experts.saved import SavedHotSet
 from hotset.host.placement import Placement
 from hotset.plan.batch import Batch

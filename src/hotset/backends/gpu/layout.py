@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass
 
 from hotset.backends.base import Capacity
-from hotset.backends.cuda.gpus import Gpu
 from hotset.backends.gpu import sizes
 from hotset.backends.gpu.launch import blocks
 from hotset.backends.gpu.mailbox import MAX_CHOICES, MAX_EXPERTS
+from hotset.backends.hardware import Gpu
 from hotset.experts.host import blob_layout
 from hotset.experts.hot_set import SizeClass, share_slots
 from hotset.host.errors import HotsetError

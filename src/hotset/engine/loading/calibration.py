@@ -9,9 +9,9 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from hotset.backends.cuda.gpus import describe_driver
+from hotset.backends import registry
+from hotset.backends.provider import DeviceChoice
 from hotset.engine.config import Config, as_flags
-from hotset.engine.loading.devices import DeviceChoice
 from hotset.host.errors import HotsetError
 from hotset.host.machine import describe_host, installed_version
 from hotset.host.sysfs import ROOT, read_text
@@ -32,28 +32,29 @@ class Calibration:
     changes: list[str]  # to the machine since it was measured; any makes it stale
 
     def overridden(self, given: Mapping[str, Any]) -> list[str]:
-        """The workers and their affinity were chosen together, so giving either sets both aside."""
+        """Names the saved settings that `given` sets aside. Workers and affinity were chosen together, so go together."""
         names = {name for name, value in given.items() if value is not None}
         return [name for name in self.settings if name in names or (name in _PLACEMENT and names & _PLACEMENT)]
 
 
 def describe_machine(device: DeviceChoice) -> dict[str, str]:
-    """All that a measurement holds for."""
+    """Describes the machine, as far as a measurement depends on it."""
     machine = {"version": installed_version(), **describe_host()}
     if (gpu := device.gpu) is not None:
-        machine |= {"card": f"{gpu.name}, {gpu.total / 2**30:.0f} GiB", "driver": describe_driver()}
+        machine["card"] = f"{gpu.name}, {gpu.total / 2**30:.0f} GiB"
+        machine["driver"] = registry.provider(device.backend).describe_driver()
     return machine
 
 
 def calibration_path(file: ModelFile, device: DeviceChoice) -> Path:
-    """A model is known by its tensors' shapes and formats, wherever it lies. Machines may share a home folder."""
+    """Names the file for this machine and model. A model is known by its tensors, wherever it lies."""
     tensors = [(name, tensor.shape, tensor.format.name) for name, tensor in file.tensors.items()]
     key = digest([read_text(ROOT / "etc/machine-id"), str(file.metadata.get("general.name")), tensors])
-    return user_cache_path("hotset") / "calibration" / f"{key}-{'cuda' if device.gpu else 'cpu'}.json"
+    return user_cache_path("hotset") / "calibration" / f"{key}-{device.backend}.json"
 
 
 def save_calibration(file: ModelFile, device: DeviceChoice, settings: Mapping[str, Any]) -> Path:
-    """Replaces the last result whole, or not at all."""
+    """Saves a search's result. It replaces the last one whole, or not at all."""
     path = calibration_path(file, device)
     record = {"format": FORMAT_VERSION, "model": str(file.path), "machine": describe_machine(device)}
     try:
@@ -87,7 +88,7 @@ def load_calibration(file: ModelFile, device: DeviceChoice) -> Calibration | Non
 
 
 def calibrated(config: Config, given: Mapping[str, Any], file: ModelFile, device: DeviceChoice) -> Config:
-    """`config` with the saved settings, but for those that were `given`."""
+    """Returns `config` with the saved settings, but for those that were `given`."""
     if config.calibration == "off" or (saved := load_calibration(file, device)) is None:
         return config
     if saved.changes:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from time import perf_counter
 
-from hotset.engine.loading.memory import Limits
+from hotset.backends.memory import Limits
 
 SHARED_SECONDS = 0.4  # a step that another request is waiting for
 # The CPU's attention and dense weights in any step. They cost the same for each row, so this bound costs no speed.

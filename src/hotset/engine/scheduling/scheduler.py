@@ -7,10 +7,10 @@ from operator import attrgetter
 from time import perf_counter
 
 from hotset.backends.base import MAX_ADJUSTMENTS
+from hotset.backends.memory import Limits
 from hotset.engine.config import MAX_TOKENS
 from hotset.engine.kv.pages import Node, PagePool, pages_for
 from hotset.engine.kv.states import States
-from hotset.engine.loading.memory import Limits
 from hotset.engine.requests.request import Request, Schedule
 from hotset.engine.scheduling.pace import Pace
 from hotset.engine.scheduling.phases import Phases
