@@ -43,6 +43,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/import_cycles.py
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only .

@@ -139,7 +139,7 @@ def test_it_is_stale_on_a_changed_machine(say, tiny, saved, changed, caplog):
 def test_it_is_stale_under_a_new_driver_and_kept_apart_from_the_cpus(tiny, saved, monkeypatch):
     from support.emulator import GPU
 
-    file, device = ModelFile.open(tiny), calibration.DeviceChoice("avx2", None, GPU)
+    file, device = ModelFile.open(tiny), calibration.DeviceChoice("cuda", "avx2", None, GPU)
     assert calibration.load_calibration(file, device) is None
     monkeypatch.setattr("hotset.backends.cuda.gpus.describe_driver", lambda: "580.1")
     save_calibration(file, device, {"pcie_frac": 0.2})

@@ -32,7 +32,7 @@ class Calibration:
     changes: list[str]  # to the machine since it was measured; any makes it stale
 
     def overridden(self, given: Mapping[str, Any]) -> list[str]:
-        """Names the saved settings that `given` sets aside. Workers and affinity were chosen together, so go together."""
+        """Names the saved settings that `given` sets aside. The workers and their affinity go together."""
         names = {name for name, value in given.items() if value is not None}
         return [name for name in self.settings if name in names or (name in _PLACEMENT and names & _PLACEMENT)]
 
