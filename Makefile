@@ -45,7 +45,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/python .ci/import_cycles.py
 
-format: .venv/.dev
+format: .venv/.dev .venv/.hotset
+	$(BIN)/python -m nanobind.stubgen -q -m hotset._native -o src/hotset/_native.pyi
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(FORMATTED)

@@ -1,4 +1,3 @@
-# ruff: noqa: C408, ICN001
 """
 The parts of hotset that must be native. `make format` generates the stub from native/bindings/.
 """

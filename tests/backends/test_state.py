@@ -154,7 +154,7 @@ def test_checkpoints_inside_a_batch_can_be_saved_and_resumed_a_few_rows_back(mak
     saved = [backend.read_page(slot, CacheKind.STATE) for slot in range(3)]
     for slot, replay, start in ((0, 0, 30), (1, 0, 32), (2, 0, 87), (2, 2, 89)):
         backend.write_page(0, saved[slot], CacheKind.STATE)
-        backend.copy_page(0, 3, CacheKind.STATE)
+        backend.write_page(3, backend.read_page(0, CacheKind.STATE), CacheKind.STATE)
         batch = sequence_batch(plan, tokens, start, 90, source=3, replay=replay)
         assert_same_bits(logits_of(backend, plan, [batch]), expected[start:])
 

@@ -23,7 +23,7 @@ class StepAbandonedError(Exception):
 
 @dataclass(frozen=True)
 class Capacity:
-    """The largest batch that a backend is built for, and the sizes of its pools."""
+    """The largest batch that a backend is built for, and how many pages it has of each kind."""
 
     rows: int
     outputs: int
@@ -31,31 +31,32 @@ class Capacity:
     sliding_pages: int = 0
     states: int = 0
 
-    def pages_of(self, pool: CacheKind) -> int:
-        return (self.pages, self.sliding_pages, self.states)[pool.value]
+    def pages_of(self, kind: CacheKind) -> int:
+        return (self.pages, self.sliding_pages, self.states)[kind.value]
 
     def with_states(self, plan: Plan, sequences: int) -> "Capacity":
-        """With the sliding pages and state slots that so many running sequences need.
+        """Adds the sliding pages and state pages that so many running sequences need.
 
-        Each has its batch, which may end inside a page at either end, and between them they have one batch's rows.
-        Each reads one slot and writes another, and a lone one has a third for checkpoints.
+        Each has its window, which may end inside a page at either end, and between them they have one batch's rows.
+        Each reads one state page and writes another, and a lone one has a third for checkpoints.
         """
-        sliding = sequences * (plan.sliding_window // PAGE_TOKENS + 3) + self.rows // PAGE_TOKENS
+        sliding_pages = 0
+        if plan.sliding_window:
+            needed = sequences * (plan.sliding_window // PAGE_TOKENS + 3) + self.rows // PAGE_TOKENS
+            sliding_pages = min(needed, sequences * self.pages)
         states = max(2 * sequences, 3) if plan.bytes_of(CacheKind.STATE) else 0
-        return replace(
-            self, sliding_pages=min(sliding, sequences * self.pages) if plan.sliding_window else 0, states=states
-        )
+        return replace(self, sliding_pages=sliding_pages, states=states)
 
     def state_bytes(self, plan: Plan) -> int:
-        """Of those two pools, which do not grow with the context."""
-        return sum(self.pages_of(pool) * plan.bytes_of(pool) for pool in (CacheKind.SLIDING, CacheKind.STATE))
+        """Adds up the sliding and state pages, which do not grow with the context."""
+        return sum(self.pages_of(kind) * plan.bytes_of(kind) for kind in (CacheKind.SLIDING, CacheKind.STATE))
 
 
 @dataclass(frozen=True)
 class Drafts:
     """A chain of drafted tokens for each output, and how likely the MTP layer finds each."""
 
-    tokens: NDArray[np.int32]  # [outputs, steps]
+    tokens: NDArray[np.int32]  # [outputs, depth]
     probs: NDArray[np.float32]
 
 
@@ -70,41 +71,41 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
-        """A copy of a buffer's first rows as the last batch left them: the logits, for one."""
+        """Copies a buffer's first rows as the last batch left them: the logits, for one."""
 
     @abstractmethod
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        """Set a buffer's first rows, to feed a fragment of a plan."""
+        """Sets a buffer's first rows, to feed a fragment of a plan."""
 
     @abstractmethod
-    def read_page(self, page: int, pool: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
-        """A copy of one page or state slot (`Plan.bytes_of`), in a layout that only this backend knows."""
+    def read_page(self, page: int, kind: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
+        """Copies one page (`Plan.bytes_of`), in a layout that only this backend knows."""
 
     @abstractmethod
-    def write_page(self, page: int, data: NDArray[np.uint8], pool: CacheKind = CacheKind.FULL) -> None:
-        """Put back what `read_page` gave, in any page of that pool."""
+    def write_page(self, page: int, data: NDArray[np.uint8], kind: CacheKind = CacheKind.FULL) -> None:
+        """Puts back what `read_page` gave, in any page of that kind."""
 
     def read_pages(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
-        """`read_page` for several, which a backend may do at once."""
+        """Copies several KV pages, which a backend may do at once."""
         return [self.read_page(page) for page in pages]
 
-    def copy_page(self, source: int, target: int, pool: CacheKind = CacheKind.FULL) -> None:
-        self.write_page(target, self.read_page(source, pool), pool)
-
-    def draft(self, batch: Batch, steps: int, least: float = 0.0) -> Drafts:
-        """Runs `Plan.draft` on the batch, and then on each output's drafted token, up to `steps` times in all.
+    def draft(self, batch: Batch, depth: int, least: float = 0.0) -> Drafts:
+        """Runs `Plan.draft` on the batch, and then on each output's drafted token, up to `depth` times in all.
 
         A row pairs row `sources[r]` of the batch just run with the token that follows it, at that row's position.
         Every position must pass through here once it is settled, outputs or none, to fill the MTP layer's KV. Later
-        steps take the positions after each output's, which need pages, and apply no edits or masks. The chains may end
-        early once each has a chance below `least`. The logits of the batch before are lost.
+        passes take the positions after each output's, which need pages, and apply no logit adjustments or masks.
+        The chains may end early once each has a probability below `least`.
+        The logits of the batch before are lost.
         """
         chain = [self.draft_once(batch)]
         alive = chain[0].probs[:, 0] >= least
-        while len(chain) < steps and alive.any():
-            rows, params = batch.outputs, batch.params.copy()
+        while len(chain) < depth and alive.any():
+            rows = batch.outputs
+            params = batch.params.copy()
             params["position"] += 1
-            params["adjustments"], params["mask"] = 0, -1
+            params["adjustments"] = 0
+            params["mask"] = -1
             batch = replace(
                 batch,
                 tokens=chain[-1].tokens[:, 0],
@@ -116,10 +117,10 @@ class Backend(ABC):
             )
             chain.append(self.draft_once(batch))
             alive &= chain[-1].probs[:, 0] >= least
-        return Drafts(np.hstack([step.tokens for step in chain]), np.hstack([step.probs for step in chain]))
+        return Drafts(np.hstack([one.tokens for one in chain]), np.hstack([one.probs for one in chain]))
 
     def draft_once(self, batch: Batch) -> Drafts:
-        """One step of `draft`. A backend that can chain the steps by itself overrides that instead."""
+        """Runs one pass of `draft`. A backend that can chain the passes by itself overrides that instead."""
         raise NotImplementedError(f"{type(self).__name__} runs no MTP layer")
 
     def submit(self, batch: Batch) -> None:
@@ -145,10 +146,10 @@ class Backend(ABC):
             self.trace.record(self.read, rows)
 
     def claim_thread(self) -> None:  # noqa: B027
-        """Pin the calling thread to the host's core. Call it last: threads started later inherit that one CPU."""
+        """Pins the calling thread to the host's core. Call it last: threads started later inherit that one CPU."""
 
     def rest(self) -> None:  # noqa: B027
-        """No batch is coming soon, so nothing should spin."""
+        """Stops threads from spinning, as no batch is coming soon."""
 
     def close(self) -> None:  # noqa: B027
-        """Release threads and memory. Safe to call twice."""
+        """Releases threads and memory. Safe to call twice."""

@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 MAX_TOKENS = 2**31 - 1  # positions and ids are int32
 MAX_BIASES = 1 << 16
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 
 
 def device(value: Any) -> str:
@@ -40,7 +41,7 @@ def device(value: Any) -> str:
 
 
 def file_or_hub_name(value: Any) -> Path | str:
-    """A Path for a file that exists. Any other name stays text, for the hub."""
+    """Gives a Path for a file that exists. Any other name stays text, for the hub."""
     try:
         return existing_file(value)
     except ValueError:
@@ -71,7 +72,7 @@ class Config(Settings):
         None, size, "SIZE", "RAM for experts; the rest stay on disk. By default all, or else most of what is free."
     )
     prefix_cache: int | None = option(
-        None, size, "SIZE", "RAM for checkpoints, and for KV that the pool has no room for."
+        None, size, "SIZE", "RAM for checkpoints, and for KV that the KV cache has no room for."
     )
     pool_workers: int | None = option(
         None, whole(0, 1023), "N", "CPU threads besides the host thread. By default one for each other core."
@@ -97,7 +98,7 @@ class Config(Settings):
     spec_window: int = option(
         MAX_VERIFY_ROWS, whole(1, MAX_VERIFY_ROWS), "N", "The most tokens that a request gets in a step."
     )
-    spec_min_p: float = option(0.0, number(0, 1), "P", "End a batch at the first draft less likely than P.")
+    spec_min_p: float = option(0.0, number(0, 1), "P", "Verify no draft from the first draft less likely than P.")
     warm_start: str = option(
         "auto", one_of("auto", "off"), "auto|off", "Whether to start from the last run's hot set, and save this one's."
     )
@@ -129,7 +130,7 @@ def stop_strings(value: Any) -> tuple[str, ...]:
 
 
 def biases(value: Any) -> dict[int, float]:
-    """From a mapping, whose keys may be text as in JSON, or from the flag's ID=BIAS words."""
+    """Reads logit biases from a mapping, whose keys may be text as in JSON, or from the flag's ID=BIAS words."""
     token, bias = whole(0, MAX_TOKENS), number(-math.inf, 1e30)
     try:
         pairs = value.items() if isinstance(value, Mapping) else [word.split("=") for word in value]
@@ -186,7 +187,7 @@ RECOMMENDED = {
 
 
 def recommended_sampling(metadata: Mapping[str, Any]) -> Sampling:
-    """What a GGUF file asks for, over the defaults."""
+    """Lays what a GGUF file asks for over the defaults."""
     sampling = Sampling()
     for key, name in RECOMMENDED.items():
         try:
@@ -206,8 +207,9 @@ def split_options(values: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:
-    """Checked settings as a command line would give them."""
-    sizes, words = {name for name, each in Config.options().items() if each.metavar == "SIZE"}, []
+    """Writes checked settings as a command line would give them."""
+    sizes = {name for name, declared in Config.options().items() if declared.metavar == "SIZE"}
+    words = []
     for name, value in settings.items():
         values = [f"{key}={each}" for key, each in value.items()] if isinstance(value, Mapping) else value
         for each in values if isinstance(values, list | tuple) else [values]:

@@ -29,7 +29,7 @@ class Option:
 
 
 def option(default: Any, parse: Parser, metavar: str, text: str, repeats: bool = False) -> Any:
-    """A field of a `Settings` class."""
+    """Declares a field of a `Settings` class."""
     return field(default=default, metadata={"option": Option(parse, metavar, text, default, repeats)})
 
 
@@ -54,7 +54,7 @@ class Settings:
         return {entry.name: entry.metadata["option"] for entry in fields(cls)}
 
     def updated(self, values: Mapping[str, Any]) -> Self:
-        """A copy with these values, checked. None leaves a setting as it is."""
+        """Returns a copy with these values, checked. None leaves a setting as it is."""
         options = self.options()
         refuse_unknown(values, options)
         given = {name: checked(name, value, options[name].parse) for name, value in values.items() if value is not None}
@@ -81,7 +81,7 @@ def whole(low: int, high: int) -> Parser:
 
 
 def token_count(low: int, high: int) -> Parser:
-    """Also reads 32k, which is 32,768."""
+    """Reads a whole number, or one such as 32k, which is 32,768."""
 
     def parse(value: Any) -> Any:
         short = re.fullmatch(r"([0-9]{1,9})[kK]", value) if isinstance(value, str) else None
@@ -135,7 +135,7 @@ def existing_file(value: Any) -> Path:
 
 
 def size(value: Any) -> int:
-    """Bytes. Every unit is a power of 1024."""
+    """Reads a size as bytes. Every unit is a power of 1024."""
     if isinstance(value, str):
         if match := re.fullmatch(
             r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) ?(?:([kmgt])(?:i?b?)|b?)", value.strip().lower()

@@ -87,7 +87,7 @@ def test_state_can_be_taken_back_copied_and_kept_in_mid_batch(kind, plan_of, fam
         wanted = np.concatenate([logits_of(backend, plan, each) for each in batches(plan, [1] * 9)])
         cut = replace(batch(0, 4), runs=np.array([(1, -1, 0, 0, 0), (3, 0, 0, 1, 3)], RUN))
         np.testing.assert_array_equal(logits_of(backend, plan, cut), wanted[:4])
-        backend.copy_page(1, 2, CacheKind.STATE)
+        backend.write_page(2, backend.read_page(1, CacheKind.STATE), CacheKind.STATE)
         for start, source, replay in ((1, 0, 0), (1, 1, 0), (3, 2, 2), (4, 1, 3)):
             resumed = batch(start, start + 4, source=source, replay=replay, target=3, tentative=2)
             np.testing.assert_array_equal(logits_of(backend, plan, resumed), wanted[start : start + 4])

@@ -11,7 +11,7 @@ import pytest
 from hotset import LLM
 from hotset.backends.cuda.lowering import attention as attention_ops
 from hotset.engine.requests import request
-from support.drafts import ENDLESS
+from support.drafts import ENDLESS, from_texts, script_drafts
 from support.gpus import open_cuda
 from support.logits import capacity_for, sequence_batch
 from support.scripted import Call, random_ids
@@ -28,8 +28,8 @@ def whole_logits(monkeypatch):
 
 @pytest.fixture
 def open_llm(gpu_in_use, tmp_path):
-    def make(family, **options):
-        path = write_tiny(tmp_path / f"{family}.gguf", family, **SHAPE)
+    def make(family, with_mtp=False, **options):
+        path = write_tiny(tmp_path / f"{family}.gguf", family, mtp=with_mtp, **SHAPE)
         options = {"expert_cache": "1M", "pool_workers": 0, "spec": "off", "warm_start": "off", "ctx": 256} | options
         return LLM(path, device="cuda", deterministic=True, **options)
 
@@ -112,3 +112,31 @@ def test_a_prompt_gives_the_same_bits_however_it_is_cut(kind, plan_of, family, m
 
     with closing(open_cuda(kind, plan, capacity_for(plan, length, length), deterministic=True)) as backend:
         np.testing.assert_array_equal(read(1, 9, length - 12, length - 3), read())
+
+
+@pytest.mark.parametrize("family", ["qwen3moe", "qwen4exp"])
+def test_drafts_change_no_bit_of_a_reply_or_of_the_next_turn(open_llm, family):
+    """Some are kept and some rejected, and they reach into a new page."""
+
+    def two_turns(llm):
+        first = call(llm, prompt, 10)
+        second = call(llm, [*prompt, *first.result().tokens, 9])
+        return first.result(), (logits(first), logits(second), second.result().stats["cached_tokens"])
+
+    prompt = random_ids(27)
+    with open_llm(family) as llm:
+        plain, wanted = two_turns(llm)
+    with open_llm(family, spec="lookup") as llm:
+        script_drafts(llm, from_texts(prompt + plain.tokens), "random", 3)
+        drafted, found = two_turns(llm)
+    assert found == wanted
+    assert 0 < drafted.stats["accepted_tokens"] < drafted.stats["drafted_tokens"]
+
+
+def test_the_mtp_layer_changes_no_bit(open_llm):
+    with open_llm("qwen4exp", with_mtp=True) as llm:
+        wanted = logits(call(llm, random_ids(12), 6))
+    with open_llm("qwen4exp", with_mtp=True, spec="mtp", spec_window=3) as llm:
+        drafted = call(llm, random_ids(12), 6)
+        assert logits(drafted) == wanted
+    assert drafted.result().stats["drafted_tokens"] > 0

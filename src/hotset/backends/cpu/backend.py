@@ -113,9 +113,6 @@ class CpuBackend(Backend):
     def write_page(self, page: int, data: NDArray[np.uint8], pool: CacheKind = CacheKind.FULL) -> None:
         self._program.caches[pool][page] = data
 
-    def copy_page(self, source: int, target: int, pool: CacheKind = CacheKind.FULL) -> None:
-        self.write_page(target, self._program.caches[pool][source], pool)
-
     def set_patience(self, seconds: float) -> None:
         self._program.runner.set_patience(seconds)
 

@@ -30,6 +30,8 @@ STAGING_BYTES = 64 * MIB
 
 @dataclass(frozen=True)
 class GpuLayout:
+    """How the GPU's memory is shared out, and what it leaves to RAM."""
+
     context: int
     capacity: Capacity
     margin: int  # bytes left free on purpose
@@ -48,12 +50,12 @@ class GpuLayout:
 
 
 def least_slots(op: ops.Experts, deterministic: bool) -> int:
-    """One row's experts; or a whole decode batch's, if the pool may compute none."""
+    """Gives the fewest slots of a class: one row's experts, or a whole decode batch's, if the pool may compute none."""
     return min(len(op.experts), op.ids.width * (MAX_DECODE_ROWS if deterministic else 1))
 
 
 def size_classes(plan: Plan, budget: int, deterministic: bool = False) -> list[SizeClass]:
-    """The slots that `budget` bytes give. Each class has its least however small the budget is."""
+    """Cuts `budget` bytes into slots. Each class has its least however small the budget is."""
     if not (layers := plan.expert_layers):
         return []
     strides = [blob_layout(op).stride for op in layers]
@@ -65,11 +67,35 @@ def slots_bytes(classes: list[SizeClass]) -> int:
 
 
 def staging_bytes(plan: Plan, deterministic: bool) -> int:
-    """Pinned RAM through which everything else reaches the GPU: the least slots' worth, and an expert in each half."""
+    """Sizes the staging buffer: at least the fewest slots' worth, and an expert in each half."""
     needs = (max(least_slots(op, deterministic), 2) * blob_layout(op).stride for op in plan.expert_layers)
     least = max(needs, default=0)
     weights = plan.expert_bytes + sum(tensor.nbytes for tensor in plan.dense_tensors)
     return max(least, min(STAGING_BYTES, sizes.padded(2 * weights + MIB)))
+
+
+@dataclass(frozen=True)
+class _Sizer:
+    """What each part of a model would take on the GPU, in bytes."""
+
+    plan: Plan
+    deterministic: bool
+    parallel: int
+
+    def capacity(self, rows: int, context: int) -> Capacity:
+        return Capacity(min(rows, context), OUTPUTS, blocks(context, PAGE_TOKENS)).with_states(self.plan, self.parallel)
+
+    def scratch(self, rows: int, context: int) -> int:
+        return sizes.offsets(sizes.scratch_pieces(self.plan, self.capacity(rows, context)))[-1] + CODE_BYTES
+
+    def kv(self, context: int) -> int:
+        return blocks(context, PAGE_TOKENS) * self.plan.page_bytes
+
+    def hot_set(self, budget: int) -> int:
+        return slots_bytes(size_classes(self.plan, budget, self.deterministic))
+
+    def longest_context(self, kv_bytes: float) -> int:
+        return max(int(kv_bytes), 0) // max(self.plan.page_bytes, 1) * PAGE_TOKENS
 
 
 def plan_gpu(
@@ -83,69 +109,63 @@ def plan_gpu(
     deterministic: bool = False,
     parallel: int = 1,
 ) -> GpuLayout:
+    """Shares the GPU out: dense weights first, then scratch, the KV cache, and the rest for the hot set."""
     _check_shapes(plan)
+    sizer = _Sizer(plan, deterministic, parallel)
     margin = DESKTOP_MARGIN if vram is None else 0
     budget = gpu.free - margin if vram is None else min(gpu.free, vram - gpu.driver_bytes)
-
-    def cache_from(size: int) -> int:
-        return slots_bytes(size_classes(plan, size, deterministic))
-
-    least_cache, full_cache, staging_buffer = cache_from(0), cache_from(1 << 60), staging_bytes(plan, deterministic)
-    wanted_cache = full_cache if expert_cache is None else cache_from(expert_cache)
     tables = _untied_embeddings(plan)
     dense = sizes.offsets(sizes.tensor_bytes(tensor) for tensor in plan.dense_tensors if tensor not in tables)[-1]
 
-    def capacity(rows: int, context: int) -> Capacity:
-        return Capacity(min(rows, context), OUTPUTS, blocks(context, PAGE_TOKENS)).with_states(plan, parallel)
-
-    def scratch(rows: int, context: int) -> int:
-        return sizes.offsets(sizes.scratch_pieces(plan, capacity(rows, context)))[-1] + CODE_BYTES
-
-    def kv(context: int) -> int:
-        return blocks(context, PAGE_TOKENS) * plan.page_bytes
-
     longest = ctx or model_context
-    rows = next((rows for rows in CHUNK_ROWS if scratch(rows, longest) <= (budget - dense) / 4), CHUNK_ROWS[-1])
-    room = budget - dense - scratch(rows, longest) - capacity(rows, longest).state_bytes(plan)
+    rows = next((rows for rows in CHUNK_ROWS if sizer.scratch(rows, longest) <= (budget - dense) / 4), CHUNK_ROWS[-1])
+    # For the KV cache and the hot set together.
+    free = budget - dense - sizer.scratch(rows, longest) - sizer.capacity(rows, longest).state_bytes(plan)
 
-    def most_context(spend: float) -> int:
-        return max(int(spend), 0) // max(plan.page_bytes, 1) * PAGE_TOKENS
-
-    spend = max(room - wanted_cache, room * KV_SHARE if expert_cache is None else 0)
-    context = ctx or min(model_context, max(most_context(spend), LEAST_CONTEXT))
-    if (short := kv(context) + least_cache - room) > 0:
-        limit = f"--vram allows {vram / MIB:,.0f} MiB" if vram is not None and budget < gpu.free else None
-        fits = most_context(room - least_cache)
+    least_cache = sizer.hot_set(0)
+    full_cache = sizer.hot_set(1 << 60)
+    wanted_cache = full_cache if expert_cache is None else sizer.hot_set(expert_cache)
+    kv_budget = max(free - wanted_cache, free * KV_SHARE if expert_cache is None else 0)
+    context = ctx or min(model_context, max(sizer.longest_context(kv_budget), LEAST_CONTEXT))
+    kv = sizer.kv(context)
+    missing = kv + least_cache - free
+    if missing > 0:
+        limit = f"{gpu.free / MIB:,.0f} MiB are free"
+        if vram is not None and budget < gpu.free:
+            limit = f"--vram allows {vram / MIB:,.0f} MiB"
+        fits = sizer.longest_context(free - least_cache)
+        remedy = f"Use --ctx {fits} or less" if fits else "Use a smaller model"
         raise HotsetError(
-            f"The model does not fit on {gpu.name}: {limit or f'{gpu.free / MIB:,.0f} MiB are free'}, and its dense "
-            f"weights ({dense / MIB:,.0f} MiB), scratch and KV for {context:,} tokens ({kv(context) / MIB:,.0f} MiB) "
-            f"need {blocks(short, MIB):,} MiB more. "
-            + (f"Use --ctx {fits} or less" if fits else "Use a smaller model")
-            + ", give it more of the GPU, or use --device cpu."
+            f"The model does not fit on {gpu.name}: {limit}, and its dense weights ({dense / MIB:,.0f} MiB), scratch "
+            f"and KV for {context:,} tokens ({kv / MIB:,.0f} MiB) need {blocks(missing, MIB):,} MiB more. "
+            f"{remedy}, give it more of the GPU, or use --device cpu."
         )
 
-    cache_budget = min(full_cache if expert_cache is None else expert_cache, room - kv(context))
-    while (excess := cache_from(cache_budget) - (room - kv(context))) > 0:  # a small class got more than its share
+    cache_budget = min(full_cache if expert_cache is None else expert_cache, free - kv)
+    while (excess := sizer.hot_set(cache_budget) - (free - kv)) > 0:  # a small class got more than its share
         cache_budget -= max(excess, MIB)
     classes = size_classes(plan, cache_budget, deterministic)
     cache = slots_bytes(classes)
     if expert_cache is not None and cache < wanted_cache:
         log.warning("--expert-cache is cut to %d MiB, which is what the GPU has room for.", cache // MIB)
+    capacity = sizer.capacity(rows, context)
+    staging = staging_bytes(plan, deterministic)
+    host_experts = full_cache if cache < full_cache else 0
     return GpuLayout(
         context=context,
-        capacity=capacity(rows, context),
+        capacity=capacity,
         margin=margin,
         dense_bytes=dense,
-        kv_bytes=kv(context),
-        state_bytes=capacity(rows, context).state_bytes(plan),
-        scratch_bytes=scratch(rows, context),
+        kv_bytes=kv,
+        state_bytes=capacity.state_bytes(plan),
+        scratch_bytes=sizer.scratch(rows, context),
         cache_bytes=cache,
         cache_budget=cache_budget,
-        staging_bytes=staging_buffer,
+        staging_bytes=staging,
         deterministic=deterministic,
         cached_experts=sum(len(size_class.slots) for size_class in classes),
-        host_bytes=(full_cache if cache < full_cache else 0) + sum(table.nbytes for table in tables) + staging_buffer,
-        host_expert_bytes=full_cache if cache < full_cache else 0,
+        host_bytes=host_experts + sum(table.nbytes for table in tables) + staging,
+        host_expert_bytes=host_experts,
         host_tables=tables,
     )
 
