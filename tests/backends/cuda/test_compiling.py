@@ -36,7 +36,7 @@ def kernels(tmp_path_factory):
 
     widest = needed("qwen3moe", **QWEN3_30B | {"layers": 1, "experts": 16, "vocabulary": 320})
     later = needed("qwen4exp", "q8_0", mtp=True, head=256, delta_head=128, index_head=128) | needed("gpt-oss")
-    later = {each for each in later if each.name not in ("project", "matmul", "experts_up")}
+    later = {each for each in later if each.name not in ("linear", "matmul", "experts_up")}
     return widest | later | {kernel("stamp")} | {kernel("embed", FORMAT=name) for name in FORMATS}
 
 
@@ -57,9 +57,9 @@ def test_kernels_compile_and_fit(kernels, capability):
 
 def test_a_damaged_cached_kernel_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    wanted = [kernel("select_rows")]
+    wanted = [kernel("gather_outputs")]
     first = compiler.cubins(wanted, 86)
-    [path] = tmp_path.rglob("select_rows-*")
+    [path] = tmp_path.rglob("gather_outputs-*")
     with monkeypatch.context() as patch:
         patch.delattr(compiler, "compile_kernel")
         assert compiler.cubins(wanted, 86) == first
@@ -111,3 +111,16 @@ def test_the_cache_drops_kernels_that_are_long_unused_or_past_its_size(tmp_path,
     monkeypatch.setattr(compiler, "KEPT_BYTES", 3000)
     compiler.cubins([made_up("newest")], 86)
     assert names() == {"used", "new", "newest", "notes"}
+
+
+def test_a_changed_limit_changes_the_key_of_every_cached_kernel(monkeypatch):
+    def path():
+        for cached in (compiler.generated_headers, compiler._sources, compiler._toolchain_digest):
+            cached.cache_clear()
+        return compiler._cache_path(kernel("stamp"), 86)
+
+    before = path()
+    with monkeypatch.context() as patch:
+        patch.setattr("hotset.backends.gpu.mailbox.TILE_ROWS", 32)
+        changed = path()
+    assert path() == before != changed

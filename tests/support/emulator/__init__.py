@@ -17,7 +17,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hotset.backends.cuda.sources import SOURCES, codebooks_header, define_flags
+from hotset.backends.cuda.headers import generated_headers
+from hotset.backends.cuda.sources import SOURCES, define_flags
 from hotset.backends.gpu.device import Mapped, Stream
 from hotset.backends.hardware import Gpu
 
@@ -31,15 +32,16 @@ def _folder():
     if platform.machine() != "x86_64" or " avx2 " not in Path("/proc/cpuinfo").read_text():
         pytest.skip("the emulated GPU needs an x86-64 processor with AVX2")
     BUILT.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=BUILT, delete=False) as file:
-        file.write(codebooks_header())
-    Path(file.name).replace(BUILT / "codebooks.h")
+    for name, text in generated_headers().items():
+        with tempfile.NamedTemporaryFile("w", dir=BUILT, delete=False) as file:
+            file.write(text)
+        Path(file.name).replace(BUILT / name)
     ctypes.CDLL(_build("fibres", "-O2", HERE / "fibres.cpp"), ctypes.RTLD_GLOBAL)
     return BUILT
 
 
 def _build(name, *arguments):
-    """Reuses what an earlier run built from the same text."""
+    """Compiles a shared library, or reuses what an earlier run built from the same text."""
     flags = ["-std=c++20", "-shared", "-fPIC", "-march=x86-64-v3", "-ffp-contract=off", "-fno-strict-aliasing"]
     text = subprocess.run(["c++", *flags, *arguments, "-E", "-P"], check=True, stdout=subprocess.PIPE).stdout
     library = BUILT / f"{name}-{hashlib.sha256(text + repr((flags, arguments)).encode()).hexdigest()[:16]}.so"
@@ -73,7 +75,9 @@ def system_fences():
 
 class EmulatedDevice:
     def __init__(self):
-        self.allocations, self._pinned, self._loaded = {}, [], {}
+        self.allocations = {}
+        self._pinned = []
+        self._loaded = {}
         self._streams = [ThreadPoolExecutor(1) for _ in Stream]
         self._queued = []
 

@@ -1,1 +1,1 @@
-"""The backend for NVIDIA GPUs. Importing `gpus` or `layout` needs no CUDA package."""
+"""What is NVIDIA's in the GPU backend. Only `driver` and `compiler` need the CUDA packages."""

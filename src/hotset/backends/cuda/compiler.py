@@ -14,7 +14,8 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 from platformdirs import user_cache_path
 
-from hotset.backends.cuda.sources import SOURCES, codebooks_header, define_flags
+from hotset.backends.cuda.headers import generated_headers
+from hotset.backends.cuda.sources import SOURCES, define_flags
 from hotset.backends.gpu.launch import Kernel
 from hotset.host.errors import HotsetError
 
@@ -26,9 +27,10 @@ KEPT_BYTES = 256 << 20
 
 
 def compile_kernel(kernel: Kernel, capability: int, *more_options: str) -> tuple[bytes, str]:
-    """The cubin, and the compiler's log."""
-    sources = _sources() | {b"codebooks.h": codebooks_header().encode()}
-    file, names = f"{kernel.name}.cu".encode(), list(sources)
+    """Compile one kernel. Returns the cubin and the compiler's log."""
+    sources = _sources()
+    file = f"{kernel.name}.cu".encode()
+    names = list(sources)
     _, program = nvrtc.nvrtcCreateProgram(sources[file], file, len(names), list(sources.values()), names)
     try:
         options = [option.encode() for option in (*_options(kernel, capability), *more_options)]
@@ -49,11 +51,10 @@ def compile_kernel(kernel: Kernel, capability: int, *more_options: str) -> tuple
 
 
 def cubins(kernels: Iterable[Kernel], capability: int) -> dict[Kernel, bytes]:
-    """From the cache on disk, after compiling what it lacks on all cores."""
+    """Each kernel's machine code, from the cache on disk. What the cache lacks is compiled on all cores."""
     paths = {kernel: _cache_path(kernel, capability) for kernel in kernels}
     images = {kernel: image for kernel, path in paths.items() if (image := _load(path))}
     if missing := [kernel for kernel in paths if kernel not in images]:
-        codebooks_header()  # once, before the threads ask for it
         log.info("Compiling %d kernels for this GPU and model; later runs reuse them.", len(missing))
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
             compiled = threads.map(lambda kernel: compile_kernel(kernel, capability)[0], missing)
@@ -76,7 +77,9 @@ def _options(kernel: Kernel, capability: int) -> list[str]:
 
 @cache
 def _sources() -> dict[bytes, bytes]:
-    return {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.is_file()}
+    """Every file that a kernel may include, by name. The cache's key covers them all."""
+    files = {path.name.encode(): path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.is_file()}
+    return files | {name.encode(): text.encode() for name, text in generated_headers().items()}
 
 
 @cache
@@ -98,7 +101,7 @@ def _cache_path(kernel: Kernel, capability: int) -> Path:
 
 
 def _load(path: Path) -> bytes | None:
-    """A cached file is a digest and then the cubin. The driver would run a damaged one."""
+    """Read a cached cubin, or None. The file starts with a digest, since the driver would run a damaged one."""
     try:
         data = path.read_bytes()
     except OSError:

@@ -15,7 +15,7 @@ from hotset.backends.hardware import Gpu
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _MOST_ARGUMENTS = 64
-EARLY = 90  # the first capability at which a kernel can start beside the one that it follows
+EARLY = 90  # the first capability with programmatic dependent launch: a kernel starts beside the one that it follows
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
@@ -56,17 +56,19 @@ def describe_gpu(index: int) -> Gpu:
 
 def _launch_config(stream: object, early: bool) -> Any:
     config = cu.CUlaunchConfig()
-    config.hStream, config.blockDimY, config.blockDimZ = stream, 1, 1
+    config.hStream = stream
+    config.blockDimY = config.blockDimZ = 1
     if early:
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+        config.attrs = [attribute]
+        config.numAttrs = 1
     return config
 
 
 class Driver:
-    """The real `Device`."""
+    """The `Device` of an NVIDIA GPU. It owns what it creates, and `close` releases that in reverse order."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._capability = gpu.capability
@@ -127,7 +129,7 @@ class Driver:
     prepare = load
 
     def launch(self, launch: Launch, early: bool = False) -> None:
-        """An `early` kernel may start before the last one has ended, and waits for it in `await_turn`."""
+        """Queue a kernel. An `early` one may start before the last has ended, and waits for it in `await_turn`."""
         launch.kernel.signature.cells.pack_into(self._cells, 0, *launch.arguments)
         config = self._configs[early]
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid3
@@ -169,7 +171,7 @@ class Driver:
             _call(cu.cuStreamSynchronize, stream)
 
     def close(self) -> None:
-        """Errors are passed over: after a failed kernel every call gives one, and the rest must still be released."""
+        """Release everything. Errors are passed over, since after a failed kernel every call gives one."""
         while self._streams:
             cu.cuStreamSynchronize(self._streams.pop())
         while self._allocations:

@@ -12,7 +12,7 @@ OLDEST_DRIVER = 13000  # CUDA 13.0, which came with driver 580
 
 
 def choose_gpu(index: int | None = None) -> Gpu:
-    """Card `index`, or else the usable one with most free memory."""
+    """Choose GPU `index`, or else the usable one with most free memory."""
     if (version := _driver_version()) is None:
         raise HotsetError("No NVIDIA GPU was found: its driver (libcuda.so.1) is not installed.")
     if version < OLDEST_DRIVER:
@@ -29,13 +29,14 @@ def choose_gpu(index: int | None = None) -> Gpu:
     if count == 0:
         raise HotsetError("No NVIDIA GPU was found: the driver lists none. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     if index is not None and index >= count:
-        raise HotsetError(f"--device cuda:{index} does not exist. Cards here are numbered 0 to {count - 1}.")
-    usable, reasons = [], []
-    for each in range(count) if index is None else [index]:
+        raise HotsetError(f"--device cuda:{index} does not exist. GPUs here are numbered 0 to {count - 1}.")
+    usable = []
+    reasons = []
+    for candidate in range(count) if index is None else [index]:
         try:
-            usable.append(_checked(driver.describe_gpu(each)))
+            usable.append(_checked(driver.describe_gpu(candidate)))
         except HotsetError as error:
-            reasons.append(f"cuda:{each}: {error}")
+            reasons.append(f"cuda:{candidate}: {error}")
     if not usable:
         raise HotsetError(" ".join(reasons))
     return max(usable, key=lambda gpu: gpu.free)
@@ -56,7 +57,7 @@ def _checked(gpu: Gpu) -> Gpu:
 
 
 def _driver_version() -> int | None:
-    """Asked of the library itself, so that a machine with no GPU is not told to install the extra."""
+    """The driver's CUDA version, from libcuda itself, so that no machine without a GPU is told to get the extra."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,11 +1,10 @@
-"""The CUDA kernels' source: where it lies, each kernel's signature, and the headers that Python generates."""
+"""The CUDA kernels' source: where it lies, and each kernel's signature."""
 
 import re
 from functools import cache
 from pathlib import Path
 
 from hotset.backends.gpu.launch import Kernel, Kind, Signature
-from hotset.weights.codebooks import CODEBOOKS, codebook
 
 SOURCES = Path(__file__).parent / "kernels"
 
@@ -20,13 +19,6 @@ def kernel(name: str, **defines: str | int) -> Kernel:
 
 def define_flags(kernel: Kernel) -> list[str]:
     return [f"-D{name}={value}" for name, value in kernel.defines]
-
-
-@cache
-def codebooks_header() -> str:
-    """The text of codebooks.h: each table as words of four values. A kernel keeps only those that it reads."""
-    tables = {name: ",".join(map(hex, codebook(name).ravel().view("<u4").tolist())) for name in CODEBOOKS.values()}
-    return "".join(f"TABLE u32 {name}_BOOK[] = {{{words}}};\n" for name, words in tables.items())
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Everything on the GPU but the experts: dense weights, buffers, temporaries and KV pages."""
+"""Everything on the GPU but the experts: dense weights, buffers, temporaries and the KV cache."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy as np
 from hotset.backends.base import Capacity
 from hotset.backends.gpu import sizes
 from hotset.backends.gpu.device import CudaError, Device
+from hotset.backends.gpu.launch import Argument
 from hotset.backends.gpu.layout import GpuLayout
 from hotset.backends.gpu.staging import StagingBuffer
 from hotset.plan import ops
@@ -19,7 +20,7 @@ Placed = Buffer | Tensor | CacheSpec | Rope | None  # None is at address 0
 
 
 class Addresses:
-    """Allocates and loads them, and says where each is: `storage[buffer]`, `storage[tensor]`, and so on."""
+    """Allocates and loads a plan's memory, and says where each thing is: `addresses[buffer]`, `addresses[tensor]`."""
 
     def __init__(self, device: Device, plan: Plan, layout: GpuLayout, staging_buffer: StagingBuffer) -> None:
         self.capacity = layout.capacity
@@ -37,11 +38,11 @@ class Addresses:
         self._temporaries = {id(op): _place_temporaries(op, self.capacity, temporary) for op in plan.all_ops}
 
         # A page holds all layers, one after another, so that it is saved and restored in one copy.
-        self.page_bytes = {pool: plan.bytes_of(pool) for pool in CacheKind}
-        starts = place([self.capacity.pages_of(pool) * self.page_bytes[pool] for pool in CacheKind])
-        self._pools = dict(zip(CacheKind, starts, strict=True))
-        for pool, start in self._pools.items():
-            self._addresses.update((keeper, start + offset) for keeper, offset in plan.places(pool).items())
+        self.page_bytes = {kind: plan.bytes_of(kind) for kind in CacheKind}
+        starts = place([self.capacity.pages_of(kind) * self.page_bytes[kind] for kind in CacheKind])
+        self._first_pages = dict(zip(CacheKind, starts, strict=True))
+        for kind, start in self._first_pages.items():
+            self._addresses.update((spec, start + offset) for spec, offset in plan.places(kind).items())
 
         ropes = list({op.rope: None for op in plan.all_ops if isinstance(op, RopeStore | SparseIndexer)})
         for rope, address in zip(ropes, place([rope.frequencies.nbytes for rope in ropes]), strict=True):
@@ -66,18 +67,26 @@ class Addresses:
     def row(self, buffer: Buffer, row: int) -> int:
         return self[buffer] + 4 * row * buffer.width
 
-    def page(self, page: int, pool: CacheKind) -> int:
-        return self._pools[pool] + page * self.page_bytes[pool]
+    def page(self, page: int, kind: CacheKind) -> int:
+        return self._first_pages[kind] + page * self.page_bytes[kind]
 
     def three(self, biases: tuple[Tensor, ...]) -> list[int]:
-        return [*map(self.__getitem__, biases), 0, 0, 0][:3]
+        """The addresses of up to three biases, filled up with nulls."""
+        return [self[bias] for bias in biases] + [0] * (3 - len(biases))
 
-    def rope(self, rope: Rope) -> tuple[int | float, ...]:
-        return self[rope], len(rope.frequencies), rope.adjacent, float(rope.magnitude)
+    def rope(self, rope: Rope) -> dict[str, Argument]:
+        """A kernel's arguments for RoPE."""
+        return {
+            "frequencies": self[rope],
+            "pairs": len(rope.frequencies),
+            "adjacent": rope.adjacent,
+            "magnitude": float(rope.magnitude),
+        }
 
-    def norm(self, norm: object) -> tuple[int, float]:
-        """A kernel's `norm` and `eps` arguments; null if this is no Norm."""
-        return (self[norm.weight], float(norm.eps)) if isinstance(norm, RmsNorm) else (0, 0.0)
+    def norm(self, norm: RmsNorm | None, *, prefix: str = "") -> dict[str, Argument]:
+        """A kernel's arguments `<prefix>norm` and `<prefix>eps`. With no RMSNorm, the weight is null."""
+        weight, eps = (self[norm.weight], float(norm.eps)) if norm else (0, 0.0)
+        return {prefix + "norm": weight, prefix + "eps": eps}
 
     @overload
     def temporaries(self, op: ops.Linear) -> sizes.LinearTemporaries: ...

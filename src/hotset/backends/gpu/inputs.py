@@ -1,7 +1,7 @@
 """A batch as the GPU reads it: packed into one block and sent in one copy.
 
-Whatever changes from round to round lies here, since a graph freezes its kernels' arguments. Where each array starts
-depends only on the counts of rows and outputs, which a graph is captured for.
+Whatever changes from step to step lies here, since a CUDA graph freezes its kernels' arguments. Where each array
+starts depends only on the counts of rows and outputs, which a graph is captured for.
 """
 
 from dataclasses import dataclass
@@ -17,16 +17,16 @@ from hotset.plan.ops import Buffer
 
 
 class Fields(NamedTuple):
-    """Where each part starts."""
+    """Where each part of a packed batch starts: in words from `word_offsets`, or as an address from `fields_at`."""
 
-    extras: int  # the word offsets of the edits and of the masks
+    extras: int  # the word offsets of the logit adjustments and of the masks
     step_number: int
     params: int
     outputs: int
     tokens: int
     positions: int
     first_page: int
-    first_sliding_page: int  # the sliding pool's list follows the other, in `pages`
+    first_sliding_page: int  # the sliding layers' page table follows the other, in `pages`
     sources: int
     runs: int
     pages: int
@@ -43,28 +43,33 @@ def fields_at(address: int, rows: int, outputs: int) -> Fields:
 
 
 class Inputs:
+    """Packs batches in pinned memory, and uploads them to `address`."""
+
     def __init__(self, device: Device, address: int, size: int) -> None:
-        self._device, self._address = device, address
+        self._device = device
+        self._address = address
         self._words = device.allocate_mapped(size).array.view(np.int32)
 
     def send(self, batch: Batch, step_number: int) -> None:
-        """The GPU must have finished with the last batch."""
-        words, at = self._words, word_offsets(len(batch), len(batch.outputs))
+        """Queue the upload of a batch. The GPU must have finished with the last batch."""
+        words = self._words
+        starts = word_offsets(len(batch), len(batch.outputs))
         by_row = (batch.tokens, batch.positions, batch.first_page)
         np.concatenate(
-            (batch.params.view(np.int32), batch.outputs, *by_row), out=words[at.params : at.first_sliding_page]
+            (batch.params.view(np.int32), batch.outputs, *by_row), out=words[starts.params : starts.first_sliding_page]
         )
         if len(batch.sliding_pages):
-            words[at.first_sliding_page : at.sources] = batch.first_page + len(batch.pages)
+            words[starts.first_sliding_page : starts.sources] = batch.first_page + len(batch.pages)
         if len(batch.sources):
-            words[at.sources : at.runs] = batch.sources
+            words[starts.sources : starts.runs] = batch.sources
         if len(batch.runs):
-            words[at.runs : at.runs + batch.runs.nbytes // 4] = batch.runs.view(np.int32)
+            words[starts.runs : starts.runs + batch.runs.nbytes // 4] = batch.runs.view(np.int32)
 
-        adjustments, masks = batch.adjustments.view(np.int32), batch.masks.view(np.int32).ravel()
+        adjustments = batch.adjustments.view(np.int32)
+        masks = batch.masks.view(np.int32).ravel()
         rest = (batch.pages, batch.sliding_pages, adjustments, masks)
-        end = at.pages + sum(map(len, rest))
-        np.concatenate(rest, out=words[at.pages : end])
+        end = starts.pages + sum(map(len, rest))
+        np.concatenate(rest, out=words[starts.pages : end])
         words[:3] = end - len(masks) - len(adjustments), end - len(masks), step_number
         self._device.upload(self._address, words[:end])
 
@@ -76,7 +81,7 @@ class Shape:
     rows: int
     outputs: int
     fields: Fields
-    sequences: tuple[range, ...] | None = None  # the rows of each, in a prefill batch; None in a narrow one
+    sequences: tuple[range, ...] | None = None  # the rows of each, in a prefill batch; None in a decode batch
     step: int = 0  # of a chain of drafts
 
     def rows_of(self, buffer: Buffer) -> int:

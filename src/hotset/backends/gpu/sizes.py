@@ -7,7 +7,7 @@ from typing import NamedTuple, assert_never
 from hotset.backends.base import MAX_ADJUSTMENTS, Capacity
 from hotset.backends.gpu.inputs import word_offsets
 from hotset.backends.gpu.launch import blocks
-from hotset.backends.gpu.mailbox import TILE_ROWS
+from hotset.backends.gpu.mailbox import TILE, TILE_ROWS
 from hotset.plan import ops
 from hotset.plan.batch import LOGIT_ADJUSTMENT
 from hotset.plan.limits import MAX_DECODE_ROWS
@@ -15,13 +15,13 @@ from hotset.plan.ops import PAGE_TOKENS, Buffer, Op, Plan
 from hotset.weights.tensor import Tensor
 
 MAX_SPLITS = 64  # of one row's attention
-SPLIT_ROWS = 2048  # rows times splits that the partial results have room for
+SPLIT_ROWS = 2048  # rows times splits that the partial results can hold
 INDEX_ROWS = 64  # whose blocks are scored at a time
-POOL_ROWS = 1024  # the widest batch that the pool takes a share of
+POOL_ROWS = 1024  # the largest batch that the pool takes a share of
 
 
 def padded(size: int) -> int:
-    """Aligned for any load, and with room for a kernel to read a word past the end."""
+    """Round a size up, so that what follows is aligned for any load and a kernel may read a word past the end."""
     return blocks(size + 16, 256) * 256
 
 
@@ -31,7 +31,7 @@ def offsets(sizes: Iterable[int]) -> list[int]:
 
 
 def tensor_bytes(tensor: Tensor) -> int:
-    """Vectors are held as float32, whatever the file has."""
+    """A dense tensor's size on the GPU. Vectors are held as float32, whatever the file has."""
     return 4 * tensor.shape[0] if len(tensor.shape) == 1 else tensor.nbytes
 
 
@@ -112,7 +112,7 @@ def temporaries(op: Op, capacity: Capacity) -> tuple[int, ...]:
                 inner_halves=2 * pairs * width,
                 inner_factors=4 * pairs,
                 order=4 * pairs,
-                tiles=12 * tile_count(op, rows),
+                tiles=TILE.itemsize * tile_count(op, rows),
                 answer=4 * min(rows, POOL_ROWS) * hidden,
             )
         case ops.Sample():
@@ -131,7 +131,7 @@ def temporary_bytes(plan: Plan, capacity: Capacity) -> int:
 
 
 def input_bytes(plan: Plan, capacity: Capacity) -> int:
-    """The largest batch as `inputs.py` packs it. Sequences may share pages, so each may list them all."""
+    """The size of the largest batch as `inputs.py` packs it. Sequences may share pages, so each may list them all."""
     masks = capacity.outputs * blocks(plan.sample.logits.width, 32) if plan.sample else 0
     tables = capacity.pages * (capacity.outputs + MAX_DECODE_ROWS) * (2 if plan.sliding_window else 1)
     return (
@@ -141,7 +141,7 @@ def input_bytes(plan: Plan, capacity: Capacity) -> int:
 
 
 def scratch_pieces(plan: Plan, capacity: Capacity) -> list[int]:
-    """Temporaries, inputs, those of a draft's later steps, and then the plan's buffers."""
+    """The sizes of the temporaries, the inputs, those of a draft's later depths, and then the plan's buffers."""
     shared = [
         temporary_bytes(plan, capacity),
         input_bytes(plan, capacity),

@@ -1,4 +1,4 @@
-// What a row attends to, and how its result is finished. Defines: HEAD, and BLOCK (0 unless the layer is sparse).
+// What a row attends to, and how its result is finished. Defines: HEAD_DIM, and BLOCK (0 unless the layer is sparse).
 #pragma once
 #include "common.cuh"
 
@@ -27,11 +27,11 @@ struct AttentionSpan {
 };
 
 // The softmax's denominator, with the head's sink if the layer has them.
-DEVICE float with_sink(float total, float top, const float* sinks, int head) {
-  return sinks ? total + exp2f(sinks[head] * LOG2_E - top) : total;
+DEVICE float with_sink(float total, float row_max, const float* sinks, int head) {
+  return sinks ? total + exp2f(sinks[head] * LOG2_E - row_max) : total;
 }
 
 // A gated layer has the gates after each head's query.
 DEVICE float gated(float value, const float* query, int query_stride, int i) {
-  return query_stride > HEAD ? value * sigmoid(query[HEAD + i]) : value;
+  return query_stride > HEAD_DIM ? value * sigmoid(query[HEAD_DIM + i]) : value;
 }

@@ -1,17 +1,18 @@
-// Norms and gates what delta_rule left. A warp takes one head. Grid: (rows, heads / 4). Defines: WIDTH.
+// The gated RMSNorm that ends the DeltaRule op. A warp takes one head. Grid: (rows, heads / 4). Defines: HEAD_DIM.
 #include "common.cuh"
 
-KERNEL(128) delta_gate(float* target, const float* gates, int heads, const float* norm, float eps, int by_sigmoid) {
+KERNEL(128) delta_gate(float* target, const float* gates, int n_v_heads, const float* norm, float eps, int by_sigmoid) {
   await_turn();
   int head = blockIdx.y * 4 + warp_id();
-  if (head >= heads) return;
-  target += (u64(blockIdx.x) * heads + head) * WIDTH + lane_id();
-  gates += u64(blockIdx.x) * heads * (WIDTH + 2) + head * WIDTH + lane_id();
-  float x[WIDTH / 32], z[WIDTH / 32], squares = 0.0f;
+  if (head >= n_v_heads) return;
+  target += (u64(blockIdx.x) * n_v_heads + head) * HEAD_DIM + lane_id();
+  gates += u64(blockIdx.x) * n_v_heads * (HEAD_DIM + 2) + head * HEAD_DIM + lane_id();
+  float x[HEAD_DIM / 32], z[HEAD_DIM / 32], squares = 0.0f;
 #pragma unroll
-  for (int i = 0; i < WIDTH / 32; ++i) x[i] = target[32 * i], z[i] = gates[32 * i], squares = fmaf(x[i], x[i], squares);
-  float factor = inverse_rms(across_lanes(squares, Sum()), WIDTH, eps);
+  for (int i = 0; i < HEAD_DIM / 32; ++i)
+    x[i] = target[32 * i], z[i] = gates[32 * i], squares = fmaf(x[i], x[i], squares);
+  float factor = inverse_rms(across_lanes(squares, Sum()), HEAD_DIM, eps);
 #pragma unroll
-  for (int i = 0; i < WIDTH / 32; ++i)
+  for (int i = 0; i < HEAD_DIM / 32; ++i)
     target[32 * i] = x[i] * factor * norm[32 * i + lane_id()] * (by_sigmoid ? sigmoid(z[i]) : silu(z[i]));
 }

@@ -25,7 +25,7 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   // Everything that depends on no other thread is read first, so that the latencies overlap.
   int expert = i < count ? ids[i] : -1, slot = -1, start = 0, victim = -1;
   float score = 0.0f, credit = jobs->credit;
-  u32 round = *step_number;
+  u32 step = *step_number;
   if (expert >= 0) slot = slot_of[first_key + expert];
   if (mail) {
     start = *cursor;
@@ -75,7 +75,7 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
     if (i == 255) {  // a thread that stands for no pair, so that the fence delays no job
       // Even if nothing is wanted, since the host tallies every record.
       __threadfence_system();
-      store_relaxed(&mail->asked, round << WANT_BITS | wants);
+      store_relaxed(&mail->asked, step << WANT_BITS | wants);
     }
   }
 

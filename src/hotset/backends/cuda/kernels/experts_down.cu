@@ -1,12 +1,13 @@
-// The activation and down of a decode batch's hits and pulls. Grid: (matrix blocks, jobs).
-// Defines: FORMAT, WIDTH, BATCH, SPAN, BEFORE.
+// The activation and down GEMV of a decode batch's hits and pulls. Grid: (matrix blocks, jobs).
+// Defines: FORMAT, WIDTH, BATCH, SPAN, and those of input.cuh.
 #include "experts.cuh"
+#include "input.cuh"
 #include "matvec.cuh"
 
 KERNEL(MATVEC_THREADS)
 experts_down(const Jobs* jobs, const u8* first_down, u64 slot_bytes, int height, const float* bias, const float* inner,
              float* results) {
-  using Down = MatVec<FORMAT, WIDTH, BATCH, SPAN, BEFORE>;
+  using Down = MatVec<FORMAT, WIDTH, BATCH, SPAN, FusedInput>;
   __shared__ uint4 shared[Down::SHARED_BYTES / 16];
   await_turn();
   if (int(blockIdx.y) >= jobs->hits + jobs->pulls) return;

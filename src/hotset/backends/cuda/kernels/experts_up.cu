@@ -1,7 +1,7 @@
-// Gate and up of a decode batch's experts, with the pulls riding along in the grid's first blocks.
+// The gate and up GEMVs of a decode batch's experts, with the pulls riding along in the grid's first blocks.
 //
-// Phase 0 computes the hits while the pulls' gate and up cross the link; phase 1 computes those while their down
-// follows. So link and GPU overlap in a graph with no branches, which is much cheaper to launch.
+// Phase 0 computes the hits while the pulls' gate and up cross PCIe; phase 1 computes those while their down
+// follows. So PCIe and compute overlap in a CUDA graph with no branches, which is much cheaper to launch.
 // Defines: GATE, UP, WIDTH, BATCH, SPAN.
 #include "experts.cuh"
 #include "matvec.cuh"
@@ -31,8 +31,8 @@ KERNEL(MATVEC_THREADS)
 experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 down_offset, int height,
            const float* gate_bias, const float* up_bias, const float* source, int top_k, float* inner, int pull_blocks,
            const u8* host, int staging, const u32* step_number, Mail* mail, u32* voided, u64 patience_ns) {
-  using Gate = MatVec<GATE, WIDTH, BATCH, SPAN, AS_IS>;
-  using Up = MatVec<UP, WIDTH, BATCH, SPAN, AS_IS>;
+  using Gate = MatVec<GATE, WIDTH, BATCH, SPAN, PlainInput>;
+  using Up = MatVec<UP, WIDTH, BATCH, SPAN, PlainInput>;
   __shared__ uint4 shared[larger<Gate::SHARED_BYTES, Up::SHARED_BYTES> / 16];
 
   await_turn();

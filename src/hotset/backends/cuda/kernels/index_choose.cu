@@ -1,5 +1,5 @@
 // Lists a row's `budget` best blocks in ascending order, the earlier on a tie. Grid: rows.
-// No score is negative, so their bits order as they do, and the least that is chosen is found a byte at a time.
+// No score is negative, so their bits order as they do, and a radix select finds the least that is chosen.
 #include "common.cuh"
 
 KERNEL(256)
@@ -28,7 +28,8 @@ index_choose(const u32* scores, int most_blocks, const int* positions, int block
     least |= u32(found[0]) << shift, ties = found[1];
   }
 
-  int each = (count + 255) / 256, first = me * each, stop = min(first + each, count), above = 0, level = 0;
+  int per_thread = (count + 255) / 256, first = me * per_thread, stop = min(first + per_thread, count), above = 0,
+      level = 0;
 #pragma unroll 8
   for (int i = first; i < stop; ++i) above += scores[i] > least, level += scores[i] == least;
   above = sum_before<256>(above), level = sum_before<256>(level);

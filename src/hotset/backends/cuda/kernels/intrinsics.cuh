@@ -53,8 +53,9 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #endif
 }
 
-// From sm_90 on, a graph's kernel starts while the one before it runs. Every thread calls this before it exits,
-// writes anything, or reads what that kernel writes. Only then may the next start, so all earlier ones have ended.
+// Waits for the kernel before this one. From sm_90 on, a CUDA graph's kernel starts while that one runs (programmatic
+// dependent launch). Every thread calls this before it exits, writes anything, or reads what that kernel writes. Only
+// then may the next start, so all earlier ones have ended.
 DEVICE void await_turn() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
@@ -87,7 +88,7 @@ DEVICE u64 now_ns() {
 
 DEVICE void nap() { asm volatile("nanosleep.u32 100;"); }
 
-// Host memory that the host rewrites while a graph runs: never served from a cache.
+// Loads past every cache, for host memory that the host rewrites while a CUDA graph runs.
 DEVICE uint4 load_fresh(const uint4* address) {
   uint4 v;
   asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4];"

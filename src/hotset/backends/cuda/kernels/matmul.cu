@@ -1,10 +1,11 @@
-// A matrix times a prefill batch's rows, on tensor cores. Grid: (128 matrix rows, TILE_ROWS inputs). Defines: FORMAT.
+// GEMM for prefill, on tensor cores; for experts, a grouped GEMM. Grid: (height / 128, tiles of TILE_ROWS inputs).
+// Defines: FORMAT.
 //
 // Dense: `tiles` is null and the inputs are rows 0 to rows - 1. Experts: each tile names an expert and a range of
 // `order`, whose entries are (row, choice) pairs; pair p reads input p / share and writes target row p.
 //
-// Weights go from memory to the tensor cores through registers alone. A step takes four groups of columns, and lane
-// (g, t) unpacks group t of rows g and g + 8 of its warp's 16. The step's inputs were copied during the one before.
+// Weights go from memory to the tensor cores through registers alone. An iteration takes four groups of columns, and
+// lane (g, t) unpacks group t of rows g and g + 8 of its warp's 16. Its inputs were copied during the one before.
 #include "experts.cuh"
 #include "formats.cuh"
 

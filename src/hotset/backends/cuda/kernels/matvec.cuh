@@ -1,18 +1,23 @@
-// A matrix times up to kBatch input rows, for decoding. Each weight is unpacked once for all of them.
+// GEMV for decode: a matrix times up to kRows input rows. Each weight is unpacked once for all of them.
 //
 // A block stages the inputs in shared memory, as int8 in groups of 32 if kInt8, and each warp takes kSpan of the
-// matrix's rows. Lane l sums groups l, l + 32, ... in that order whatever kBatch and kSpan are, so the bits do not
+// matrix's rows. Lane l sums groups l, l + 32, ... in that order whatever kRows and kSpan are, so the bits do not
 // depend on them.
 #pragma once
 #include "formats.cuh"
 
-constexpr int MATVEC_THREADS = 256, MATVEC_WARPS = MATVEC_THREADS / 32;
+// An input that is loaded as it is. FusedInput, in input.cuh, is the other kind.
+struct PlainInput {
+  static constexpr bool normed = false;
 
-template <class F, int kWidth, int kBatch, int kSpan, Before kBefore, bool kInt8 = F::quantised>
+  static DEVICE float4 load(const float* row, int k, int, const float*, float&) { return load4(row + k); }
+};
+
+template <class F, int kWidth, int kRows, int kSpan, class In, bool kInt8 = F::quantised>
 struct MatVec {
   static constexpr int GROUPS = kWidth / 32, BLOCK_ROWS = MATVEC_WARPS * kSpan;
-  static constexpr int ROOM = 40960 / (kBatch * (kInt8 ? 40 : 144)) / 32 * 32, ALL = (GROUPS + 31) / 32 * 32;
-  static constexpr int TILE = ALL < ROOM ? ALL : ROOM;  // groups staged at a time
+  static constexpr int CAPACITY = 40960 / (kRows * (kInt8 ? 40 : 144)) / 32 * 32, ALL = (GROUPS + 31) / 32 * 32;
+  static constexpr int TILE = ALL < CAPACITY ? ALL : CAPACITY;  // groups staged at a time
 
   struct Int8Row {
     uint4 codes[2][TILE];  // a group's halves lie apart, so that lanes read neighbouring words
@@ -22,7 +27,7 @@ struct MatVec {
     float4 values[TILE][9];  // the ninth keeps lanes on different banks
   };
   static constexpr int ROW_BYTES = kInt8 ? sizeof(Int8Row) : sizeof(FloatRow);
-  static constexpr int SHARED_BYTES = kBatch * (ROW_BYTES + 4 * MATVEC_WARPS);
+  static constexpr int SHARED_BYTES = kRows * (ROW_BYTES + 4 * MATVEC_WARPS);
 
   // Eight neighbouring lanes hold one group, four values each.
   static DEVICE void stage(u8* staged, int g, float4 v) {
@@ -66,10 +71,10 @@ struct MatVec {
   }
 
   template <class Weights>
-  static DEVICE void add_groups(float (&sums)[kBatch][kSpan], const Weights (&w)[kSpan], const u8* shared, int g,
+  static DEVICE void add_groups(float (&sums)[kRows][kSpan], const Weights (&w)[kSpan], const u8* shared, int g,
                                 int count) {
 #pragma unroll
-    for (int r = 0; r < kBatch; ++r)
+    for (int r = 0; r < kRows; ++r)
       if (r == 0 || r < count)
 #pragma unroll
         for (int s = 0; s < kSpan; ++s) sums[r][s] = add_group(sums[r][s], w[s], shared + r * ROW_BYTES, g);
@@ -87,27 +92,26 @@ struct MatVec {
       prefetch(line);
     await_turn();
 
-    float sums[kBatch][kSpan] = {}, squares[kBatch] = {};
-    float* warp_squares = reinterpret_cast<float*>(shared + kBatch * ROW_BYTES);  // [kBatch][MATVEC_WARPS]
+    float sums[kRows][kSpan] = {}, squares[kRows] = {};
+    float* warp_squares = reinterpret_cast<float*>(shared + kRows * ROW_BYTES);  // [kRows][MATVEC_WARPS]
     for (int base = 0; base < GROUPS; base += TILE) {
       if (base) __syncthreads();
 #pragma unroll
-      for (int r = 0; r < kBatch; ++r) {
+      for (int r = 0; r < kRows; ++r) {
         if (r > 0 && r >= count) continue;
         const float* row = input(r);
 #pragma unroll 4
         for (int step = 0; step < TILE; step += 32) {
           int g = step + threadIdx.x / 8, k = 32 * (base + step) + 4 * threadIdx.x;
-          stage(shared + r * ROW_BYTES, g,
-                k < kWidth ? load_input<kBefore>(row, k, kWidth, norm, squares[r]) : float4{});
+          stage(shared + r * ROW_BYTES, g, k < kWidth ? In::load(row, k, kWidth, norm, squares[r]) : float4{});
         }
-        if (kBefore == NORM && base + TILE >= GROUPS) {
+        if (In::normed && base + TILE >= GROUPS) {
           float total = across_lanes(squares[r], Sum());
           if (lane_id() == 0) warp_squares[r * MATVEC_WARPS + warp_id()] = total;
         }
       }
       __syncthreads();
-#pragma unroll(kInt8&& kBatch == 1 ? 4 / kSpan : 1)
+#pragma unroll(kInt8&& kRows == 1 ? 4 / kSpan : 1)
       for (int step = 0; step < TILE; step += 32) {
         int g = step + lane_id();
         if (GROUPS % TILE != 0 && base + g >= GROUPS) break;
@@ -128,10 +132,10 @@ struct MatVec {
     }
 
 #pragma unroll
-    for (int r = 0; r < kBatch; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       if (r > 0 && r >= count) continue;
       float factor = 1.0f, mine = 0.0f;
-      if constexpr (kBefore == NORM) {
+      if constexpr (In::normed) {
         float total = across_lanes<MATVEC_WARPS>(warp_squares[r * MATVEC_WARPS + lane_id() % MATVEC_WARPS], Sum());
         factor = inverse_rms(total, kWidth, eps);
       }

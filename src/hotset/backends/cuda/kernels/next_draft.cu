@@ -1,6 +1,6 @@
-// Makes the batch of a draft's next step: a row for each output of the last, one position on. A thread takes one.
-// From the second step on, the two batches are the same memory.
-#include "sampling_params.cuh"
+// Makes the batch of a draft's next depth: a row for each output of the last, one position on. A thread takes one.
+// From the second depth on, the two batches are the same memory.
+#include "common.cuh"
 
 KERNEL(32)
 next_draft(int count, const int* drawn, const SamplingParams* last_params, const int* last_outputs,

@@ -1,4 +1,4 @@
-// Norms and rotates one head, on one warp.
+// RMSNorm and RoPE of one head, on one warp.
 #pragma once
 #include "common.cuh"
 
@@ -11,24 +11,24 @@ struct Rope {
 // `out` may be `x`, and the whole warp may read it afterwards. `norm` may be null.
 template <int kWidth>
 DEVICE void norm_and_rotate(const float* x, float* out, int position, const Rope& rope, const float* norm, float eps) {
-  constexpr int EACH = (kWidth / 2 + 31) / 32;
-  float first[EACH] = {}, second[EACH] = {}, squares = 0.0f;
+  constexpr int PER_THREAD = (kWidth / 2 + 31) / 32;
+  float first[PER_THREAD] = {}, second[PER_THREAD] = {}, squares = 0.0f;
   auto places = [&rope](int pair) {
     return pair < rope.pairs && !rope.adjacent ? int2{pair, pair + rope.pairs} : int2{2 * pair, 2 * pair + 1};
   };
 #pragma unroll
-  for (int n = 0; n < EACH; ++n) {
+  for (int n = 0; n < PER_THREAD; ++n) {
     if (int pair = 32 * n + lane_id(); pair < kWidth / 2) first[n] = x[places(pair).x], second[n] = x[places(pair).y];
     squares = fmaf(first[n], first[n], fmaf(second[n], second[n], squares));
   }
   float factor = inverse_rms(across_lanes(squares, Sum()), kWidth, eps);
 #pragma unroll
-  for (int n = 0; n < EACH; ++n) {
+  for (int n = 0; n < PER_THREAD; ++n) {
     int pair = 32 * n + lane_id();
     if (pair >= kWidth / 2) break;
-    int2 at = places(pair);
+    int2 place = places(pair);
     float a = first[n], b = second[n];
-    if (norm) a *= factor * norm[at.x], b *= factor * norm[at.y];
+    if (norm) a *= factor * norm[place.x], b *= factor * norm[place.y];
     if (pair < rope.pairs) {
       float sine, cosine;
       sincosf(position * rope.frequencies[pair], &sine, &cosine);
@@ -36,7 +36,7 @@ DEVICE void norm_and_rotate(const float* x, float* out, int position, const Rope
       b = fmaf(a, sine, b * cosine) * rope.magnitude;
       a = turned;
     }
-    out[at.x] = a, out[at.y] = b;
+    out[place.x] = a, out[place.y] = b;
   }
   __syncwarp();
 }

@@ -1,6 +1,6 @@
-// The Sample op, as reference_sampling.py defines it. Grid: outputs.
+// The Sample op, as the reference backend defines it: top-k, top-p and min-p, then a Gumbel-max draw. Grid: outputs.
 // Sums are of integers, so that the result does not depend on the order in which threads list the candidates.
-#include "sampling_params.cuh"
+#include "common.cuh"
 
 constexpr int THREADS = 1024;
 constexpr float REACH = 20.0f;  // noise cannot lift a token that is further than this below the best
@@ -44,7 +44,7 @@ DEVICE u32 floor_for(const Candidate* candidates, int count, u64 goal, Measure m
   return floor;
 }
 
-// `extras` holds the word offsets, from itself, of the batch's edits and masks.
+// `extras` holds the word offsets, from itself, of the batch's adjustments and masks.
 KERNEL(THREADS)
 sample(const float* logits, int vocabulary, const SamplingParams* params, const int* extras, float* edited,
        Candidate* candidates, int* tokens, int* host_tokens, float* probs, float* host_probs) {
@@ -97,12 +97,12 @@ sample(const float* logits, int vocabulary, const SamplingParams* params, const 
     }
 
     constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ull;
-    u64 stream = mix(draw.seed + GOLDEN * (draw.position + 1));
+    u64 key = mix(draw.seed + GOLDEN * (draw.position + 1));
     mine = 0;
     for (int i = threadIdx.x; i < count; i += THREADS) {
       Candidate candidate = candidates[i];
       if (key_of(candidate.score) < floor || expf(candidate.score) < draw.min_p) continue;
-      float uniform = (u32(mix(stream + GOLDEN * (candidate.token + 1)) >> 41) + 0.5f) * (1.0f / 8388608);
+      float uniform = (u32(mix(key + GOLDEN * (candidate.token + 1)) >> 41) + 0.5f) * (1.0f / 8388608);
       mine = Max()(mine, entry(candidate.score - logf(-logf(uniform)), candidate.token));
     }
     token = best_token(mine);
@@ -110,7 +110,7 @@ sample(const float* logits, int vocabulary, const SamplingParams* params, const 
   if (threadIdx.x == 0) tokens[blockIdx.x] = host_tokens[blockIdx.x] = token;
 
   if (probs) {
-    float total = 0.0f, own = plain[token];  // a sum that overflows gives a chance of 0, as it should
+    float total = 0.0f, own = plain[token];  // a sum that overflows gives a probability of 0, as it should
 #pragma unroll 16
     for (int t = threadIdx.x; t < vocabulary; t += THREADS) total += expf(plain[t] - own);
     total = across_block<THREADS>(total, Sum());

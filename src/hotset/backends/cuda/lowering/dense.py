@@ -1,90 +1,177 @@
-"""The launches of every op but Experts and Sample. Lookup has none: its rows are sent with the batch."""
+"""The launches of every op but Experts and Sample, which need more than addresses and the batch's shape."""
 
 from collections.abc import Iterator
+from typing import assert_never
 
-from hotset.backends.cuda.lowering import attention as attention_ops
-from hotset.backends.cuda.lowering import products
+from hotset.backends.cuda.lowering import attention, products
 from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
-from hotset.backends.gpu.launch import Launch, blocks
+from hotset.backends.gpu.launch import Argument, Launch, blocks
 from hotset.plan import ops
 from hotset.plan.ops import CacheKind, Op
 
+_RowwiseOp = ops.GatherOutputs | ops.Normalise | ops.Add | ops.HyperMix | ops.PleGate | ops.MtpConcat
 
-def dense_launches(op: Op, at: Addresses, shape: Shape) -> Iterator[Launch]:
+
+def dense_launches(op: Op, addresses: Addresses, shape: Shape) -> Iterator[Launch]:
     match op:
         case ops.Embed():
-            arguments = (at[op.table], shape.fields.tokens, at[op.target], op.target.width, float(op.scale))
-            yield Launch(kernel("embed", FORMAT=op.table.format.name), (shape.rows,), 64, arguments)
+            yield _embed(op, addresses, shape)
         case ops.Linear():
-            yield from products.project(op, at, shape)
+            yield from products.linear(op, addresses, shape)
         case ops.Route():
-            yield from products.route(op, at, shape.rows)
+            yield from products.route(op, addresses, shape.rows)
         case ops.RopeStore():
-            yield attention_ops.rope_store(op, at, shape)
+            yield attention.rope_store(op, addresses, shape)
         case ops.Attend():
-            yield from attention_ops.attend(op, at, shape)
+            yield from attention.attend(op, addresses, shape)
         case ops.SparseIndexer():
-            yield from attention_ops.index(op, at, shape)
-        case ops.Convolve() | ops.DeltaRule():
-            yield from _recurrent(op, at, shape)
+            yield from attention.sparse_indexer(op, addresses, shape)
+        case ops.Convolve():
+            yield _convolve(op, addresses, shape)
+        case ops.DeltaRule():
+            yield from _delta_rule(op, addresses, shape)
         case ops.GatherOutputs() | ops.Normalise() | ops.Add() | ops.HyperMix() | ops.PleGate() | ops.MtpConcat():
-            if min((launch := _by_rows(op, at, shape)).grid):
+            launch = _rowwise(op, addresses, shape)
+            if min(launch.grid):  # a batch may have no outputs
                 yield launch
         case ops.NgramEmbed() | ops.Sample():
-            pass
+            pass  # the former's rows are sent with the batch, and the latter is launched at the end of the pass
+        case ops.Experts():
+            raise ValueError("Experts is not a dense op.")
         case _:
-            raise NotImplementedError(f"The GPU has no kernel for {type(op).__name__}.")
+            assert_never(op)
 
 
-def _recurrent(op: ops.Convolve | ops.DeltaRule, at: Addresses, shape: Shape) -> Iterator[Launch]:
-    state = (shape.fields.runs, shape.rows, at[op], at.page_bytes[CacheKind.STATE])
-    if isinstance(op, ops.Convolve):
-        arguments = (at[op.source], at[op.target], op.source.width, at[op.weight], op.accumulate, *state)
-        yield Launch(
-            kernel("convolve", TAPS=op.taps, DILATION=op.dilation), (blocks(op.source.width, 64),), 64, arguments
-        )
-        return
-    stepping = (at[op.qkv], at[op.gates], at[op.target], op.n_k_heads, at[op.ssm_a], at[op.dt_bias], *state)
-    yield Launch(kernel("delta_rule", WIDTH=op.head_dim), (op.head_dim // 16, op.n_v_heads), 128, stepping)
-    gating = (at[op.target], at[op.gates], op.n_v_heads, *at.norm(op.norm), op.sigmoid)
-    yield Launch(kernel("delta_gate", WIDTH=op.head_dim), (shape.rows, blocks(op.n_v_heads, 4)), 128, gating)
+def _embed(op: ops.Embed, addresses: Addresses, shape: Shape) -> Launch:
+    return kernel("embed", FORMAT=op.table.format.name).launch(
+        (shape.rows,),
+        64,
+        table=addresses[op.table],
+        tokens=shape.fields.tokens,
+        target=addresses[op.target],
+        width=op.target.width,
+        scale=float(op.scale),
+    )
 
 
-def _by_rows(
-    op: ops.GatherOutputs | ops.Normalise | ops.Add | ops.HyperMix | ops.PleGate | ops.MtpConcat,
-    at: Addresses,
-    shape: Shape,
-) -> Launch:
-    """The ops that take a row, or one stream of it, on each block."""
+def _convolve(op: ops.Convolve, addresses: Addresses, shape: Shape) -> Launch:
+    return kernel("convolve", TAPS=op.taps, DILATION=op.dilation).launch(
+        (blocks(op.source.width, 64),),
+        64,
+        source=addresses[op.source],
+        target=addresses[op.target],
+        width=op.source.width,
+        weight=addresses[op.weight],
+        accumulate=op.accumulate,
+        **_state_arguments(op, addresses, shape),
+    )
 
-    def launch(name: str, target: ops.Buffer, parts: int, *arguments: int | float) -> Launch:
-        return Launch(kernel(name), (shape.rows_of(target), parts), 256, arguments)
 
+def _delta_rule(op: ops.DeltaRule, addresses: Addresses, shape: Shape) -> Iterator[Launch]:
+    yield kernel("delta_rule", HEAD_DIM=op.head_dim).launch(
+        (op.head_dim // 16, op.n_v_heads),
+        128,
+        qkv=addresses[op.qkv],
+        gates=addresses[op.gates],
+        target=addresses[op.target],
+        n_k_heads=op.n_k_heads,
+        ssm_a=addresses[op.ssm_a],
+        dt_bias=addresses[op.dt_bias],
+        **_state_arguments(op, addresses, shape),
+    )
+    yield kernel("delta_gate", HEAD_DIM=op.head_dim).launch(
+        (shape.rows, blocks(op.n_v_heads, 4)),
+        128,
+        target=addresses[op.target],
+        gates=addresses[op.gates],
+        n_v_heads=op.n_v_heads,
+        by_sigmoid=op.sigmoid,
+        **addresses.norm(op.norm),
+    )
+
+
+def _state_arguments(op: ops.Convolve | ops.DeltaRule, addresses: Addresses, shape: Shape) -> dict[str, Argument]:
+    """What a kernel needs to find each run's state pages."""
+    return {
+        "runs": shape.fields.runs,
+        "rows": shape.rows,
+        "cache": addresses[op],
+        "page_bytes": addresses.page_bytes[CacheKind.STATE],
+    }
+
+
+def _rowwise(op: _RowwiseOp, addresses: Addresses, shape: Shape) -> Launch:
+    """The launch of an op whose thread blocks each take a row, or one part of it."""
     match op:
         case ops.GatherOutputs():
-            return launch(
-                "select_rows", op.target, 1, at[op.source], shape.fields.outputs, at[op.target], op.target.width
+            return kernel("gather_outputs").launch(
+                (shape.rows_of(op.target), 1),
+                256,
+                source=addresses[op.source],
+                outputs=shape.fields.outputs,
+                target=addresses[op.target],
+                width=op.target.width,
             )
         case ops.Normalise():
-            width = op.source.width // op.hc_copies
-            return launch("normalise", op.target, op.hc_copies, at[op.source], at[op.target], width, *at.norm(op.norm))
+            return kernel("normalise").launch(
+                (shape.rows_of(op.target), op.hc_copies),
+                256,
+                source=addresses[op.source],
+                target=addresses[op.target],
+                width=op.source.width // op.hc_copies,
+                **addresses.norm(op.norm),
+            )
         case ops.Add():
-            streams = op.target.width // op.source.width
-            gates = (at[op.gates] + 4 * (op.gates.width - streams), op.gates.width) if op.gates else (0, 0)
-            adding = (at[op.source], at[op.target], op.source.width, *at.norm(op.norm), *gates, op.accumulate)
-            return launch("add_streams", op.target, streams, *adding)
+            hc_copies = op.target.width // op.source.width
+            return kernel("add").launch(
+                (shape.rows_of(op.target), hc_copies),
+                256,
+                source=addresses[op.source],
+                target=addresses[op.target],
+                width=op.source.width,
+                gates=addresses[op.gates] + 4 * (op.gates.width - hc_copies) if op.gates else 0,
+                gates_width=op.gates.width if op.gates else 0,
+                accumulate=op.accumulate,
+                **addresses.norm(op.norm),
+            )
         case ops.HyperMix():
             width = op.target.width
-            mixing = (at[op.source], at[op.gates], at[op.target], width, op.source.width // width)
-            return launch("mix_streams", op.target, blocks(width, 256), *mixing)
+            return kernel("hyper_mix").launch(
+                (shape.rows_of(op.target), blocks(width, 256)),
+                256,
+                source=addresses[op.source],
+                gates=addresses[op.gates],
+                target=addresses[op.target],
+                width=width,
+                hc_copies=op.source.width // width,
+            )
         case ops.PleGate():
             width = op.memory.width - op.residual.width
-            three = (*at.norm(op.key_norm), *at.norm(op.query_norm), *at.norm(op.out_norm))
-            buffers = (at[op.memory], at[op.residual], at[op.normed])
-            return launch("recall", op.residual, op.residual.width // width, *buffers, width, *three)
+            return kernel("ple_gate").launch(
+                (shape.rows_of(op.residual), op.residual.width // width),
+                256,
+                memory=addresses[op.memory],
+                residual=addresses[op.residual],
+                normed=addresses[op.normed],
+                width=width,
+                **addresses.norm(op.key_norm, prefix="key_"),
+                **addresses.norm(op.query_norm, prefix="query_"),
+                **addresses.norm(op.out_norm, prefix="out_"),
+            )
         case ops.MtpConcat():
-            width, norms = op.embedded.width, (*at.norm(op.token_norm), *at.norm(op.hidden_norm))
-            joining = (at[op.embedded], at[op.hidden], shape.fields.sources, at[op.target], width, *norms)
-            return launch("join", op.target, op.hidden.width // width, *joining)
+            width = op.embedded.width
+            return kernel("mtp_concat").launch(
+                (shape.rows_of(op.target), op.hidden.width // width),
+                256,
+                embedded=addresses[op.embedded],
+                hidden=addresses[op.hidden],
+                sources=shape.fields.sources,
+                target=addresses[op.target],
+                width=width,
+                **addresses.norm(op.token_norm, prefix="token_"),
+                **addresses.norm(op.hidden_norm, prefix="hidden_"),
+            )
+        case _:
+            assert_never(op)

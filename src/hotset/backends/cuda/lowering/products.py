@@ -1,4 +1,4 @@
-"""The launches of matrix products: a row or a few on integer units, and many on tensor cores."""
+"""The launches of matrix products: a GEMV on integer units for a few rows, and a GEMM on tensor cores for many."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,35 +11,31 @@ from hotset.plan import ops
 from hotset.plan.limits import MAX_DECODE_ROWS
 from hotset.weights.tensor import Tensor
 
-MATVEC_THREADS, MATVEC_WARPS = 256, 8
-BATCHES = (1, 4, MAX_DECODE_ROWS)  # the widths that matvec kernels are compiled for
-
-_BEFORE = {
-    ops.Activation.NONE: "AS_IS",
-    ops.Activation.SWIGLU: "SWIGLU",
-    ops.Activation.CLAMPED_SWIGLU: "SWIGLU",
-    ops.Activation.SILU: "SILU",
-}
+MATVEC_THREADS = 256
+MATVEC_WARPS = MATVEC_THREADS // 32
+_GEMV_ROWS = (1, 4, MAX_DECODE_ROWS)  # the counts of input rows that GEMV kernels are compiled for
 
 
 def batch_for(rows: int) -> int:
-    return next((batch for batch in BATCHES if batch >= rows), MAX_DECODE_ROWS)
+    """How many input rows a GEMV's thread block takes."""
+    return next((count for count in _GEMV_ROWS if count >= rows), MAX_DECODE_ROWS)
 
 
 def span_for(height: int, matrices: Sequence[Tensor]) -> int:
-    """Matrix rows a warp: more of them share the staging of the input, but too few blocks leave the GPU idle."""
+    """How many matrix rows a GEMV's warp takes. More share the staging of the input, but few blocks idle the GPU."""
     span = 4 if height >= 8192 else 2 if height >= 4096 else 1
     return span if all(matrix.format.quantised for matrix in matrices) else min(span, 2)
 
 
-def preparation(op: ops.Linear | ops.Experts | None) -> dict[str, str]:
-    """The macros for what is done to a product's input."""
-    if op is None:
-        return {"BEFORE": "AS_IS"}
-    defines = {"BEFORE": "NORM" if isinstance(op, ops.Linear) and op.norm else _BEFORE[op.activation]}
-    if isinstance(op, ops.Experts) and op.activation is ops.Activation.CLAMPED_SWIGLU:
-        defines |= {"GLU_LIMIT": f"{op.limit:e}f", "GLU_SLOPE": f"{op.slope:e}f"}
-    return defines
+def preparation(op: ops.Linear | ops.Experts | None) -> dict[str, str | int]:
+    """The macros of input.cuh: the RMSNorm or activation that a product of this op applies to its input."""
+    limit, slope = (op.limit, op.slope) if isinstance(op, ops.Experts) else (0.0, 0.0)
+    return {
+        "NORMED": int(isinstance(op, ops.Linear) and op.norm is not None),
+        "ACTIVATION": (op.activation if op else ops.Activation.NONE).name,
+        "GLU_LIMIT": f"{limit:e}f",
+        "GLU_SLOPE": f"{slope:e}f",
+    }
 
 
 def to_halves(op: ops.Linear | ops.Experts | None, rows: int, *arguments: int | float) -> Launch:
@@ -63,44 +59,114 @@ def gemm(tensor: Tensor, n_tiles: int, /, **named: Argument) -> Launch:
     return kernel("matmul", FORMAT=tensor.format.name).launch(grid, 256, height=height, width=width, **named)
 
 
-def project(op: ops.Linear, at: Addresses, shape: Shape) -> Iterator[Launch]:
+def linear(op: ops.Linear, addresses: Addresses, shape: Shape) -> Iterator[Launch]:
     rows = shape.rows_of(op.source) * op.hc_copies
     if shape.sequences and not op.source.outputs_only:
-        yield from _wide(op, at, rows)
+        yield from _linear_gemm(op, addresses, rows)
     elif rows:
-        yield matvec(op, at, at[op.target], rows)
+        yield _linear_gemv(op, addresses, rows, target=addresses[op.target])
 
 
-def route(op: ops.Route, at: Addresses, rows: int) -> Iterator[Launch]:
-    [logits] = at.temporaries(op)
-    yield matvec(ops.Linear(op.source, op.source, (op.router,), norm=op.norm), at, logits, rows, float_only=True)
-    norming = (at[op.source], *at.norm(op.norm), op.source.width, at[op.normed])
-    choosing = (logits, op.router.shape[0], op.ids.width, op.renormalise, op.gating.value, at[op.bias])
-    results = (at[op.ids], at[op.weights], at[op.shared_gate], at[op.shared_weight])
-    yield Launch(kernel("choose"), (rows, 2), 256, (*norming, *choosing, *results))
+def route(op: ops.Route, addresses: Addresses, rows: int) -> Iterator[Launch]:
+    logits = addresses.temporaries(op).logits
+    router = ops.Linear(op.source, op.source, (op.router,), norm=op.norm)
+    yield _linear_gemv(router, addresses, rows, target=logits, float_only=True)
+    yield kernel("route").launch(
+        (rows, 2),
+        256,
+        source=addresses[op.source],
+        width=op.source.width,
+        normed=addresses[op.normed],
+        logits=logits,
+        experts=op.router.shape[0],
+        top_k=op.ids.width,
+        renormalise=op.renormalise,
+        gating=op.gating.value,
+        bias=addresses[op.bias],
+        ids=addresses[op.ids],
+        weights=addresses[op.weights],
+        shared_gate=addresses[op.shared_gate],
+        shared_weight=addresses[op.shared_weight],
+        **addresses.norm(op.norm),
+    )
 
 
-def matvec(op: ops.Linear, at: Addresses, target: int, rows: int, float_only: bool = False) -> Launch:
-    matrices = op.weights
-    heights = [*(matrix.shape[0] for matrix in matrices), 0, 0][:3]
-    three = [*matrices, matrices[0], matrices[0]][:3]
-    batch = batch_for(rows)
-    span = span_for(sum(heights) * blocks(rows, batch), matrices)
-    formats = {f"FORMAT{index}": matrix.format.name for index, matrix in enumerate(three)}
-    sizes = {"WIDTH": matrices[0].shape[1], "BATCH": batch, "SPAN": span}
-    variant = kernel("project", **formats, **sizes, **preparation(op), FLOAT_ONLY=int(float_only))
-    grid = (sum(blocks(height, MATVEC_WARPS * span) for height in heights), blocks(rows, batch))
-    weights = (*(at[matrix] for matrix in three), *heights, *at.three(op.biases))
-    inputs = (at[op.source], op.source.width // op.hc_copies, target, rows, *at.norm(op.norm))
-    return Launch(variant, grid, MATVEC_THREADS, (*weights, *inputs, float(op.scale), op.accumulate, at[op.row_scales]))
+def _linear_gemv(op: ops.Linear, addresses: Addresses, rows: int, *, target: int, float_only: bool = False) -> Launch:
+    """All the op's matrices in one launch. The kernel takes three: one that is absent is the first, with no height."""
+    absent = 3 - len(op.weights)
+    matrices = op.weights + op.weights[:1] * absent
+    heights = [matrix.shape[0] for matrix in op.weights] + [0] * absent
+    biases = addresses.three(op.biases)
+    block_rows = batch_for(rows)
+    row_blocks = blocks(rows, block_rows)
+    span = span_for(sum(heights) * row_blocks, op.weights)
+    variant = kernel(
+        "linear",
+        FORMAT0=matrices[0].format.name,
+        FORMAT1=matrices[1].format.name,
+        FORMAT2=matrices[2].format.name,
+        WIDTH=matrices[0].shape[1],
+        BATCH=block_rows,
+        SPAN=span,
+        FLOAT_ONLY=int(float_only),
+        **preparation(op),
+    )
+    return variant.launch(
+        (sum(blocks(height, MATVEC_WARPS * span) for height in heights), row_blocks),
+        MATVEC_THREADS,
+        matrix0=addresses[matrices[0]],
+        matrix1=addresses[matrices[1]],
+        matrix2=addresses[matrices[2]],
+        height0=heights[0],
+        height1=heights[1],
+        height2=heights[2],
+        bias0=biases[0],
+        bias1=biases[1],
+        bias2=biases[2],
+        source=addresses[op.source],
+        source_width=op.source.width // op.hc_copies,
+        target=target,
+        rows=rows,
+        scale=float(op.scale),
+        accumulate=op.accumulate,
+        row_scales=addresses[op.row_scales],
+        **addresses.norm(op.norm),
+    )
 
 
-def _wide(op: ops.Linear, at: Addresses, rows: int) -> Iterator[Launch]:
-    halves, factors = at.temporaries(op)
-    source, width = (at[op.source], op.source.width // op.hc_copies), op.weights[0].shape[1]
-    yield to_halves(op, rows, *source, halves, factors, width, *at.norm(op.norm), 0, 0)
-    target = at[op.target]
-    for matrix, bias in zip(op.weights, at.three(op.biases), strict=False):
-        output = (target, op.target.width // op.hc_copies, float(op.scale), op.accumulate, bias, at[op.row_scales])
-        yield matmul(matrix, at[matrix], blocks(rows, TILE_ROWS), halves, factors, rows, *output, 0, 0, 1, 0, 0)
+def _linear_gemm(op: ops.Linear, addresses: Addresses, rows: int) -> Iterator[Launch]:
+    temporaries = addresses.temporaries(op)
+    yield gemm_input(
+        op,
+        rows,
+        source=addresses[op.source],
+        source_width=op.source.width // op.hc_copies,
+        halves=temporaries.halves,
+        factors=temporaries.factors,
+        width=op.weights[0].shape[1],
+        ids=0,
+        slot_of=0,
+        **addresses.norm(op.norm),
+    )
+    target = addresses[op.target]
+    for matrix, bias in zip(op.weights, addresses.three(op.biases), strict=False):
+        yield gemm(
+            matrix,
+            blocks(rows, TILE_ROWS),
+            matrix=addresses[matrix],
+            halves=temporaries.halves,
+            factors=temporaries.factors,
+            rows=rows,
+            target=target,
+            stride=op.target.width // op.hc_copies,
+            scale=float(op.scale),
+            accumulate=op.accumulate,
+            bias=bias,
+            row_scales=addresses[op.row_scales],
+            tiles=0,  # this and the rest are for experts
+            order=0,
+            share=1,
+            slot_of=0,
+            slot_bytes=0,
+        )
         target += 4 * matrix.shape[0]

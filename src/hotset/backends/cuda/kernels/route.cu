@@ -1,9 +1,7 @@
-// The rest of the Route op, once `project` has given the logits. Grid: (rows, 2), so that one block chooses a row's
-// experts while another norms it.
+// The Route op's top-k and RMSNorm, once `linear` has given the logits. Grid: (rows, 2), so that one block chooses a
+// row's experts while another norms it.
 #include "experts.cuh"
-#include "streams.cuh"
-
-enum Gating { SOFTMAX, SIGMOID, SIGMOID_BY_LOGIT };
+#include "rows.cuh"
 
 struct alignas(8) Candidate {
   float score;
@@ -24,9 +22,9 @@ DEVICE float lowest_bar(const float* scores, int experts, int top_k) {
 }
 
 KERNEL(256)
-choose(const float* source, const float* norm, float eps, int width, float* normed, const float* logits, int experts,
-       int top_k, int renormalise, int gating, const float* bias, int* ids, float* weights, const float* shared_gate,
-       float* shared_weight) {
+route(const float* source, const float* norm, float eps, int width, float* normed, const float* logits, int experts,
+      int top_k, int renormalise, int gating, const float* bias, int* ids, float* weights, const float* shared_gate,
+      float* shared_weight) {
   __shared__ float scores[MAX_EXPERTS], chosen[MAX_CHOICES];
   __shared__ Candidate candidates[MAX_EXPERTS];
   __shared__ int count;
@@ -36,7 +34,7 @@ choose(const float* source, const float* norm, float eps, int width, float* norm
   if (blockIdx.y == 1) {
     Normed x(source + row * width, width, norm, eps);
     float shared = 0.0f;
-    each_four(width, [&](int k) {
+    for_each_float4(width, [&](int k) {
       store4(normed + row * width + k, x[k]);
       if (shared_gate) shared = add_dot(shared, x[k], load4(shared_gate + k));
     });

@@ -1,14 +1,15 @@
-// The Project op for decode batches: up to three matrices that share an input. Grid: (matrix blocks, row batches).
-// Defines: FORMAT0, FORMAT1, FORMAT2, WIDTH, BATCH, SPAN, BEFORE, FLOAT_ONLY (a router takes no int8).
+// The Linear op as a GEMV, of up to three matrices that share an input. Grid: (matrix blocks, rows / BATCH).
+// Defines: FORMAT0, FORMAT1, FORMAT2, WIDTH, BATCH, SPAN, FLOAT_ONLY (a router takes no int8), and those of input.cuh.
+#include "input.cuh"
 #include "matvec.cuh"
 
 template <class F>
-using Part = MatVec<F, WIDTH, BATCH, SPAN, BEFORE, F::quantised && !FLOAT_ONLY>;
+using Part = MatVec<F, WIDTH, BATCH, SPAN, FusedInput, F::quantised && !FLOAT_ONLY>;
 
 KERNEL(MATVEC_THREADS)
-project(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, int height1, int height2,
-        const float* bias0, const float* bias1, const float* bias2, const float* source, int source_width,
-        float* target, int rows, const float* norm, float eps, float scale, int accumulate, const float* row_scales) {
+linear(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, int height1, int height2,
+       const float* bias0, const float* bias1, const float* bias2, const float* source, int source_width, float* target,
+       int rows, const float* norm, float eps, float scale, int accumulate, const float* row_scales) {
   constexpr int BYTES =
       larger<Part<FORMAT0>::SHARED_BYTES, larger<Part<FORMAT1>::SHARED_BYTES, Part<FORMAT2>::SHARED_BYTES>>;
   __shared__ uint4 shared[BYTES / 16];

@@ -1,0 +1,36 @@
+// The input of a matrix product, with the RMSNorm or activation that is fused into loading it.
+// Defines: NORMED, ACTIVATION, GLU_LIMIT and GLU_SLOPE (the last two count only for CLAMPED_SWIGLU).
+#pragma once
+#include "common.cuh"
+
+DEVICE float glu(float gate, float up) {
+  if constexpr (ACTIVATION == CLAMPED_SWIGLU) {
+    gate = fminf(gate, GLU_LIMIT);
+    return (fminf(fmaxf(up, -GLU_LIMIT), GLU_LIMIT) + 1.0f) * gate * sigmoid(GLU_SLOPE * gate);
+  } else {
+    return silu(gate) * up;
+  }
+}
+
+struct FusedInput {
+  static constexpr bool normed = NORMED;
+
+  // Values k to k + 3 of an input of `width`. If normed, they still lack the division by the root mean square, for
+  // which their squares are added to `squares`: the matrix is linear, so that can wait until after it.
+  static DEVICE float4 load(const float* row, int k, int width, const float* norm, float& squares) {
+    float4 v = load4(row + k);
+    if constexpr (normed) {
+      squares = add_dot(squares, v, v);
+      v = times(v, load4(norm + k));
+    } else if constexpr (ACTIVATION == SILU) {
+      v = {silu(v.x), silu(v.y), silu(v.z), silu(v.w)};
+    } else if constexpr (ACTIVATION == SWIGLU || ACTIVATION == CLAMPED_SWIGLU) {
+      float4 up = load4(row + width + k);
+      v = {glu(v.x, up.x), glu(v.y, up.y), glu(v.z, up.z), glu(v.w, up.w)};
+    } else {
+      static_assert(ACTIVATION == NONE || ACTIVATION == SILU || ACTIVATION == SWIGLU || ACTIVATION == CLAMPED_SWIGLU,
+                    "an activation with no code here");
+    }
+    return v;
+  }
+};
