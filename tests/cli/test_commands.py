@@ -34,7 +34,7 @@ def test_run_gives_what_the_library_does(hotset, tiny):
 def test_stats_go_to_standard_error(hotset, tiny):
     status, out, err = hotset("run", "x", "-m", tiny, "--device", "cpu", "--max-tokens", 4, "--stats", *LETTER_A)
     assert (status, out) == (0, "aaaa\n")
-    assert {"prefill", "decode", "round", "python"} <= {line.split()[0] for line in err.splitlines()}
+    assert {"prefill", "decode", "step", "python"} <= {line.split()[0] for line in err.splitlines()}
     assert "hit rate" not in err
 
 

@@ -86,7 +86,7 @@ def test_a_call_before_thinking_closes_is_a_call():
     assert XML.parse(reply, tools=TOOLS) == XML.parse(reply + "\n</think>\n", tools=TOOLS) == expected
 
 
-def test_a_call_drafted_while_thinking_is_reasoning():
+def test_a_call_tried_out_while_thinking_is_reasoning():
     assert JSON.parse(f"<think>{JSON_LS} or not</think>No.", tools=TOOLS) == (f"{JSON_LS} or not", "No.", [])
     assert JSON.parse(f"<think>{JSON_LS}</think>{JSON_LS}", tools=TOOLS) == (JSON_LS, "", [LS])
     assert JSON.parse("<think>Use <tool_call> tags</think>No.", tools=TOOLS) == ("Use <tool_call> tags", "No.", [])

@@ -44,14 +44,14 @@ def hotset(
 
 
 def main() -> None:
+    """Runs the command as a process, whose standard streams may be closed, full or cut off."""
     # NumPy's BLAS would start a second spinning pool, and nothing here needs it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by whatever started the command
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     guard_terminal()
-    handler = logging.StreamHandler()
-    logging.getLogger("hotset").addHandler(handler)
+    logging.getLogger("hotset").addHandler(logging.StreamHandler())
     logging.getLogger("hotset").setLevel(logging.INFO)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         # A pipe or a file gets UTF-8 whatever the locale, so that nothing is lost. A terminal shows what it can.
@@ -72,7 +72,10 @@ def main() -> None:
 
 
 def invoke(arguments: list[str]) -> int:
-    """Returns the exit status. Typer's own main would answer a mistake with a screen of usage."""
+    """Runs a command line, and gives its exit status.
+
+    Typer's own main would answer a mistake with a screen of usage.
+    """
     group: Any = typer.main.get_command(app)
     commands = {name: flags_of(command) for name, command in group.commands.items()}
     try:
@@ -90,7 +93,7 @@ def invoke(arguments: list[str]) -> int:
 
 
 def die_of(number: signal.Signals) -> NoReturn:
-    """End quietly, in the way that shells expect, and without waiting for a load that is under way."""
+    """Ends quietly, in the way that shells expect, and without waiting for a load that is under way."""
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     os._exit(128 + number)  # a container's first process ignores the signal

@@ -1,4 +1,4 @@
-"""`hotset ab`."""
+"""`hotset ab`: compares the speed of two sets of flags."""
 
 import json
 import shlex
@@ -37,23 +37,24 @@ def ab(
     **options: Any,
 ) -> None:
     """Find out whether --b decodes faster than --a. Other flags apply to both, and an arm may name its own -m."""
-    size, rounds = run_size(prompt_tokens, tokens, options), checked("--runs", runs, whole(2, 1000))
-    parsed = parse_arm("--a", a), parse_arm("--b", b)
+    size = run_size(prompt_tokens, tokens, options)
+    repetitions = checked("--runs", runs, whole(2, 1000))
+    model_a, options_a = parse_arm("--a", a)
+    model_b, options_b = parse_arm("--b", b)
 
     from hotset.measure.ab import compare_arms
     from hotset.measure.arm import Arm
     from hotset.measure.workload import Workload
     from hotset.models import locate_model
 
-    first, second = (
-        Arm(str(locate_model(model_or_default(own or model), progress=True)), options | flags) for own, flags in parsed
-    )
+    first = Arm(str(locate_model(model_or_default(model_a or model), progress=True)), options | options_a)
+    second = Arm(str(locate_model(model_or_default(model_b or model), progress=True)), options | options_b)
     if second != first:
         try:  # now, since its first run comes after a whole load and run of the other arm
             plan_only(second.model, dict(second.options))
         except HotsetError as error:
             raise HotsetError(f"With {as_flags(second.options) or 'no flags'}: {error}") from None
-    report = compare_arms(first, second, Workload(*size), rounds)
+    report = compare_arms(first, second, Workload(*size), repetitions)
     if as_json:
         print(json.dumps(report))
     else:
@@ -61,8 +62,9 @@ def ab(
 
 
 def parse_arm(flag: str, text: str) -> tuple[str | None, dict[str, Any]]:
-    """Its model, if it names one, and its options."""
-    parser, parsed = typer.Typer(add_completion=False), []
+    """Reads an arm's flags. Gives its model, if it names one, and its options."""
+    parser = typer.Typer(add_completion=False)
+    parsed = []
 
     @parser.command(add_help_option=False)
     @with_flags(Sampling, Config)
@@ -80,16 +82,17 @@ def parse_arm(flag: str, text: str) -> tuple[str | None, dict[str, Any]]:
         raise HotsetError(f"In {flag}: {error}. Quote the flags as a shell would.") from None
     except HotsetError as error:
         raise HotsetError(f"In {flag}: {error}") from None
-    if "max_tokens" in parsed[0][1]:
+    model, options = parsed[0]
+    if "max_tokens" in options:
         raise HotsetError(f"In {flag}: the arms' replies must be equally long. Use --tokens, outside the quotes.")
-    return parsed[0]
+    return model, options
 
 
 def run_rows(report: Mapping[str, Any]) -> list[list[str]]:
-    """In the order in which they ran."""
+    """Lists the runs, in the order in which they ran."""
     cells = "{round}", "{arm}", "{prefill_tok_s:13.1f}", "{decode_tok_s:12.1f}"
     rows = ([cell.format_map(run) for cell in cells] for run in report["runs"])
-    return [["round", "arm", "prefill tok/s", "decode tok/s"], *rows]
+    return [["run", "arm", "prefill tok/s", "decode tok/s"], *rows]
 
 
 def summary_rows(report: Mapping[str, Any]) -> Rows:
@@ -98,7 +101,7 @@ def summary_rows(report: Mapping[str, Any]) -> Rows:
 
     def arm(name: str) -> tuple[str, str]:
         model = f"-m {report[name]['model']} " if report["a"]["model"] != report["b"]["model"] else ""
-        return name, model + report[name]["flags"] or "no flags"
+        return name, (model + report[name]["flags"]) or "no flags"
 
     output = "the same" if report["same_output"] else "different"
     if not report["control"]["same_output"]:
@@ -117,7 +120,7 @@ def summary_rows(report: Mapping[str, Any]) -> Rows:
 
 
 def verdict_text(result: Mapping[str, Any], subject: str = "") -> str:
-    """A result's verdict, in words that claim no more than its interval shows."""
+    """Gives a result's verdict, in words that claim no more than its interval shows."""
     if result.get("inconclusive"):
         low, high = result["interval"]
         return f"inconclusive: anything from {low - 1:+.0%} to {high - 1:+.0%}"

@@ -1,4 +1,4 @@
-"""`hotset bench`."""
+"""`hotset bench`: times a model, and shows where a step goes."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ from hotset.engine.options import checked, new_file, whole
 from hotset.host.errors import HotsetError
 
 Report = Mapping[str, Any]
-_BAR = 24  # characters for a whole step
+_BAR_WIDTH = 24  # characters for a whole step
 
 
 @with_flags(Sampling, Config)
@@ -31,17 +31,20 @@ def bench(
     """Time a model, and show where a step goes. By default a run is 512 tokens of prompt and 128 of reply."""
     if as_json and markdown:
         raise HotsetError("--json and --markdown each choose the report's form. Give one of them.")
-    size, count = run_size(prompt_tokens, tokens, options), checked("--runs", runs, whole(1, 1000))
+    size = run_size(prompt_tokens, tokens, options)
+    repetitions = checked("--runs", runs, whole(1, 1000))
     path = None if trace is None else checked("--trace", trace, new_file)
 
     from hotset.measure.bench import benchmark
     from hotset.measure.workload import Workload
 
-    report = benchmark(model_or_default(model), options, Workload(*size, (512, 128)), count, path)
+    report = benchmark(model_or_default(model), options, Workload(*size, (512, 128)), repetitions, path)
     if as_json:
         print(json.dumps(report))
+    elif markdown:
+        print_markdown(report)
     else:
-        (print_markdown if markdown else print_plain)(report)
+        print_plain(report)
 
 
 def print_plain(report: Report) -> None:
@@ -50,7 +53,7 @@ def print_plain(report: Report) -> None:
 
     ceilings = [("ceilings", ""), *((f"  {name}", text) for name, text in Ceilings(**report["ceilings"]).rows())]
     floor = columns(floor_rows(report)) if report["gpu_floor"] else ""
-    blocks = table(summary_rows(report)), columns(round_rows(report, "  ")), floor, table(ceilings)
+    blocks = table(summary_rows(report)), columns(step_rows(report, indent="  ")), floor, table(ceilings)
     print_report(*blocks, paragraph(str(Bound(**report["largest"]))), warnings=report["warnings"])
 
 
@@ -60,7 +63,7 @@ def print_markdown(report: Report) -> None:
 
     tables: list[Sequence[Sequence[str]]] = [
         [("hotset bench", ""), *summary_rows(report)],
-        round_rows(report, "- "),
+        step_rows(report, indent="- "),
         floor_rows(report) if report["gpu_floor"] else [],
         [("ceiling", "measured"), *Ceilings(**report["ceilings"]).rows()],
         [("warning",), *((text,) for text in report["warnings"])] if report["warnings"] else [],
@@ -79,7 +82,7 @@ def summary_rows(report: Report) -> Rows:
         ("version", machine["version"]),
         ("model", f"{report['model']} ({', '.join(report['formats'])})"),
         ("machine", "{processor}; cores: {cores}; {RAM}".format_map(machine)),
-        ("card", "{card}; driver {driver}".format_map(machine) if "card" in machine else ""),
+        ("GPU", "{card}; driver {driver}".format_map(machine) if "card" in machine else ""),
         ("device", "{device}, {isa}; pool threads: {threads}".format_map(report)),
         ("flags", report["flags"] or "none"),
         ("calibrated", report["calibrated"]),
@@ -93,24 +96,31 @@ def summary_rows(report: Report) -> Rows:
     return [row for row in rows if row[1]]
 
 
-def round_rows(report: Report, indent: str) -> list[list[str]]:
-    blocks = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+def step_rows(report: Report, indent: str) -> list[list[str]]:
+    """Lists the terms of a decode step, each with its share and the time that it would take at its ceiling."""
+    block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
 
     def row(term: Report, name: str) -> list[str]:
-        share, ceiling = term["ms"] / report["round_ms"], term["ceiling_ms"]
-        bar, rate = blocks * round(_BAR * share), f"{term['gb_s']:5.1f}" if term["gb_s"] else ""
+        share = term["ms"] / report["round_ms"]
+        ceiling = term["ceiling_ms"]
+        bar = block * round(_BAR_WIDTH * share)
+        rate = f"{term['gb_s']:5.1f}" if term["gb_s"] else ""
         beaten = f"unknown (beat {term['limit']})" if term["limit"] else ""
         least = beaten if ceiling is None else f"{ceiling:7.3f} ({term['limit']})"
         return [name, f"{term['ms']:7.3f}", f"{share:6.1%}", bar, rate, least]
 
     rows = [["term", "     ms", " share", "", " GB/s", "ms at the ceiling"]]
     for term in report["terms"]:
-        rows += [row(term, term["name"]), *(row(part, indent + part["name"]) for part in term["parts"])]
-    rows.append(["round", f"{report['round_ms']:7.3f}", "", "", "", ""])
-    return rows + ([row(report["link"], "link, meanwhile")] if report["link"] else [])
+        rows.append(row(term, term["name"]))
+        rows += [row(part, indent + part["name"]) for part in term["parts"]]
+    rows.append(["step", f"{report['round_ms']:7.3f}", "", "", "", ""])
+    if report["link"]:
+        rows.append(row(report["link"], "PCIe, meanwhile"))
+    return rows
 
 
 def floor_rows(report: Report) -> list[list[str]]:
+    """Lists the GPU's own time for each stage of a step, with a column for each size of batch."""
     floors = report["gpu_floor"]
     stages = dict.fromkeys(name for floor in floors for name in floor["stages_ms"])
     title = "slower than the runs, so no GPU floor, ms" if floors[0]["beaten"] else "GPU floor, ms"

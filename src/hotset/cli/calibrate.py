@@ -1,4 +1,4 @@
-"""`hotset calibrate`."""
+"""`hotset calibrate`: searches for this machine's best settings."""
 
 import json
 from dataclasses import asdict
@@ -32,7 +32,8 @@ def calibrate(
     **options: Any,
 ) -> None:
     """Search for the best workers, affinity, PCIe share and --spec-min-p, and save them. Flags given stay fixed."""
-    seconds, size = checked("--budget", budget, number(1, 1e6)), run_size(prompt_tokens, tokens, options)
+    seconds = checked("--budget", budget, number(1, 1e6))
+    size = run_size(prompt_tokens, tokens, options)
 
     from hotset.engine.loading.calibration import save_calibration
     from hotset.measure.arm import Arm
@@ -43,9 +44,8 @@ def calibrate(
     arm = Arm(str(file.path), options | {"device": device.name})
     found = Search(arm, Workload(*size, (192, 96)), seconds).run()
     # A search that was cut short or disturbed, and found nothing, says nothing against the last result.
-    path = (
-        save_calibration(file, device, found.settings) if found.settings or not found.untried + found.withheld else None
-    )
+    conclusive = bool(found.settings) or not (found.untried or found.withheld)
+    path = save_calibration(file, device, found.settings) if conclusive else None
     if as_json:
         print(json.dumps(asdict(found) | {"saved": path and str(path)}))
         return

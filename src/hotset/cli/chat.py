@@ -1,4 +1,4 @@
-"""`hotset chat`."""
+"""`hotset chat`: a conversation at the terminal."""
 
 import sys
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`hotset convert`."""
+"""`hotset convert`: turns a Hugging Face checkpoint into a GGUF file."""
 
 from typing import Annotated
 

@@ -1,8 +1,7 @@
-"""`hotset doctor`."""
+"""`hotset doctor`: describes and measures this machine."""
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Annotated, Any
 
 import typer
@@ -35,7 +34,10 @@ def doctor(
 
 
 def machine_rows(report: Mapping[str, Any]) -> Rows:
-    host, limits, huge, gpu = (report[key] for key in ("host", "limits", "huge_pages", "gpu"))
+    host = report["host"]
+    limits = report["limits"]
+    huge = report["huge_pages"]
+    gpu = report["gpu"]
     memory = f"{host['RAM']}, {format_size(limits['available_memory'])} of it free"
     if limits["cgroup_memory_left"] is not None and limits["cgroup_memory_left"] <= limits["available_memory"]:
         memory += " under the control group's limit"
@@ -73,6 +75,11 @@ def thread_rows(report: Mapping[str, Any]) -> Rows:
 
 
 def ranges(numbers: Sequence[int]) -> str:
-    """Ascending numbers, in the form 0-3,8."""
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    """Writes ascending numbers, in the form 0-3,8."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

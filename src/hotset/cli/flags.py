@@ -36,9 +36,9 @@ TokensFlag = Annotated[str | None, typer.Option("--tokens", metavar="N", help="T
 
 
 def run_size(prompt_tokens: str | None, tokens: str | None, options: dict[str, Any]) -> tuple[int | None, int | None]:
-    """The two flags, checked. --max-tokens is taken out of `options`, and stands for --tokens."""
-    longest = options.pop("max_tokens", None)
-    reply = longest if tokens is None else tokens
+    """Checks --prompt-tokens and --tokens. --max-tokens is taken out of `options`, and stands for --tokens."""
+    max_tokens = options.pop("max_tokens", None)
+    reply = max_tokens if tokens is None else tokens
     return (
         None if prompt_tokens is None else checked("--prompt-tokens", prompt_tokens, token_count(1, 1 << 21)),
         None if reply is None else checked("--tokens", reply, token_count(2, 1 << 21)),
@@ -52,7 +52,7 @@ def model_or_default(model: str | None) -> str:
 
 
 def plan_only(name: str, options: dict[str, Any]) -> "tuple[ModelFile, Model, DeviceChoice]":
-    """What loading would choose, or its refusal, with no weight read. `options` are engine flags."""
+    """Gives what loading would choose, or its refusal, with no weight read. `options` are engine flags."""
     from hotset.engine.loading.devices import choose_device, plan_model
     from hotset.models import locate_model
     from hotset.weights.gguf import ModelFile
@@ -64,7 +64,7 @@ def plan_only(name: str, options: dict[str, Any]) -> "tuple[ModelFile, Model, De
 
 
 def usage_message(error: typer.TyperException) -> str:
-    """As a whole sentence."""
+    """Gives Typer's complaint as a whole sentence."""
     text = error.format_message().rstrip(". ")
     return text if text.endswith("?") else f"{text}."
 
@@ -77,7 +77,8 @@ def with_flags(*groups: type[Settings]) -> Callable[[Command], Command]:
         @wraps(command)
         def wrapper(**arguments: Any) -> None:
             for name, option in declared.items():
-                if (value := arguments.pop(name)) not in (None, False, []):
+                value = arguments.pop(name)
+                if value not in (None, False, []):
                     arguments[name] = checked(flag_name(name), value, option.parse)
             command(**arguments)
 
@@ -91,9 +92,13 @@ def with_flags(*groups: type[Settings]) -> Callable[[Command], Command]:
 
 
 def _parameter(name: str, option: Option) -> inspect.Parameter:
-    """Typer hands over text, and None for a flag that is absent, so that the model's own setting can stand."""
+    """Declares one flag to Typer.
+
+    Typer hands over text, and None for a flag that is absent, so that the model's own setting can stand.
+    """
     switch = isinstance(option.default, bool)
-    kind = bool if switch else list[str] | None if option.repeats else str | None
+    text_kind = list[str] | None if option.repeats else str | None
+    kind = bool if switch else text_kind
     text = option.help if switch or option.default in (None, ()) else f"{option.help} [default: {option.default}]"
     flag = typer.Option(False if switch else None, flag_name(name), metavar=option.metavar or None, help=text)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind)

@@ -1,4 +1,4 @@
-"""`hotset inspect`."""
+"""`hotset inspect`: shows what a model is and where each part would go."""
 
 import json
 from collections import Counter
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 PARTS = {
     "dense": "dense weights",
-    "kv": "KV pool",
+    "kv": "KV cache",
     "state": "state, sliding KV",
     "prefix_cache": "prefix cache",
     "expert_cache": "hot set",
@@ -59,7 +59,9 @@ def describe_model(file: "ModelFile", model: "Model") -> dict[str, Any]:
 
 
 def describe_plan(device: "DeviceChoice") -> dict[str, Any]:
-    limits, layout, gpu = device.memory.limits, device.memory.gpu, None
+    limits = device.memory.limits
+    layout = device.memory.gpu
+    gpu = None
     if device.gpu is not None and layout is not None:
         gpu = {
             "name": device.gpu.name,
@@ -101,7 +103,9 @@ def calibration_text(saved: dict[str, Any] | None) -> str:
     text = as_flags(saved["settings"]) or "nothing beat the defaults"
     if saved["stale"]:
         return f"{text} (stale, so unused: {'; '.join(saved['stale'])})"
-    return f"{text} (overridden: {', '.join(map(flag_name, saved['overridden']))})" if saved["overridden"] else text
+    if saved["overridden"]:
+        return f"{text} (overridden: {', '.join(map(flag_name, saved['overridden']))})"
+    return text
 
 
 def report_rows(report: dict[str, Any]) -> Rows:
@@ -118,16 +122,16 @@ def report_rows(report: dict[str, Any]) -> Rows:
         ("device", "{device}, {isa}".format_map(report)),
         ("calibration", calibration_text(report["calibration"])),
         ("context", "{context} tokens (the model's own is {model_context})".format_map(report)),
-        ("window", "up to {window_rows} rows, from up to {parallel} requests".format_map(report)),
+        ("batch", "up to {window_rows} rows, from up to {parallel} requests".format_map(report)),
         ("RAM", f"{format_size(report['ram']['free'])} free; KV and the prefix cache take theirs as they fill"),
         *parts(report["ram"]["bytes"]),
     ]
     if report["checkpoints"] is not None:
-        rows += [("checkpoints", "up to {checkpoints}, in the prefix cache".format_map(report))]
+        rows += [("state checkpoints", "up to {checkpoints}, in the prefix cache".format_map(report))]
     if report["expert_ram"] is not None:
         rows += [("disk", f"{format_size(report['expert_bytes'])} of experts, read as they are needed")]
     if gpu := report["card"]:
-        rows += [("card", f"{gpu['name']}, {format_size(gpu['free'])} free of {format_size(gpu['total'])}")]
+        rows += [("GPU", f"{gpu['name']}, {format_size(gpu['free'])} free of {format_size(gpu['total'])}")]
         rows += parts(gpu["bytes"])
         if report["total_experts"]:
             rows += [("hot set", f"{gpu['cached_experts']} of {report['total_experts']} experts")]

@@ -1,4 +1,4 @@
-"""`hotset models`."""
+"""`hotset models`: lists the GGUF models on this machine."""
 
 import json
 import sys
@@ -35,7 +35,9 @@ def describe(model: "Installed") -> dict[str, Any]:
     from hotset.weights.gguf import ModelFile
     from hotset.weights.header import peek_family
 
-    family = size = cannot_chat = None
+    family = None
+    size = None
+    cannot_chat = None
     problem = model.problem
     try:
         if problem is None:
@@ -46,7 +48,7 @@ def describe(model: "Installed") -> dict[str, Any]:
             file = ModelFile.open(model.path)
             size = file.size
             family = load_model(file).family
-            Tokenizer(file)
+            Tokenizer(file)  # refuses a vocabulary that it cannot use
             cannot_chat = chat_problem(file)
     except HotsetError as error:
         problem = str(error).removeprefix(f"{model.path}: ")

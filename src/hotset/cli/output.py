@@ -36,47 +36,55 @@ def shown(rows: Sequence[Sequence[str]]) -> Sequence[Sequence[str]]:
 
 
 def table(rows: Rows) -> str:
+    """Lays out labels and their values."""
     width = max(len(label) for label, _ in rows)
     return "\n".join(f"{label:<{width}}  {value}".rstrip() for label, value in shown(rows))
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Lays out rows of equal length, with each column as wide as its widest cell."""
     rows = shown(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def print_stats(stats: Mapping[str, Any]) -> None:
-    """Leaves out what does not apply."""
+    """Prints a request's statistics on standard error, without the rows that do not apply."""
+    rows = []
 
-    def row(label: str, key: str, form: str) -> list[tuple[str, str]]:
-        return [] if stats[key] is None else [(label, form.format(stats[key], **stats))]
+    def add(label: str, key: str, form: str) -> None:
+        if stats[key] is not None:
+            rows.append((label, form.format(stats[key], **stats)))
 
-    terms, kept = stats["terms_ms"] or {}, stats["acceptance"]
-    rows = [
-        *row("device", "device", "{}, {isa}"),
-        *row("prefill", "prefill_tok_s", "{:.1f} tok/s, {prompt_tokens} tokens, {cached_tokens} cached"),
-        *row("first token", "first_token_ms", "{:.0f} ms"),
-        *row("decode", "decode_tok_s", "{:.1f} tok/s, {generated_tokens} tokens"),
-        *row("tokens a step", "tokens_per_round", "{:.2f}"),
-        *([("drafts", f"{stats['accepted_tokens']} of {stats['drafted_tokens']} kept")] if kept else []),
-        *([("  by position", " ".join(f"{share:.0%}" for share in kept))] if kept else []),
-        *row("hit rate", "hit_rate", "{:.1%}"),
-        *row("hit rate in RAM", "ram_hit_rate", "{:.1%}"),
-        *row("disk", "disk_gb_s", "{:.2f} GB/s"),
-        *row("pool", "pool_gb_s", "{:.1f} GB/s"),
-        *row("link", "link_gb_s", "{:.1f} GB/s"),
-        *row("round", "round_ms", "{:8.3f} ms"),
-    ]
-    parts = terms | {"all terms": sum(terms.values())} if terms else {}
-    rows += [(f"  {term}", f"{ms:8.3f} ms  {ms / stats['round_ms']:6.1%}") for term, ms in parts.items()]
+    add("device", "device", "{}, {isa}")
+    add("prefill", "prefill_tok_s", "{:.1f} tok/s, {prompt_tokens} tokens, {cached_tokens} cached")
+    add("first token", "first_token_ms", "{:.0f} ms")
+    add("decode", "decode_tok_s", "{:.1f} tok/s, {generated_tokens} tokens")
+    add("tokens a step", "tokens_per_round", "{:.2f}")
+    if acceptance := stats["acceptance"]:
+        rows.append(("drafts", f"{stats['accepted_tokens']} of {stats['drafted_tokens']} kept"))
+        rows.append(("  by position", " ".join(f"{share:.0%}" for share in acceptance)))
+    add("hit rate", "hit_rate", "{:.1%}")
+    add("hit rate in RAM", "ram_hit_rate", "{:.1%}")
+    add("disk", "disk_gb_s", "{:.2f} GB/s")
+    add("pool", "pool_gb_s", "{:.1f} GB/s")
+    add("PCIe", "link_gb_s", "{:.1f} GB/s")
+    add("step", "round_ms", "{:8.3f} ms")
+    if terms := stats["terms_ms"]:
+        for term, ms in (*terms.items(), ("all terms", sum(terms.values()))):
+            rows.append((f"  {term}", f"{ms:8.3f} ms  {ms / stats['round_ms']:6.1%}"))
     print(table(rows), file=sys.stderr)
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the head. Whatever a cell holds stays text."""
-    head, *body = ([re.sub(r"([\\|`*_<\[&])", r"\\\1", " ".join(cell.split())) for cell in row] for row in rows)
+    """Lays out rows in Markdown. The first row is the head. Whatever a cell holds stays text."""
+    head, *body = ([_markdown_cell(cell) for cell in row] for row in rows)
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
+
+
+def _markdown_cell(text: str) -> str:
+    one_line = " ".join(text.split())
+    return re.sub(r"([\\|`*_<\[&])", r"\\\1", one_line)
 
 
 def paragraph(text: str) -> str:

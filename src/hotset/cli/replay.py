@@ -1,4 +1,4 @@
-"""`hotset replay`."""
+"""`hotset replay`: compares cache policies on recorded routing."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from hotset.engine.options import checked, size
 from hotset.host.errors import HotsetError
 from hotset.host.memory import format_size
 
-MOST_SIZES = 32
+MAX_SIZES = 32
 LABELS = {"lru": "LRU", "frequency": "decayed frequency", "default": "default", "belady": "Belady's optimum"}
 
 
@@ -30,25 +30,32 @@ def replay(
     from hotset.experts.trace import read_trace
 
     trace = read_trace(Path(os.path.expanduser(path)))  # noqa: PTH111 (never raises)
-    whole = sum(trace.expert_bytes) * trace.experts
+    total_bytes = sum(trace.expert_bytes) * trace.experts
     words = [word for text in sizes or () for word in text.split(",")]
-    if len(words) > MOST_SIZES:
-        raise HotsetError(f"--size names {len(words)} caches, and the limit is {MOST_SIZES}. Name fewer.")
-    shares = [checked("--size", word, lambda text: share_of(text, whole)) for word in words] or list(SHARES)
+    if len(words) > MAX_SIZES:
+        raise HotsetError(f"--size names {len(words)} caches, and the limit is {MAX_SIZES}. Name fewer.")
+    shares = [checked("--size", word, lambda text: share_of(text, total_bytes)) for word in words] or list(SHARES)
     rates = {policy: hit_rates(trace, policy, shares) for policy in POLICIES}
     tokens = sum(batch.shape[1] for batch in trace.batches)
     if as_json:
-        caches = [{"share": share, "bytes": round(share * whole)} for share in shares]
+        caches = [{"share": share, "bytes": round(share * total_bytes)} for share in shares]
         print(json.dumps({"model": trace.model, "tokens": tokens, "caches": caches, "hit_rates": rates}))
         return
-    print(f"{trace.model!r}: {tokens} tokens in {len(trace.batches)} batches, {format_size(whole)} of experts\n")
-    rows = [["cache", *(f"{share:.1%}" for share in shares)], ["", *(format_size(share * whole) for share in shares)]]
-    print(columns(rows + [[LABELS[policy], *(f"{rate:.1%}" for rate in line)] for policy, line in rates.items()]))
+    experts = format_size(total_bytes)
+    print(f"{trace.model!r}: {tokens} tokens in {len(trace.batches)} batches, {experts} of experts\n")
+    rows = [
+        ["cache", *(f"{share:.1%}" for share in shares)],
+        ["", *(format_size(share * total_bytes) for share in shares)],
+    ]
+    for policy, line in rates.items():
+        rows.append([LABELS[policy], *(f"{rate:.1%}" for rate in line)])
+    print(columns(rows))
 
 
-def share_of(text: str, whole: int) -> float:
+def share_of(text: str, total_bytes: int) -> float:
+    """Reads a size or a percentage as a share of all the experts."""
     try:
-        share = float(text.removesuffix("%")) / 100 if text.endswith("%") else size(text) / whole
+        share = float(text.removesuffix("%")) / 100 if text.endswith("%") else size(text) / total_bytes
     except ValueError:
         share = 0
     if not share > 0:

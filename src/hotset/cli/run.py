@@ -1,4 +1,4 @@
-"""`hotset run`."""
+"""`hotset run`: answers one prompt."""
 
 import json
 import logging
@@ -48,7 +48,9 @@ def run(
         stream = llm.stream(asked, special=special)
         result = stream.result() if as_json else print_reply(stream)
     if as_json:
-        keys = ["text", "tokens", "finish_reason", "stats"] + ["reasoning"] * bool(result.reasoning)
+        keys = ["text", "tokens", "finish_reason", "stats"]
+        if result.reasoning:
+            keys.append("reasoning")
         print(json.dumps({key: getattr(result, key) for key in keys}))
     if stats:
         print_stats(result.stats)

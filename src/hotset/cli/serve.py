@@ -1,4 +1,4 @@
-"""`hotset serve`."""
+"""`hotset serve`: answers requests over HTTP."""
 
 from typing import Annotated, Any
 

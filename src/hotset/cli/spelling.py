@@ -34,7 +34,7 @@ _MODEL_NAME = re.compile(r"(hf\.co/)?\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?|[a-z][\w.-]*
 
 
 def flags_of(command: Any) -> Flags:
-    """`command` is Typer's, whose class is private."""
+    """Lists a command's flags. `command` is Typer's, whose class is private."""
     options = [entry for entry in command.params if entry.param_type_name == "option"]
     return {name: not option.is_flag for option in options for name in option.opts} | {"-h": False, "--help": False}
 
@@ -85,7 +85,10 @@ def _unknown_command(arguments: list[str], commands: Mapping[str, Flags]) -> str
 
 
 def _nearest(word: str, names: Iterable[str], cutoff: float = 0.8) -> str | None:
-    """Dashes are left out of the comparison, since they make any two flags look alike."""
+    """Finds the name that a word is most like.
+
+    Dashes are left out of the comparison, since they make any two flags look alike.
+    """
     bare = {name.lstrip("-"): name for name in names}
     near = difflib.get_close_matches(word.lstrip("-"), bare, n=1, cutoff=cutoff)
     return bare[near[0]] if near else None

@@ -37,7 +37,7 @@ _PREFIX = re.compile(r"(?:/v1(?=/|$))*")
 
 
 def make_app(service: Service, access: Access) -> ASGIApp:
-    card = _model_card(service.llm)
+    model_entry = _model_entry(service.llm)
 
     def generate(kind: type[Body]) -> Callable[[Request], Awaitable[ASGIApp]]:
         async def endpoint(request: Request) -> ASGIApp:
@@ -50,11 +50,11 @@ def make_app(service: Service, access: Access) -> ASGIApp:
 
     async def models(request: Request) -> Response:
         # Codex cannot read the list without `models`. An entry there would replace its own instructions.
-        paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-        return json_response({"object": "list", "data": [card], "models": [], **paging})
+        paging = {"has_more": False, "first_id": model_entry["id"], "last_id": model_entry["id"]}
+        return json_response({"object": "list", "data": [model_entry], "models": [], **paging})
 
     async def model(request: Request) -> Response:
-        return json_response(card)
+        return json_response(model_entry)
 
     async def health(request: Request) -> Response:
         return json_response({"status": service.state}, 200 if service.state == "ok" else 503)
@@ -107,7 +107,7 @@ class _TokenCount(Intake[int]):
         await json_response({"input_tokens": tokens})(self._request.scope, self._request.receive, self._send)
 
 
-def _model_card(llm: LLM) -> Json:
+def _model_entry(llm: LLM) -> Json:
     """OpenAI's fields and Anthropic's, with the context under each name that clients look for."""
     name, now = llm.model.name, time.time()
     return {

@@ -31,7 +31,7 @@ BACKLOG = 2048
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is a quick refusal."""
+    """Takes the port. Call it before the model loads, so that a port in use is a quick refusal."""
     # asyncio turns off Nagle's algorithm only if the socket names its protocol.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -96,7 +96,7 @@ class Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """`_run` takes them."""
+        """Leaves the signals to `_run`."""
         yield
 
 

@@ -26,7 +26,7 @@ from hotset.text.prompts.template import ChatTemplate
 from hotset.text.replies.cache import CachedReply, ReplyTokenCache, chained, digest
 from hotset.text.replies.harmony import HarmonyParser
 from hotset.text.replies.parser import Opening, ReplyParser, TaggedParser
-from hotset.text.tokens.tokenizer import MAX_CHARACTERS
+from hotset.text.tokens.tokenizer import check_length
 
 log = logging.getLogger(__name__)
 
@@ -60,34 +60,43 @@ class PreparedChat:
 
 @dataclass(frozen=True)
 class _Prompt:
-    echo: CachedReply | None  # what it starts with
+    cached: CachedReply | None  # what it starts with
     rest: "array[int]"
     key: bytes | None  # of its messages; None if its reply is not to be remembered
     opening: Opening
     begun: Message  # the supplied beginning of the reply
 
     def ids(self) -> list[int]:
-        return (self.echo.ids() if self.echo else []) + self.rest.tolist()
+        return (self.cached.ids() if self.cached else []) + self.rest.tolist()
 
 
 class Chat:
-    """One for a model. Thread-safe; what it returns belongs to one request."""
+    """Turns chat requests into prompts, parsers and grammars, for one model.
+
+    It is thread-safe, but what it returns belongs to one request.
+    """
 
     def __init__(
         self, template: ChatTemplate, vet: Callable[[str], object] = len, vet_count: Callable[[int], object] = int
     ) -> None:
-        """Either check may refuse a prompt early: `vet` sees its text, and `vet_count` the least tokens it can have."""
+        """Takes two checks that may refuse a prompt early.
+
+        `vet` sees its text, and `vet_count` the least tokens it can have.
+        """
         self._template = template
         self._vet = vet
         self._vet_count = vet_count
         self._replies = ReplyTokenCache()
 
     def prompt(self, request: ChatRequest) -> list[int]:
-        """The prompt alone, for counting tokens."""
+        """Gives the prompt alone, for counting tokens."""
         return self._render(request, *self._tools(request)).ids()
 
     def prepare(self, request: ChatRequest, stop: Sequence[str] = ()) -> PreparedChat:
-        """Every refusal comes from here. It may compile a grammar, so keep it off the engine's thread."""
+        """Renders and checks a request.
+
+        Every refusal comes from here. It may compile a grammar, so keep it off the engine's thread.
+        """
         tools, offer = self._tools(request)
         prompt = self._render(request, tools, offer)
         return self._prepared(request, stop, tools, offer, prompt, prompt.ids())
@@ -101,7 +110,7 @@ class Chat:
         return Grammar.raw(self._compiler, schema, pattern, strict)
 
     def warm(self) -> None:
-        """Build every table now, for they hold the GIL for many steps. What fails will fail again when it is used."""
+        """Builds every table now, for that holds the GIL for many steps. What fails will fail again when it is used."""
         with suppress(HotsetError):
             self._template.tokenizer.encode("")
             self.prepare(ChatRequest(messages=[Message("user")], schema={"type": "object"}))
@@ -121,8 +130,11 @@ class Chat:
         return PreparedChat(ids, self._parser(prompt, offer.tools, stop), grammar, remember, again)
 
     def _tools(self, request: ChatRequest) -> tuple[Mapping[str, Tool], Offer]:
-        """Those for the prompt, where even the ruled-out ones stay so that tool_choice costs no cached tokens."""
-        lists = [one for one in (request.messages, request.tools) if isinstance(one, list | tuple)]
+        """Gives the tools for the prompt, and those that may be called.
+
+        The prompt keeps even the ruled-out ones, so that tool_choice costs no cached tokens.
+        """
+        lists = [given for given in (request.messages, request.tools) if isinstance(given, list | tuple)]
         self._vet_count(sum(map(len, lists)) - len(request.deferred_tools))  # each takes a token at least
         tools = read_tools(request.tools)
         offer = read_tool_choice(request.tool_choice, tools)
@@ -147,24 +159,34 @@ class Chat:
         remind = self._reminded if request.schema is not None and offer.tools and not offer.required else list
 
         allowance = Allowance()
-        key, echo, text = None, None, None
-        keeps = variables["preserve_thinking"] and not variables["clear_thinking"]
-        if keeps and (head := template.head(messages, listed, variables, allowance)) is not None:
+        key = None
+        cached = None
+        text = None
+        keeps_reasoning = variables["preserve_thinking"] and not variables["clear_thinking"]
+        head = template.head(messages, listed, variables, allowance) if keeps_reasoning else None
+        if head is not None:
             keys = _keys(told, tools, head)
             key = keys[-1]
-            at, echo = self._latest(keys)
+            index, cached = self._latest(keys)
             resumed = told
-            if words and (plain := self._latest(_keys(messages, tools, head)))[0] > at:
-                at, echo = plain  # the schema is new, and should not cost the cached conversation
-                resumed = _told_last(messages, words)
-            text = template.render_after(at, remind(resumed), listed, variables, allowance) if echo else None
+            if words:
+                plain_index, plain_cached = self._latest(_keys(messages, tools, head))
+                if plain_index > index:  # the schema is new, and should not cost the cached conversation
+                    index = plain_index
+                    cached = plain_cached
+                    resumed = _told_last(messages, words)
+            if cached:
+                text = template.render_after(index, remind(resumed), listed, variables, allowance)
         if text is None:
-            echo = None
+            cached = None
             text = template.render(remind(told), listed, variables, allowance)
-        reasoning, answer = map(template.escaper.text, (begun.reasoning_content, begun.content))
-        last, opening = ending(template.style, text, reasoning, answer, variables.get("enable_thinking") is not False)
-        self._vet(unescape(text := text + last))
-        return _Prompt(echo, array("i", template.escaper.encode(text)), key, opening, begun)
+        reasoning = template.escaper.text(begun.reasoning_content)
+        answer = template.escaper.text(begun.content)
+        may_think = variables.get("enable_thinking") is not False
+        last, opening = ending(template.style, text, reasoning, answer, may_think)
+        text += last
+        self._vet(unescape(text))
+        return _Prompt(cached, array("i", template.escaper.encode(text)), key, opening, begun)
 
     def _refuse_huge(self, messages: Sequence[Message], tools: Mapping[str, Tool]) -> None:
         """Judges the text that every template shows, before any work is done on it."""
@@ -172,8 +194,7 @@ class Chat:
         for message in messages:
             texts += [message.content.strip(), *(call.arguments for call in message.tool_calls)]
         self._vet("\n".join(texts))
-        if (length := sum(map(len, texts))) > MAX_CHARACTERS:
-            raise HotsetError(f"The text has {length:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+        check_length(texts)
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         """Gives the template's variables, and tells the log of the settings that will change nothing."""
@@ -195,7 +216,10 @@ class Chat:
         return {"preserve_thinking": keep, "clear_thinking": not keep} | variables
 
     def _tell_of_losses(self, messages: Sequence[Message]) -> None:
-        """Clients send old media again with every turn, so only new media is told of each time."""
+        """Logs what the prompt will leave out.
+
+        Clients send old media again with every turn, so only new media is told of each time.
+        """
         template = self._template
         notice = (
             "A request holds an image, a sound or a file that is not text. The model cannot see it, and is told so."
@@ -230,9 +254,9 @@ class Chat:
 
     def _latest(self, keys: list[bytes]) -> tuple[int, CachedReply | None]:
         """Finds the latest remembered reply, and its place among the messages."""
-        for at in reversed(range(len(keys) - 1)):
-            if echo := self._replies.get(keys[at + 1]):
-                return at, echo
+        for index in reversed(range(len(keys) - 1)):
+            if cached := self._replies.get(keys[index + 1]):
+                return index, cached
         return -1, None
 
     def _remember(
@@ -245,7 +269,8 @@ class Chat:
         reasoning = begun.reasoning_content + reply.reasoning_content
         whole = Message("assistant", begun.content + reply.content, reasoning, reply.tool_calls)
         tokens = tokens[:-1] if tokens[-1] in self._template.tokenizer.end_tokens else tokens
-        self._replies.add(CachedReply(chained(prompt.key, whole, tools), prompt.echo, prompt.rest + array("i", tokens)))
+        key = chained(prompt.key, whole, tools)
+        self._replies.add(CachedReply(key, prompt.cached, prompt.rest + array("i", tokens)))
 
     def _parser(self, prompt: _Prompt, tools: Mapping[str, Tool], stop: Sequence[str]) -> ReplyParser:
         style = self._template.style
@@ -253,8 +278,10 @@ class Chat:
         return kind(self._template.tokenizer, style, prompt.opening, tools, stop)
 
     def _within_budget(self, grammar: Constraint | None, request: ChatRequest, prompt: _Prompt) -> Constraint | None:
-        tokenizer, style = self._template.tokenizer, self._template.style
-        if (budget := request.reasoning_budget) is None:
+        tokenizer = self._template.tokenizer
+        style = self._template.style
+        budget = request.reasoning_budget
+        if budget is None:
             return grammar
         if type(budget) is not int or budget < 0:
             raise HotsetError(f"The reasoning budget is {budget!r:.40}. Give a whole number of tokens.")
@@ -266,7 +293,8 @@ class Chat:
     def _grammar(
         self, request: ChatRequest, offer: Offer, prompt: _Prompt, tools: Mapping[str, Tool]
     ) -> Constraint | None:
-        tokenizer, style = self._template.tokenizer, self._template.style
+        tokenizer = self._template.tokenizer
+        style = self._template.style
         if not tools and request.schema is None and request.pattern is None:
             return None
         if request.schema is None and request.pattern is None and not offer.tools and style.kind != "harmony":
@@ -282,7 +310,7 @@ class Chat:
 
 
 def _keys(messages: Sequence[Message], tools: Mapping[str, Tool], head: str) -> list[bytes]:
-    """One for each beginning of the conversation, from the empty one on."""
+    """Gives a cache key for each beginning of the conversation, from the empty one on."""
     return list(accumulate(messages, partial(chained, tools=tools), initial=digest(b"", [head])))
 
 

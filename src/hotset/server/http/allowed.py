@@ -112,7 +112,7 @@ def _anything(flag: str, value: str, keyed: bool) -> str:
 
 
 def _host_pattern(host: str) -> str | None:
-    """`*.name` is anything under the name, and `.name` is the name itself too."""
+    """Gives a host's pattern. `*.name` is anything under the name, and `.name` is the name itself too."""
     if host.startswith("["):
         parsed = address(host[1:-1])
         return re.escape(f"[{parsed}]") if parsed else None

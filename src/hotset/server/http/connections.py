@@ -39,7 +39,7 @@ class Connections:
     """Accepts connections. At the limit, each new one replaces the one that has kept the server waiting longest."""
 
     def __init__(self, requests: int) -> None:
-        """`requests` is how many the engine can hold."""
+        """Sets the limit on connections. `requests` is how many the engine can hold."""
         self.open: set[Connection] = set()
         self.buffer = memoryview(bytearray(_READ_BYTES))  # shared, since each read is copied out at once
         self._wanted = MAX_CONNECTIONS + requests

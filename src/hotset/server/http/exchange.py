@@ -20,7 +20,7 @@ from hotset.server.protocol.wire import frame_pieces, json_pieces
 PING_SECONDS = 5.0  # of silence in a stream
 # Between two writes of a stream. Waking this thread and the client costs the pool 0.7 ms where it has every core.
 GAP_SECONDS = 0.05
-HOLD_SECONDS = 2 * GAP_SECONDS  # at most; rounds shorter than the gap always write sooner
+HOLD_SECONDS = 2 * GAP_SECONDS  # at most; steps shorter than the gap always write sooner
 START_SECONDS = 0.2  # that a stream's first event waits for the count of cached tokens
 WRITE_BYTES = 64 << 10  # after which a reply lets the others have the event loop
 # An event with 100 logprobs takes 11 KiB until the reply has packed it.
@@ -75,7 +75,10 @@ class Exchange(Intake[Reply]):
         return job.reply
 
     def _post(self, choice: int, event: Event) -> None:
-        """On the engine's thread, just as a batch starts: the best time for this loop to take the GIL."""
+        """Hands an event to the loop.
+
+        It runs on the engine's thread just as a batch starts, which is the best time for the loop to take the GIL.
+        """
         self._events.append((choice, event))
         piled_up = event.logprobs and len(self._events) % PACK_EVENTS == 0
         if not (event.last or piled_up):

@@ -23,7 +23,7 @@ _HOST = re.compile(r"(?:\[(.+)\]|([^:]+?)\.?)(?::[0-9]*)?")
 
 
 def _name(host: str) -> str:
-    """Without its port."""
+    """Gives a host's name without its port."""
     return match[1] or match[2] if (match := _HOST.fullmatch(host.lower())) else ""
 
 
@@ -53,7 +53,10 @@ class Access:
         return cls(key, None if key and not loopback else names, f"(?i:{pages})" if pages else None)
 
     def check_source(self, request: HTTPConnection) -> None:
-        """A page that points its own name at this machine shows in Host. Any other page shows in Origin."""
+        """Refuses a foreign Host or Origin.
+
+        A page that points its own name at this machine shows in Host. Any other page shows in Origin.
+        """
         host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
         name = _name(host)
         if not (self.names is None or self.names.fullmatch(name) or address(name)):
@@ -87,7 +90,7 @@ def _checked_key(text: str) -> str:
 
 
 def guarded(app: ASGIApp, access: Access, metrics: Metrics) -> ASGIApp:
-    """A browser's preflight carries no key, so it is answered between the two checks."""
+    """Wraps an app in the checks. A browser's preflight carries no key, so it is answered between the two checks."""
 
     def behind(check: Callable[[HTTPConnection], None], inner: ASGIApp) -> ASGIApp:
         async def checked(scope: Scope, receive: Receive, send: Send) -> None:

@@ -23,7 +23,10 @@ T = TypeVar("T")
 
 
 class Intake(ABC, Generic[T]):
-    """An ASGI response. It ends with the reply, an error in the API's form, or the client's leaving."""
+    """Reads and prepares one request, as an ASGI response.
+
+    It ends with the reply, an error in the API's form, or the client's leaving.
+    """
 
     def __init__(self, service: Service, request: Request) -> None:
         self.uploading = True

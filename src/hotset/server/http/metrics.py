@@ -1,7 +1,8 @@
 """What the server says of itself: Prometheus's metrics, and the log's line for each request."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,7 +18,12 @@ from hotset.server.protocol.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_BUCKET_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+# Each of these two tables is keyed by the name of a figure in a result's stats.
+_HISTOGRAMS = {
+    "first_token_ms": ("hotset_time_to_first_token_seconds", "From joining the queue to the first token."),
+    "queue_ms": ("hotset_queue_seconds", "Time in the queue."),
+}
 _LOGGED = {
     "diverged_at": "diverged at {}",
     "generated_tokens": "{} generated",
@@ -29,36 +35,37 @@ _LOGGED = {
     "hit_rate": "hit rate {:.1%}",
 }
 
-Samples = Mapping[str, float | None]  # by the values of the labels, with spaces between
+
+# One value, or values by their label, or by a tuple of their labels.
+Samples = float | Mapping[Any, float | None] | None
 
 
 class Metrics:
+    """One server's registry: the engine's counters, read at each scrape, and what the server counts itself."""
+
     def __init__(self, llm: LLM) -> None:
-        self._registry = registry = CollectorRegistry()
-        registry.register(_EngineCollector(llm.engine))
-        ProcessCollector(registry=registry)
-        self._errors = Counter("hotset_errors", "Requests that ended in an error.", ["status"], registry=registry)
-        self._times = {
-            key: Histogram(name, text, buckets=_SECONDS, registry=registry)
-            for key, name, text in (
-                ("first_token_ms", "hotset_time_to_first_token_seconds", "From joining the queue to the first token."),
-                ("queue_ms", "hotset_queue_seconds", "Time in the queue."),
-            )
+        self._registry = CollectorRegistry()
+        self._registry.register(_EngineCollector(llm.engine))
+        ProcessCollector(registry=self._registry)
+        self._errors = Counter("hotset_errors", "Requests that ended in an error.", ["status"], registry=self._registry)
+        self._histograms = {
+            key: Histogram(name, text, buckets=_BUCKET_SECONDS, registry=self._registry)
+            for key, (name, text) in _HISTOGRAMS.items()
         }
 
     def response(self) -> Response:
         return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
 
     def record(self, path: str, result: Result) -> None:
+        """Counts and logs a finished request."""
         stats = result.stats
-        for key, histogram in self._times.items():
+        for key, histogram in self._histograms.items():
             if stats[key] is not None:
                 histogram.observe(stats[key] / 1e3)
         figures = ", ".join(form.format(stats[key]) for key, form in _LOGGED.items() if stats[key] is not None)
-        new = stats["prompt_tokens"] - stats["cached_tokens"]
-        log.info(
-            "%s %s: %d cached + %d new tokens, %s", path, result.finish_reason, stats["cached_tokens"], new, figures
-        )
+        cached = stats["cached_tokens"]
+        new = stats["prompt_tokens"] - cached
+        log.info("%s %s: %d cached + %d new tokens, %s", path, result.finish_reason, cached, new, figures)
 
     def refusal(self, request: HTTPConnection, error: ApiError) -> Response:
         """Counts and logs an error, and gives its response."""
@@ -68,78 +75,97 @@ class Metrics:
         return error.response(request)
 
 
-def _counter(name: str, text: str, labels: str, samples: Samples) -> Iterator[Metric]:
-    return _filled(CounterMetricFamily(f"hotset_{name}", text, labels=labels.split()), samples)
-
-
-def _gauge(name: str, text: str, labels: str, samples: Samples) -> Iterator[Metric]:
-    return _filled(GaugeMetricFamily(f"hotset_{name}", text, labels=labels.split()), samples)
-
-
-def _filled(family: CounterMetricFamily | GaugeMetricFamily, samples: Samples) -> Iterator[Metric]:
-    """What has not been measured is left out."""
-    for labels, value in samples.items():
-        if value is not None:
-            family.add_metric(labels.split(), value)
-    if family.samples:
-        yield family
-
-
 class _EngineCollector(Collector):
+    """Reads the engine's counters at each scrape. A metric that has not been measured is left out."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def collect(self) -> Iterator[Metric]:
-        now = self._engine.counters()
-        yield from _requests(now)
-        yield from _rounds({"decode": now.decode, "prefill": now.prefill})
+    def collect(self) -> list[Metric]:
+        counters = self._engine.counters()
+        tallies = {"decode": counters.decode, "prefill": counters.prefill}
+        metrics = [*_requests(counters), *_kv_cache(counters), *_steps(tallies), *_experts(tallies)]
         if self._engine.speculator is not None:
-            for name, text, counts in (
-                ("drafted_tokens", "Drafts verified, by their place in the batch.", now.decode.drafted),
-                ("accepted_tokens", "Those of them that stood.", now.decode.accepted),
-            ):
-                yield from _counter(name, text, "position", {str(at): count for at, count in enumerate(counts, 1)})
+            metrics += _drafts(counters.decode)
+        return [metric for metric in metrics if metric.samples]
 
 
-def _requests(now: Counters) -> Iterator[Metric]:
-    free = now.pages - now.pages_in_use - now.pages_idle
-    pages = {"in_use": now.pages_in_use, "idle": now.pages_idle, "free": free, "saved": now.pages_saved}
-    moves = {"save": now.page_saves, "restore": now.page_restores}
-    yield from _gauge("requests_running", "Requests that share the batch.", "", {"": now.running})
-    yield from _gauge("requests_waiting", "Requests in the queue, paused ones included.", "", {"": now.waiting})
-    yield from _counter("requests", "Requests that the engine has finished.", "reason", now.finished)
-    yield from _counter("pauses", "Times that a request gave up its pages.", "", {"": now.preemptions})
-    yield from _counter("prompt_tokens", "Tokens of finished requests' prompts.", "", {"": now.prompt_tokens})
-    yield from _counter("cached_tokens", "Those of them that were cached.", "", {"": now.cached_tokens})
-    yield from _counter("generated_tokens", "Tokens of finished replies.", "", {"": now.generated_tokens})
-    yield from _gauge("kv_pages", "Pages of the KV pool, and those saved in RAM.", "state", pages)
-    yield from _gauge("checkpoints", "Of recurrent state and sliding windows.", "", {"": now.checkpoints or None})
-    yield from _counter("kv_page_moves", "Pages moved between the pool and RAM.", "direction", moves)
+def _requests(counters: Counters) -> Iterator[Metric]:
+    yield _gauge("requests_running", "Requests that share the batch.", counters.running)
+    yield _gauge("requests_waiting", "Requests in the queue, preempted ones included.", counters.waiting)
+    yield _counter("requests", "Requests that the engine has finished.", counters.finished, "reason")
+    yield _counter("pauses", "Preemptions: times that a request gave up its KV pages.", counters.preemptions)
+    yield _counter("prompt_tokens", "Tokens of finished requests' prompts.", counters.prompt_tokens)
+    yield _counter("cached_tokens", "Prompt tokens that were in the prefix cache.", counters.cached_tokens)
+    yield _counter("generated_tokens", "Tokens of finished replies.", counters.generated_tokens)
 
 
-def _rounds(tallies: Mapping[str, Tally]) -> Iterator[Metric]:
-    def each(read: Callable[[Tally], float | None]) -> Samples:
-        return {phase: read(tally) for phase, tally in tallies.items()}
-
-    terms = {f"{phase} {term}": spent for phase, tally in tallies.items() for term, spent in tally.seconds.items()}
-    tiers = {
-        f"{phase} {name.removesuffix('_bytes')}": count
-        for phase, tally in tallies.items()
-        for name, count in tally.counters.items()
-        if name.endswith("_bytes")
+def _kv_cache(counters: Counters) -> Iterator[Metric]:
+    pages = {
+        "in_use": counters.pages_in_use,
+        "idle": counters.pages_idle,
+        "free": counters.pages - counters.pages_in_use - counters.pages_idle,
+        "saved": counters.pages_saved,
     }
-    yield from _counter("rounds", "Windows run.", "phase", each(lambda tally: tally.steps))
-    yield from _counter("round_tokens", "Tokens yielded, or rows read.", "phase", each(lambda tally: tally.tokens))
-    yield from _counter("round_seconds", "Wall time of steps.", "phase", each(lambda tally: tally.wall))
-    yield from _counter("round_term_seconds", "Time in each term of a step.", "phase term", terms)
-    yield from _counter("expert_bytes", "Expert weights read, by where they came from.", "phase tier", tiers)
-    uses = each(lambda tally: tally.counters.get("expert_uses"))
-    hits = each(lambda tally: tally.counters.get("expert_hits"))
-    yield from _counter("expert_uses", "Experts that the layers chose.", "phase", uses)
-    yield from _counter("expert_hits", "Those of them found in the nearest cache.", "phase", hits)
-    reading = each(lambda tally: tally.counters.get("disk_seconds"))
-    yield from _counter("disk_seconds", "Time with a read of experts under way.", "phase", reading)
-    awaited = each(lambda tally: tally.counters.get("disk_awaited"))
-    yield from _counter("disk_awaited_bytes", "Expert weights that arrived during disk_wait.", "phase", awaited)
-    rates = {phase: ratio(hits[phase], uses[phase]) for phase in tallies}
-    yield from _gauge("expert_hit_rate", "Hits over uses since the start.", "phase", rates)
+    moves = {"save": counters.page_saves, "restore": counters.page_restores}
+    checkpoints = counters.checkpoints or None
+    yield _gauge("kv_pages", "Pages of the KV cache, and those saved in RAM.", pages, "state")
+    yield _gauge("checkpoints", "State checkpoints, of recurrent state and sliding windows.", checkpoints)
+    yield _counter("kv_page_moves", "Pages moved between the KV cache and RAM.", moves, "direction")
+
+
+def _steps(tallies: Mapping[str, Tally]) -> Iterator[Metric]:
+    steps = {phase: tally.steps for phase, tally in tallies.items()}
+    tokens = {phase: tally.tokens for phase, tally in tallies.items()}
+    seconds = {phase: tally.wall for phase, tally in tallies.items()}
+    terms = {(phase, term): spent for phase, tally in tallies.items() for term, spent in tally.seconds.items()}
+    yield _counter("rounds", "Steps of the engine.", steps, "phase")
+    yield _counter("round_tokens", "Tokens that decode steps gave, and that prefill steps read.", tokens, "phase")
+    yield _counter("round_seconds", "Wall time of steps.", seconds, "phase")
+    yield _counter("round_term_seconds", "Time in each term of a step.", terms, "phase", "term")
+
+
+def _experts(tallies: Mapping[str, Tally]) -> Iterator[Metric]:
+    def by_phase(name: str) -> dict[str, float | None]:
+        return {phase: tally.counters.get(name) for phase, tally in tallies.items()}
+
+    tier_bytes = {}
+    for phase, tally in tallies.items():
+        for name, count in tally.counters.items():
+            if name.endswith("_bytes"):
+                tier_bytes[phase, name.removesuffix("_bytes")] = count
+    uses = by_phase("expert_uses")
+    hits = by_phase("expert_hits")
+    awaited = by_phase("disk_awaited")
+    hit_rates = {phase: ratio(hits[phase], uses[phase]) for phase in tallies}
+    yield _counter("expert_bytes", "Expert weights read, by where they came from.", tier_bytes, "phase", "tier")
+    yield _counter("expert_uses", "Experts that the layers chose.", uses, "phase")
+    yield _counter("expert_hits", "Chosen experts that were in the nearest cache.", hits, "phase")
+    yield _counter("disk_seconds", "Time with a read of experts under way.", by_phase("disk_seconds"), "phase")
+    yield _counter("disk_awaited_bytes", "Expert weights that arrived during disk_wait.", awaited, "phase")
+    yield _gauge("expert_hit_rate", "Hits over uses since the start.", hit_rates, "phase")
+
+
+def _drafts(decode: Tally) -> Iterator[Metric]:
+    drafted = dict(enumerate(decode.drafted, start=1))
+    accepted = dict(enumerate(decode.accepted, start=1))
+    yield _counter("drafted_tokens", "Draft tokens verified, by their depth in the draft.", drafted, "position")
+    yield _counter("accepted_tokens", "Draft tokens accepted, by their depth in the draft.", accepted, "position")
+
+
+def _counter(name: str, text: str, samples: Samples, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"hotset_{name}", text, labels=labels), samples)
+
+
+def _gauge(name: str, text: str, samples: Samples, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"hotset_{name}", text, labels=labels), samples)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, samples: Samples) -> Metric:
+    """Adds to a family the samples that are not None."""
+    by_labels = samples if isinstance(samples, Mapping) else {(): samples}
+    for key, value in by_labels.items():
+        if value is not None:
+            label_values = key if isinstance(key, tuple) else (key,)
+            family.add_metric([str(label) for label in label_values], value)
+    return family

@@ -30,7 +30,10 @@ def _stop_at_first_error(schema: Any) -> None:
 
 
 class Fields(pydantic.BaseModel):
-    """Unknown fields are ignored, null is the same as leaving one out, and 4.0 is the same as 4."""
+    """An object in a request.
+
+    Unknown fields are ignored, null is the same as leaving one out, and 4.0 is the same as 4.
+    """
 
     model_config = pydantic.ConfigDict(extra="ignore", strict=True)
 

@@ -49,7 +49,10 @@ class ApiError(Exception):
 
 
 class ContextError(ApiError):
-    """Clients tell this error by its wording or its code, and then compact their history. Keep both as they are."""
+    """The prompt does not fit the context.
+
+    Clients tell this error by its wording or its code, and then compact their history. Keep both as they are.
+    """
 
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(400, f"prompt is too long: {tokens} tokens > {limit} maximum")

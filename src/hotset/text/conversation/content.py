@@ -73,7 +73,7 @@ def placeholder(kind: str) -> str:
 
 
 def _part(part: Any, data: bool) -> str | None:
-    """None if it is not a part."""
+    """Gives the text of a content part, or None if it is not one."""
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
@@ -95,7 +95,7 @@ def _part(part: Any, data: bool) -> str | None:
 
 
 def _file(part: Mapping[str, Any]) -> str:
-    """The text of a file, under its name, as any of the APIs and SDKs write one."""
+    """Gives the text of a file, under its name, as any of the APIs and SDKs write one."""
     fields = dict(part)
     for key in ("file", "source", "resource"):
         if isinstance(part.get(key), Mapping):
@@ -122,7 +122,7 @@ def _file(part: Mapping[str, Any]) -> str:
 
 
 def _decoded(payload: str, media_type: str) -> str | None:
-    """The text in a data URL or in bare base64. None if it holds anything else."""
+    """Gives the text in a data URL or in bare base64. None if it holds anything else."""
     encoded = True
     if url := _DATA_URL.match(payload):
         media_type = url[1]

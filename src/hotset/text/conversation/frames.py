@@ -8,7 +8,9 @@ from enum import Enum, auto
 from hotset.text.conversation.messages import ToolCall
 
 
-class Slot(Enum):
+class Blank(Enum):
+    """A place in a frame that each call fills in."""
+
     NAME = auto()  # of the tool, with no quotes
     JSON = auto()  # a call's arguments, or an answer
     ID = auto()  # `Style.id_length` ASCII letters and digits
@@ -23,21 +25,21 @@ class Maybe:
     repeats: bool = False
 
 
-Piece = str | Slot | Maybe  # a string is a token if the vocabulary has it as a tag, and otherwise text
+Piece = str | Blank | Maybe  # a string is a token if the vocabulary has it as a tag, and otherwise text
 
 
 def maybe(*pieces: Piece) -> Maybe:
     return Maybe(pieces)
 
 
-def spell(pieces: Iterable[Piece], values: Mapping[Slot, str]) -> str:
-    """The shortest text that the pieces allow."""
-    return "".join(values[one] if isinstance(one, Slot) else one for one in pieces if not isinstance(one, Maybe))
+def spell(pieces: Iterable[Piece], values: Mapping[Blank, str]) -> str:
+    """Gives the shortest text that the pieces allow."""
+    return "".join(values[one] if isinstance(one, Blank) else one for one in pieces if not isinstance(one, Maybe))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Frame:
-    """A reply's calls are `begin call (between call)* end`."""
+    """One way of writing tool calls. A reply's calls are `begin call (between call)* end`."""
 
     begin: tuple[Piece, ...] = ()
     call: tuple[Piece, ...]
@@ -49,8 +51,8 @@ class Frame:
         return spell(self.begin, {}) + written + spell(self.end, {})
 
     def _spell_call(self, call: ToolCall) -> str:
-        text = spell(self.call, {Slot.NAME: call.name, Slot.JSON: call.arguments, Slot.ID: call.id})
-        if Slot.JSON in self.call:
+        text = spell(self.call, {Blank.NAME: call.name, Blank.JSON: call.arguments, Blank.ID: call.id})
+        if Blank.JSON in self.call:
             return text
         params = "".join(_param(key, value) for key, value in json.loads(call.arguments).items())
         return text.removesuffix(END_FUNCTION) + params + END_FUNCTION
@@ -80,24 +82,24 @@ DEEPSEEK_CALLS, DEEPSEEK_CALL, DEEPSEEK_SEP, DEEPSEEK_END_CALL, DEEPSEEK_END_CAL
     for words in ("calls begin", "call begin", "sep", "call end", "calls end")
 )
 
-_FIELDS = ('{"name": "', Slot.NAME, '", "arguments": ', Slot.JSON)
+_FIELDS = ('{"name": "', Blank.NAME, '", "arguments": ', Blank.JSON)
 
 MISTRAL_LIST = Frame(
     begin=(TOOL_CALLS, maybe(" "), "["),
-    call=(*_FIELDS, maybe(', "id": "', Slot.ID, '"'), "}"),
+    call=(*_FIELDS, maybe(', "id": "', Blank.ID, '"'), "}"),
     between=(", ",),
     end=("]",),
 )
-MISTRAL = Frame(call=(TOOL_CALLS, Slot.NAME, ARGS, Slot.JSON))
-MISTRAL_WITH_ID = Frame(call=(TOOL_CALLS, Slot.NAME, CALL_ID, Slot.ID, ARGS, Slot.JSON))
+MISTRAL = Frame(call=(TOOL_CALLS, Blank.NAME, ARGS, Blank.JSON))
+MISTRAL_WITH_ID = Frame(call=(TOOL_CALLS, Blank.NAME, CALL_ID, Blank.ID, ARGS, Blank.JSON))
 LLAMA = Frame(
     begin=(maybe(PYTHON_TAG),),
-    call=("{", maybe('"type": "function", '), '"name": "', Slot.NAME, '", "parameters": ', Slot.JSON, "}"),
+    call=("{", maybe('"type": "function", '), '"name": "', Blank.NAME, '", "parameters": ', Blank.JSON, "}"),
     between=("; ",),
 )
-LLAMA_FUNCTION = Frame(call=(FUNCTION, Slot.NAME, ">", Slot.JSON, END_FUNCTION), between=(maybe("\n"),))
-FUNCTIONARY = Frame(call=(RECIPIENT, Slot.NAME, "\n", Slot.JSON))
-FUNCTIONARY_FIRST = Frame(call=(Slot.NAME, "\n", Slot.JSON), between=(RECIPIENT,))  # its prompt ends with the tag
+LLAMA_FUNCTION = Frame(call=(FUNCTION, Blank.NAME, ">", Blank.JSON, END_FUNCTION), between=(maybe("\n"),))
+FUNCTIONARY = Frame(call=(RECIPIENT, Blank.NAME, "\n", Blank.JSON))
+FUNCTIONARY_FIRST = Frame(call=(Blank.NAME, "\n", Blank.JSON), between=(RECIPIENT,))  # its prompt ends with the tag
 FIREFUNCTION = Frame(begin=(maybe(" "), FUNCTOOLS), call=(*_FIELDS, "}"), between=(", ",), end=("]",))
 NEMOTRON = Frame(begin=(TOOLCALL, "["), call=(*_FIELDS, "}"), between=(", ",), end=("]", END_TOOLCALL))
 APRIEL = Frame(
@@ -106,19 +108,19 @@ APRIEL = Frame(
     between=(", ",),
     end=("]", maybe("\n"), END_LIST, maybe("\n"), maybe("[END FINAL RESPONSE]"), maybe("\n")),
 )
-_PARAMS = Maybe((PARAM, ' name="', Slot.TEXT, END_PARAM), repeats=True)
+_PARAMS = Maybe((PARAM, ' name="', Blank.TEXT, END_PARAM), repeats=True)
 MINICPM = Frame(
-    call=(NAMED_FUNCTION, ' name="', Slot.NAME, '">', _PARAMS, END_FUNCTION),
+    call=(NAMED_FUNCTION, ' name="', Blank.NAME, '">', _PARAMS, END_FUNCTION),
     between=("\n",),
 )
 SOLAR_HEADER = maybe(SOLAR_BEGIN, "assistant")  # of each message but the first, whose header is in the prompt
 SOLAR = Frame(
     begin=(SOLAR_HEADER, SOLAR_CALLS),
-    call=(SOLAR_CALL, Slot.ID, SOLAR_NAME, Slot.NAME, SOLAR_ARGS, Slot.JSON, SOLAR_END_CALL),
+    call=(SOLAR_CALL, Blank.ID, SOLAR_NAME, Blank.NAME, SOLAR_ARGS, Blank.JSON, SOLAR_END_CALL),
 )
 DEEPSEEK = Frame(
     begin=(DEEPSEEK_CALLS,),
-    call=(DEEPSEEK_CALL, "function", DEEPSEEK_SEP, Slot.NAME, "\n```json\n", Slot.JSON, "\n```", DEEPSEEK_END_CALL),
+    call=(DEEPSEEK_CALL, "function", DEEPSEEK_SEP, Blank.NAME, "\n```json\n", Blank.JSON, "\n```", DEEPSEEK_END_CALL),
     between=("\n",),
     end=(DEEPSEEK_END_CALLS,),
 )

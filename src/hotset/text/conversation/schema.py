@@ -153,7 +153,10 @@ class _Inliner:
         self._sizes: dict[int, int] = {}
 
     def inline(self, schema: Any, path: tuple[int, ...], depth: int) -> Any:
-        """`path` holds the ids of the targets that are being inlined."""
+        """Gives a schema with its references replaced by their targets.
+
+        `path` holds the ids of the targets that are being inlined.
+        """
         if isinstance(schema, list | tuple) and depth < MAX_DEPTH:
             return [self.inline(one, path, depth + 1) for one in schema]
         if not isinstance(schema, Mapping) or depth >= MAX_DEPTH:

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from typing import Literal
 
 from hotset.text.conversation import frames
-from hotset.text.conversation.frames import Frame, Piece, Slot
+from hotset.text.conversation.frames import Blank, Frame, Piece
 from hotset.text.tokens.stream import Detokenizer, Finder
 from hotset.text.tokens.tokenizer import Tokenizer
 
@@ -28,7 +28,8 @@ START, CHANNEL, CONSTRAIN, MESSAGE, END = HARMONY = (
 
 @dataclass(frozen=True)
 class Style:
-    """
+    """How a model writes reasoning and tool calls. The kinds of call are these:
+
     json     <tool_call>{"name": F, "arguments": {...}}</tool_call>
     xml      <tool_call><function=F><parameter=K>value</parameter></function></tool_call>
     glm      <tool_call>F<arg_key>K</arg_key><arg_value>value</arg_value></tool_call>
@@ -48,14 +49,14 @@ class Style:
     closers: tuple[str, ...] = (END_CALL,)  # of a call
     marks: tuple[str, ...] = ()  # the other tags inside a call
     fillers: tuple[str, ...] = ()  # tags around the answer, which are no part of it
-    answer: tuple[Piece, ...] = (Slot.JSON,)  # how an answer follows the reasoning
+    answer: tuple[Piece, ...] = (Blank.JSON,)  # how an answer follows the reasoning
     id_length: int = 0  # of the call ids that the template takes; 0 for any
 
     def __deepcopy__(self, memo: object) -> "Style":
         return self
 
     def call_id(self, given: str) -> str:
-        """A call's id as the template takes it. One of ours ends with the id that the model wrote."""
+        """Gives a call's id as the template takes it. One of ours ends with the id that the model wrote."""
         if not self.id_length:
             return given
         tail = given[-self.id_length :]
@@ -141,7 +142,7 @@ _FRAMED: tuple[tuple[tuple[str, ...], tuple[str, ...], Style], ...] = (
             frames=(frames.FUNCTIONARY, frames.FUNCTIONARY_FIRST),
             closers=(),
             fillers=(frames.RECIPIENT,),
-            answer=("all\n", Slot.JSON),
+            answer=("all\n", Blank.JSON),
         ),
     ),
     ((frames.FUNCTOOLS,), (), Style("framed", (frames.FUNCTOOLS,), frames=(frames.FIREFUNCTION,), closers=())),
@@ -177,7 +178,7 @@ _FRAMED: tuple[tuple[tuple[str, ...], tuple[str, ...], Style], ...] = (
             closers=(),
             marks=(frames.SOLAR_CALL, frames.SOLAR_NAME, frames.SOLAR_ARGS, frames.SOLAR_END_CALL),
             fillers=(frames.SOLAR_BEGIN, frames.SOLAR_CONTENT, END),
-            answer=(frames.SOLAR_HEADER, frames.SOLAR_CONTENT, Slot.JSON, frames.maybe(END)),
+            answer=(frames.SOLAR_HEADER, frames.SOLAR_CONTENT, Blank.JSON, frames.maybe(END)),
             id_length=10,
         ),
     ),

@@ -45,7 +45,7 @@ class Tool:
         return bool(defaults) and all(one == value and json_types(one) == json_types(value) for one in defaults)
 
     def types(self, key: str) -> set[str]:
-        """The JSON types that a parameter may have; empty if its schema does not say."""
+        """Gives the JSON types that a parameter may have; empty if its schema does not say."""
         return schema_types(self._parameter(key))
 
     def lists(self, key: str, text: str) -> bool:
@@ -76,7 +76,7 @@ def member(schema: Any, key: str | None) -> Schema:
 
 
 def json_types(value: Any) -> set[str]:
-    """The types of JSON Schema that a value belongs to."""
+    """Gives the types of JSON Schema that a value belongs to."""
     if type(value) is int or (type(value) is float and value.is_integer()):
         return {"integer", "number"}
     return {"null" if value is None else _TYPES.get(type(value).__name__, "object")}
@@ -100,7 +100,7 @@ def _choices(schema: Schema) -> list[Any]:
 
 
 def schema_types(schema: Any) -> set[str]:
-    """The JSON types that a resolved schema takes; empty if it does not say."""
+    """Gives the JSON types that a resolved schema takes; empty if it does not say."""
     found: set[str] = set()
     pending = [schema]
     while pending:
@@ -124,7 +124,7 @@ def schema_types(schema: Any) -> set[str]:
 
 
 def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Tool]:
-    """By name. Takes OpenAI's form, with or without its "function" wrapper, and Anthropic's and MCP's."""
+    """Reads tools, by name. Takes OpenAI's form, with or without its "function" wrapper, and Anthropic's and MCP's."""
     if not isinstance(tools, list | tuple | None):
         raise HotsetError("tools must be a list of function definitions.")
     found: dict[str, Tool] = {}
@@ -186,7 +186,7 @@ class Offer:
 
 
 def read_tool_choice(choice: Any, tools: Mapping[str, Tool]) -> Offer:
-    """A word, one function, or `allowed_tools`, as either of OpenAI's APIs writes them."""
+    """Reads a word, one function, or `allowed_tools`, as either of OpenAI's APIs writes them."""
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
         allowed = choice["allowed_tools"] if isinstance(choice.get("allowed_tools"), Mapping) else choice
         names = [_chosen_name(one, tools) for one in listed(allowed.get("tools"))]
@@ -214,7 +214,7 @@ def dump(value: Any) -> str:
 
 
 def parse_object(text: str) -> dict[str, Any] | None:
-    """None unless the text is exactly one JSON object."""
+    """Parses a text that is exactly one JSON object, and gives None for any other."""
     try:
         value = load(text)
     except ValueError:

@@ -70,7 +70,10 @@ class _Vocabulary:
 
 
 class Compiler:
-    """One for a model. Its tables take a moment to build, and an agent sends the same tools with every request."""
+    """Compiles and caches one model's grammars.
+
+    Its tables take a moment to build, and an agent sends the same tools with every request.
+    """
 
     def __init__(self, tokenizer: Tokenizer, style: Style) -> None:
         if not tokenizer.end_tokens:

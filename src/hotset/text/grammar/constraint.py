@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
-from hotset.text.conversation.frames import Slot
+from hotset.text.conversation.frames import Blank
 from hotset.text.conversation.schema import Pattern, Schema
 from hotset.text.conversation.style import CHANNEL, END, FUNCTION, HARMONY, MESSAGE, START, Scanner, Style, Tag
 from hotset.text.grammar.compiler import Compiler, Demand, cause
@@ -29,14 +29,14 @@ ALLOWANCE_SECONDS = 2.0
 
 
 class Constraint(Protocol):
-    """One reply's state. Ask for `mask()` before each token, and `accept` each token that is kept."""
+    """Limits the tokens of one reply. Ask for `mask()` before each token, and `accept` each token that is kept."""
 
     @property
     def breach(self) -> str | None:
         """Why the reply is not of the form that was demanded, if it is not."""
 
     def mask(self) -> Mask | None:
-        """None when nothing is forbidden."""
+        """Gives the tokens that may come next, or None when nothing is forbidden."""
 
     def accept(self, token: int) -> None: ...
 
@@ -52,7 +52,9 @@ class _Phase(Enum):
 
 
 class Grammar:
-    """If a token breaks it, or a mask is too much work, `error` says so and nothing more is forbidden.
+    """Holds a reply to a compiled grammar.
+
+    If a token breaks it, or a mask is too much work, `error` says so and nothing more is forbidden.
 
     A mask that is too much work also raises HotsetError, if the reply's form was demanded.
     """
@@ -60,7 +62,10 @@ class Grammar:
     def __init__(
         self, compiler: Compiler, demand: Demand, opening: Opening, answer: str = "", raw: bool = False
     ) -> None:
-        """`answer` is the supplied beginning of the answer. With `raw`, the model's style does not apply."""
+        """Starts a reply that must meet the demand.
+
+        `answer` is the supplied beginning of the answer. With `raw`, the model's style does not apply.
+        """
         self.error: str | None = None
         self._compiler, self._demand = compiler, demand
         self._tokenizer = compiler.tokenizer
@@ -80,7 +85,7 @@ class Grammar:
             self._phase = _Phase.UNDECIDED
             self._line_breaks = int(self._style.kind == "glm" and demand.pattern is not None)
         elif opening is Opening.MID_ANSWER and demand.binding and not demand.must_call:
-            pieces = takewhile(lambda piece: piece is not Slot.JSON, self._style.answer)
+            pieces = takewhile(lambda piece: piece is not Blank.JSON, self._style.answer)
             header = [Tag(piece) for piece in pieces if isinstance(piece, str)]
             harmony = [Tag(START), "assistant", Tag(CHANNEL), "final", Tag(MESSAGE)]
             self._bind(*(harmony if self._harmony else header), answer)
@@ -145,7 +150,7 @@ class Grammar:
             self._watch(self._scanner.push(token))
 
     def fork(self) -> Self:
-        """A copy that can be told of drafts."""
+        """Gives a copy that can accept draft tokens without changing this one."""
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
         other._scanner = copy.deepcopy(self._scanner, {id(self._tokenizer): self._tokenizer})
@@ -214,7 +219,7 @@ class Grammar:
 
 
 class NoCalls:
-    """For when tools are in the prompt but may not be called: it forbids the opening tokens."""
+    """Forbids the tokens that open a call, for when tools are in the prompt but may not be called."""
 
     breach = None
 
@@ -225,7 +230,7 @@ class NoCalls:
         return self._mask
 
     def accept(self, token: int) -> None:
-        """Every position has the same mask."""
+        """Does nothing, since every position has the same mask."""
 
     def fork(self) -> Self:
         return self
@@ -237,7 +242,7 @@ class Budget:
     def __init__(
         self, inner: Constraint | None, parser: ReplyParser, tokens: int, closer: list[int], tokenizer: Tokenizer
     ) -> None:
-        """The parser is for this alone."""
+        """Takes a parser of its own, which no one else may push to."""
         self._inner, self._parser, self._tokens, self._closer = inner, parser, tokens, closer
         self._tokenizer = tokenizer
         self._written = 0  # of the closer

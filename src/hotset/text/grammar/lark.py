@@ -26,7 +26,10 @@ class TooLargeError(GrammarError):
 
 
 class Lark:
-    """Definitions with the same body share a name. Terminals are in upper case, and rules in lower."""
+    """A grammar that is being written.
+
+    Definitions with the same body share a name. Terminals are in upper case, and rules in lower.
+    """
 
     def __init__(self) -> None:
         self._lines: list[str] = []

@@ -37,7 +37,7 @@ _SET_SYNTAX = re.compile(r"\[:\^?[a-z]+:\]|&&")
 
 
 class UnsupportedError(GrammarError):
-    """The expression may well be valid, in a dialect or at a size that is not read here."""
+    """The expression cannot be read here, though it may be valid in another dialect or too large."""
 
 
 @dataclass(frozen=True)

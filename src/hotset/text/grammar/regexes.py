@@ -23,7 +23,10 @@ def translate(lark: Lark, spell: Spell, source: str, whole: bool) -> tuple[str, 
 
 
 class _Translator:
-    """Works from right to left, since an anchor or a lookahead is a condition on all the text that follows it."""
+    """Turns a parsed expression into a terminal.
+
+    It works from right to left, since an anchor or a lookahead is a condition on all the text that follows it.
+    """
 
     def __init__(self, lark: Lark, spell: Spell) -> None:
         self.exact = True

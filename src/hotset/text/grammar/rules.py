@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hotset.text.conversation.frames import Frame, Maybe, Piece, Slot
+from hotset.text.conversation.frames import Blank, Frame, Maybe, Piece
 from hotset.text.conversation.schema import Pattern, root_properties
 from hotset.text.conversation.style import (
     CALL,
@@ -66,7 +66,7 @@ class Rules:
             return self._lark.text(self._harmony(arguments, body, may_answer))
         options = [f"{edge}? {self._calls(arguments, parallel)}"] if tools else []
         if body:
-            options.append(self._pieces(self._style.answer, {Slot.JSON: body}))
+            options.append(self._pieces(self._style.answer, {Blank.JSON: body}))
         return self._lark.text(" | ".join(options))
 
     def _tag(self, tag: str) -> str:
@@ -90,7 +90,7 @@ class Rules:
         return terminal
 
     def _calls(self, arguments: Mapping[str, str], parallel: bool) -> str:
-        """`arguments` has each tool's rule, by its name."""
+        """Writes the rule of a reply's calls. `arguments` has each tool's rule, by its name."""
         rule, marks, edge = self._lark.rule, self._json.marks, self._json.edge
         if self._style.kind == "framed":
             return either(self._frame(frame, arguments, parallel) for frame in self._style.frames)
@@ -122,7 +122,7 @@ class Rules:
         return self._lark.rule(f"{marks['{']} ({name_key} {name_first} | {key} {name_last}) {marks['}']}")
 
     def _harmony(self, arguments: Mapping[str, str], answer: str | None, may_answer: bool) -> str:
-        """The rule of a message whose body is free ends with its header."""
+        """Writes the rule of a reply in Harmony. The rule of a message whose body is free ends with its header."""
         channel, message, constrain = self._tag(CHANNEL), self._tag(MESSAGE), self._tag(CONSTRAIN)
         edge = self._json.edge
         messages = [f'{channel} "analysis" {message}']
@@ -139,23 +139,26 @@ class Rules:
 
     def _frame(self, frame: Frame, arguments: Mapping[str, str], parallel: bool) -> str:
         is_json = any(isinstance(piece, str) and '"name":' in piece for piece in frame.call)
-        slots = {Slot.ID: f"/[A-Za-z0-9]{{{self._style.id_length}}}/", Slot.TEXT: ANY_TEXT}
+        blanks = {Blank.ID: f"/[A-Za-z0-9]{{{self._style.id_length}}}/", Blank.TEXT: ANY_TEXT}
         calls = (
-            self._pieces(frame.call, slots | {Slot.NAME: quote(name), Slot.JSON: one}, is_json)
+            self._pieces(frame.call, blanks | {Blank.NAME: quote(name), Blank.JSON: one}, is_json)
             for name, one in arguments.items()
         )
         call = self._lark.rule(either(calls))
-        more = f"({self._pieces(frame.between, slots, is_json)} {call})*" if parallel else ""
-        return f"{self._pieces(frame.begin, slots)} {call} {more} {self._pieces(frame.end, slots)}"
+        more = f"({self._pieces(frame.between, blanks, is_json)} {call})*" if parallel else ""
+        return f"{self._pieces(frame.begin, blanks)} {call} {more} {self._pieces(frame.end, blanks)}"
 
-    def _pieces(self, pieces: Iterable[Piece], slots: Mapping[Slot, str], is_json: bool = False) -> str:
-        """With `is_json`, the punctuation in the pieces may have any white space around it."""
+    def _pieces(self, pieces: Iterable[Piece], blanks: Mapping[Blank, str], is_json: bool = False) -> str:
+        """Writes a frame's pieces as a rule.
+
+        With `is_json`, the punctuation in the pieces may have any white space around it.
+        """
         written = []
         for piece in pieces:
             if isinstance(piece, Maybe):
-                written.append(f"({self._pieces(piece.pieces, slots, is_json)}){'*' if piece.repeats else '?'}")
-            elif isinstance(piece, Slot):
-                written.append(slots[piece])
+                written.append(f"({self._pieces(piece.pieces, blanks, is_json)}){'*' if piece.repeats else '?'}")
+            elif isinstance(piece, Blank):
+                written.append(blanks[piece])
             elif piece in ("[", "]") or (is_json and piece not in self._tags):
                 written += [self._json.marks.get(one) or quote(one) for one in _JSON_PUNCTUATION.split(piece) if one]
             else:
@@ -163,7 +166,7 @@ class Rules:
         return " ".join(written)
 
     def _arguments(self, tool: Source) -> str:
-        """Between tags, the rule includes the tag that ends the arguments."""
+        """Writes the rule of a tool's arguments. Between tags, the rule includes the tag that ends the arguments."""
         values = self._values(tool)
         syntax = values.syntax
         if self._style.kind in ("xml", "glm"):

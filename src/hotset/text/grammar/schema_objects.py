@@ -32,7 +32,10 @@ class _Members:
 
 class Objects:
     def __init__(self, lark: Lark, forms: Forms, strict: bool, leads: bool) -> None:
-        """With `leads`, listed keys come first where the schema is silent on others. Else a model makes its own up."""
+        """Sets how objects' keys are ordered.
+
+        With `leads`, listed keys come first where the schema is silent on others. Else a model makes its own up.
+        """
         self._leads = leads
         self._lark = lark
         self._forms = forms

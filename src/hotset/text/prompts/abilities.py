@@ -8,7 +8,7 @@ from typing import Any
 
 from hotset.text.conversation.style import Style
 
-Turn = dict[str, Any]  # a message as a template sees it, shielded
+Turn = dict[str, Any]  # a message as a template sees it, escaped
 Render = Callable[[list[Turn], list[Turn] | None], str | None]  # of turns and tools; None if they are refused
 
 
@@ -36,7 +36,10 @@ class Abilities:
 
 
 def probe(render: Render, style: Style) -> Abilities:
-    """A template has an ability if it accepts a conversation that needs it, and shows every word."""
+    """Finds a template's abilities.
+
+    A template has an ability if it accepts a conversation that needs it, and shows every word.
+    """
     offered = [_tool("f", {"key": {"type": "string", "description": ""}})]
 
     def shows(roles: str, calls: int = 0, tools: list[Turn] | None = None, second: Turn | None = None) -> bool:
@@ -84,7 +87,10 @@ def _tool(name: str, properties: Turn, description: str = "") -> Turn:
 
 
 def _turns(roles: str, calls: int, style: Style) -> list[Turn]:
-    """The second turn makes the calls, and every result answers the first of them."""
+    """Builds a conversation for a probe.
+
+    The second turn makes the calls, and every result answers the first of them.
+    """
     turns: list[Turn] = [{"role": role, "content": f"word{at}x"} for at, role in enumerate(roles.split())]
     for turn in turns:
         if turn["role"] == "tool":

@@ -23,7 +23,10 @@ def first_lost(prompt: str, messages: Sequence[Message], tools: Mapping[str, Too
 
 
 def _find(prompt: str, phrase: str, at: int) -> int:
-    """Most texts come in order, so going on from the last one keeps the whole search linear."""
+    """Finds a text in the prompt.
+
+    Most texts come in order, so going on from the last one keeps the whole search linear.
+    """
     found = prompt.find(phrase, at)
     return found if found >= 0 else prompt.rfind(phrase, 0, at + len(phrase))
 

@@ -19,7 +19,10 @@ _STRUCTURE = {"type", "enum", "const", "anyOf", "oneOf", "items", "prefixItems",
 
 
 def with_typescript(tool: Tool) -> Json:
-    """For Harmony's templates, which print `any` for a union or a long type, but print a list of one type as it is."""
+    """Gives a tool's definition with its types written as TypeScript.
+
+    Harmony's templates print `any` for a union or a long type, but print a list of one type as it is.
+    """
     properties = {}
     for name, schema in root_properties(tool.parameters).items():
         fields = schema if isinstance(schema, Mapping) else {}
@@ -31,7 +34,10 @@ def with_typescript(tool: Tool) -> Json:
 
 
 def with_descriptions(tool: Tool) -> Json:
-    """For templates that print only a parameter's type and description. The description takes the rest, as JSON."""
+    """Gives a tool's definition with the rest of each parameter's schema in its description, as JSON.
+
+    Some templates print only a parameter's type and description.
+    """
     properties = {}
     for name, schema in root_properties(tool.parameters).items():
         fields = schema if isinstance(schema, Mapping) else {}
@@ -65,7 +71,7 @@ def _has_other_keys(schema: Schema) -> bool:
 
 
 def _type(schema: Any) -> str:
-    """A resolved schema as TypeScript."""
+    """Writes a resolved schema as TypeScript."""
     if not isinstance(schema, Mapping):
         return "never" if schema is False else "any"
     if "const" in schema or schema.get("enum"):
@@ -83,7 +89,7 @@ def _type(schema: Any) -> str:
 
 
 def _annotated(schema: Any) -> str:
-    """For a type that has no name to put a comment above."""
+    """Writes a type with its note beside it, where there is no name to put a comment above."""
     note = _note(schema)
     return f"{_type(schema)} /* {note} */" if note else _type(schema)
 
@@ -115,7 +121,7 @@ def _fields(schema: Schema) -> Iterator[str]:
 
 
 def _note(schema: Any) -> str:
-    """The description, and the keywords that a type cannot express."""
+    """Gives the description, and the keywords that a type cannot express."""
     if not isinstance(schema, Mapping):
         return ""
     said = {"description", "additionalProperties", *_STRUCTURE, *_SILENT}

@@ -40,7 +40,7 @@ class Efforts:
     off: Variables = field(default_factory=_OFF.copy)
 
     def nearest(self, level: str) -> Variables:
-        """Of two that are as near, the higher wins."""
+        """Gives the known effort that is nearest to the one asked for. Of two that are as near, the higher wins."""
         if not self.levels:
             return {}
         wanted = LEVELS.index(level)
@@ -73,7 +73,10 @@ class Efforts:
 
 
 def _boolean(name: str, value: Any) -> bool | None:
-    """Config files and forms give these as words or numbers, and a template would read "false" as true."""
+    """Reads a switch.
+
+    Config files and forms give these as words or numbers, and a template would read "false" as true.
+    """
     if isinstance(value, Mapping):  # Anthropic's and DeepSeek's {"type": "disabled"}
         value = value.get("type", value)
     word = str(value).strip().lower()
@@ -87,7 +90,10 @@ def _boolean(name: str, value: Any) -> bool | None:
 
 
 def probe_efforts(render: Callable[[Variables], str | None], source: str) -> Efforts:
-    """`render` gives the prompt of one short question, or None if the template refuses the variables."""
+    """Finds the variables that set a template's reasoning.
+
+    `render` gives the prompt of one short question, or None if the template refuses the variables.
+    """
     efforts = Efforts()
     for name in filter(source.__contains__, _EFFORT_NAMES):
         if levels := _levels(render, name, source):
@@ -116,7 +122,10 @@ def probe_efforts(render: Callable[[Variables], str | None], source: str) -> Eff
 
 
 def _levels(render: Callable[[Variables], str | None], name: str, source: str) -> tuple[str, ...]:
-    """A template may refuse a level that it does not know, print it as it is, or fall back to some default."""
+    """Finds the efforts that a template takes.
+
+    A template may refuse a level that it does not know, print it as it is, or fall back to some default.
+    """
     unknown = render(_ON | {name: _UNKNOWN})
     texts = {level: text for level in LEVELS if (text := render(_ON | {name: level})) is not None}
     if unknown is None:

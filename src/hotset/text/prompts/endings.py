@@ -1,19 +1,19 @@
 """What follows the template's generation prompt: a reply's supplied beginning, or the end of unwanted reasoning."""
 
 from hotset.text.conversation import frames
-from hotset.text.conversation.frames import Slot
+from hotset.text.conversation.frames import Blank
 from hotset.text.conversation.style import CHANNEL, END, MESSAGE, START, THINK, Style
 from hotset.text.replies.parser import Opening
 
 
 def ending(style: Style, prompt: str, reasoning: str, answer: str, may_think: bool) -> tuple[str, Opening]:
-    """Gives the text to add, and where it leaves the model. Supplied text is shielded, so it cannot end in a tag."""
+    """Gives the text to add, and where it leaves the model. Supplied text is escaped, so it cannot end in a tag."""
     if style.kind == "harmony":
         return _harmony(reasoning, answer)
     opened = prompt.rstrip().endswith(style.think)
     closed = prompt.rstrip().endswith(style.end_think)
     answering = Opening.MID_ANSWER if answer else Opening.ANSWER
-    lead = style.answer[: style.answer.index(Slot.JSON)]  # Solar's answer is a message of its own
+    lead = style.answer[: style.answer.index(Blank.JSON)]  # Solar's answer is a message of its own
     if answer:
         answer = frames.spell(lead, {}) + answer
     if closed:

@@ -26,26 +26,31 @@ _KEYWORDS = {
 
 
 class SpecialTokenEscaper:
+    """Escapes what goes into a template, and encodes what comes out, in which only the template's own tags count."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         tags = tokenizer.tags
         self._openers = {tag[0] for tag in tags if not (tag[0].isalnum() or tag[0].isspace())}
+        # Tags that start with a letter, a digit or a space, which are too common to mark wherever they occur.
         self._wordlike = re.compile(any_of(tag for tag in tags if tag[0] not in self._openers))
+        # What a template could complete to a tag: its name without the brackets, or all but its first character.
         self._insides = {tag[1:-1] for tag in tags if len(tag) > 2} - _KEYWORDS
         self._tails = re.compile(r"\s*+" + any_of(tag[1:] for tag in tags if len(tag) > 2))
-        self._tags = re.compile(f"{any_of(tags)}(?!{_MARK})")
+        self._unmarked_tags = re.compile(f"{any_of(tags)}(?!{_MARK})")
 
     def text(self, text: str) -> str:
+        """Gives the text with a mark in everything that is a tag, or could become one."""
         text = without_surrogates(text).replace(_ESCAPE, _ESCAPE + "0").replace(_MARK, _ESCAPE + "1")
         if text.strip() in self._insides or self._tails.match(text):  # a template may write "<" + text + ">"
-            first = len(text) - len(text.lstrip()) + 1
-            text = text[:first] + _MARK + text[first:]
+            after_first = len(text) - len(text.lstrip()) + 1
+            text = text[:after_first] + _MARK + text[after_first:]
         for opener in self._openers:
             text = text.replace(opener, opener + _MARK)
         return self._wordlike.sub(lambda match: match[0][0] + _MARK + match[0][1:], text)
 
     def value(self, value: Any, depth: int = 0) -> Any:
-        """A shielded copy of JSON-like data. Nothing else may reach a template."""
+        """Gives an escaped copy of JSON-like data. Nothing else may reach a template."""
         if isinstance(value, str):
             return self.text(value)
         if value is None or isinstance(value, int | float):
@@ -64,10 +69,11 @@ class SpecialTokenEscaper:
         return value
 
     def starts_with_tag(self, rendered: str) -> bool:
-        return self._tags.match(rendered) is not None
+        return self._unmarked_tags.match(rendered) is not None
 
     def encode(self, rendered: str) -> list[int]:
-        parts = self._tokenizer.split(without_surrogates(rendered), self._tags)
+        """Gives the ids of a template's output. Unmarked tags become their tokens, and the marks are dropped."""
+        parts = self._tokenizer.split(without_surrogates(rendered), self._unmarked_tags)
         return self._tokenizer.encode_parts(unescape(part) if isinstance(part, str) else part for part in parts)
 
 

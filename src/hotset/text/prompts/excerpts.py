@@ -37,11 +37,11 @@ def in_pieces(
     last = {turn["role"]: at for at, turn in enumerate(turns) if "tool_calls" not in turn}
     texts = []
     for start, end in pairwise([*cuts, len(turns)]):
-        window = [*_before(turns, start), *turns[start:end]]
+        excerpt = [*_before(turns, start), *turns[start:end]]
         if more := end < len(turns):
-            window[-1] = _marked(window[-1])
-            window += [{"role": role, "content": "a"} for role in ("assistant", "user") if last.get(role, 0) >= end]
-        parts = render(window, tools[:1] if tools and start else tools).split(_CUT)
+            excerpt[-1] = _marked(excerpt[-1])
+            excerpt += [{"role": role, "content": "a"} for role in ("assistant", "user") if last.get(role, 0) >= end]
+        parts = render(excerpt, tools[:1] if tools and start else tools).split(_CUT)
         if len(parts) != 1 + bool(start) + more:
             return None
         texts.append(parts[bool(start)])
@@ -49,7 +49,7 @@ def in_pieces(
 
 
 def _before(turns: list[Turn], start: int) -> list[Turn]:
-    """A short conversation that ends as `turns[:start]` does."""
+    """Gives a short conversation that ends as `turns[:start]` does."""
     if not start:
         return []
     first = start - 1
@@ -62,7 +62,10 @@ def _before(turns: list[Turn], start: int) -> list[Turn]:
 
 
 def _can_mark(turn: Turn) -> bool:
-    """Templates trim text and test how it starts and ends, so the cut goes in the middle."""
+    """Whether a turn's text can take the mark of a cut.
+
+    Templates trim text and test how it starts and ends, so the cut goes in the middle.
+    """
     text = turn["content"].strip()
     return turn["role"] in ("user", "tool") and len(text) > 1 and not (len(text) < 80 and text.startswith("<"))
 

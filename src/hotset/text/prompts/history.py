@@ -35,7 +35,7 @@ from hotset.text.prompts.sandbox import MARKS, WRITTEN
 
 BRACKET_THINK = "[THINK]"  # Mistral's, which has no line breaks around it
 
-# Goes before a call's name, to show where the text beside the call belongs. No shielded text holds it.
+# Goes before a call's name, to show where the text beside the call belongs. No escaped text holds it.
 _PLACE = MARKS[1] + "2{}" + MARKS[1]
 _PLACES = re.compile(_PLACE.format(r"(\d+)"))
 
@@ -45,7 +45,10 @@ _HARMONY_CALL_AS_WRITTEN = r"<|start|>assistant<|channel|>commentary to=\1 <|con
 
 
 def split_think(message: Message, style: Style, unfinished: bool = False) -> Message:
-    """Some clients send reasoning back inside the content. Only a reply that is `unfinished` may leave it open."""
+    """Moves a think block from a reply's content to its reasoning.
+
+    Some clients send reasoning back inside the content. Only a reply that is `unfinished` may leave it open.
+    """
     text = message.content.lstrip()
     if message.role != "assistant" or message.reasoning_content or not (style.thinks and text.startswith(style.think)):
         return message
@@ -56,7 +59,7 @@ def split_think(message: Message, style: Style, unfinished: bool = False) -> Mes
 
 
 class History:
-    """Serves one rendering: `fit`, the template, then `finish`.
+    """Fits one conversation to a template. Call `fit`, then the template, then `finish`.
 
     Every change depends only on a turn and its neighbours, so a longer conversation keeps the same beginning.
     """
@@ -190,7 +193,7 @@ class History:
         return {"name": self._escaper.text(call.name), "arguments": arguments | {WRITTEN: self._escaper.text(written)}}
 
     def _spell(self, content: str, calls: list[Turn]) -> str:
-        """Calls as the model writes them, for a template that does not."""
+        """Spells calls as the model writes them, for a template that does not."""
         style = self._style
         functions = [call["function"] for call in calls]
         if style.kind == "framed":
@@ -211,10 +214,10 @@ class History:
         return "\n".join(filter(None, [content, *(f"{CALL}\n{one}\n{END_CALL}" for one in objects)]))
 
     def _definition(self, tool: Tool) -> Turn:
-        shielded: Turn = self._escaper.value(tool.definition)  # which also refuses what JSON cannot hold
+        escaped: Turn = self._escaper.value(tool.definition)  # which also refuses what JSON cannot hold
         if not self._can.whole_schemas:
-            shielded = self._escaper.value(with_typescript(tool) if self._can.type_lists else with_descriptions(tool))
-        return shielded
+            escaped = self._escaper.value(with_typescript(tool) if self._can.type_lists else with_descriptions(tool))
+        return escaped
 
     def _explain(self, tools: Mapping[str, Tool]) -> str:
         listing = "\n".join(
@@ -252,7 +255,10 @@ def _xml_call(name: str, arguments: Mapping[str, Any]) -> str:
 
 
 def _results_in_order(messages: Sequence[Message]) -> list[Message]:
-    """Clients send results as they finish, but templates show no ids, so a model can only pair them by place."""
+    """Puts tool results in the order of their calls.
+
+    Clients send results as they finish, but templates show no ids, so a model can only pair them by place.
+    """
     out: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         calls = out[-1].tool_calls if are_results and out else ()
@@ -268,7 +274,7 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Each call in a turn of its own, followed by its result. The results are in the order of the calls."""
+    """Puts each call in a turn of its own, followed by its result. The results are in the order of the calls."""
     out: list[Message] = []
     at = 0
     while at < len(messages):

@@ -42,7 +42,7 @@ class Allowance:
 
 
 class _Process:
-    """Serves one thread at a time. It ends by itself when this process does."""
+    """One sandbox process. Serves one thread at a time. It ends by itself when this process does."""
 
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()

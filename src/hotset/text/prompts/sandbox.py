@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     import jinja2
 
 MAX_BYTES = 512 << 20  # of this process's address space
-MAX_CHARACTERS = 16_000_000  # of one prompt, with the shield's marks
+MAX_CHARACTERS = 16_000_000  # of one prompt, with the escaper's marks
 
 DONE, INVALID, REFUSED, MISTYPED, TOO_SLOW, TOO_LARGE = "DIRMSL"
 
-MARKS = "\U0001d0c5", "\U0001d0c6"  # the shield's, which must come through unescaped
-WRITTEN = MARKS[0] + "written"  # the key of a call's arguments that holds their text; no shielded key starts so
+MARKS = "\U0001d0c5", "\U0001d0c6"  # the escaper's, which must come through as they are
+WRITTEN = MARKS[0] + "written"  # the key of a call's arguments that holds their text; no escaped key starts so
 
 _NOT_ASCII = re.compile(f"[^\\x00-\\x7e{''.join(MARKS)}]+")
 
@@ -50,7 +50,7 @@ class _Arguments(dict[str, Any]):
     _written: str  # the underscore hides it from templates
 
     def __add__(self, text: str) -> str:
-        """Some templates expect the text, as OpenAI's API has it."""
+        """Joins as text. Some templates expect the text, as OpenAI's API has it."""
         return self._written + text
 
     def __radd__(self, text: str) -> str:
@@ -72,7 +72,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own, it leaves HTML characters and the order of keys alone."""
+    """Writes JSON. Unlike Jinja's own filter, it leaves HTML characters and the order of keys alone."""
     if isinstance(value, _Arguments) and indent is None:
         return value._written
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
@@ -109,7 +109,7 @@ def _compile(source: str) -> "jinja2.Template":
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, which Jinja would catch in places."""
+    """Ends a rendering that has used up its time. It is not an Exception, which Jinja would catch in places."""
 
 
 def _interrupt(number: int, frame: object) -> NoReturn:

@@ -93,7 +93,7 @@ def _from_json(text: str, path: Path) -> str:
 
 
 def _joined(templates: Mapping[str, Any]) -> str:
-    """One template for several named ones. As in transformers, `tool_use` serves the requests that have tools."""
+    """Makes one template for several named ones. As in transformers, `tool_use` serves the requests that have tools."""
     texts = {name: text for name, text in templates.items() if isinstance(text, str) and text.strip()}
     default = texts.get("default", "")
     with_tools = texts.get("tool_use", "")
@@ -108,7 +108,10 @@ def _is_jinja(text: str) -> bool:
 
 
 def _built_in(metadata: Mapping[str, Any], tokenizer: Tokenizer, name: str) -> str | None:
-    """The family says which formats are possible, and the vocabulary which of them the model has the tokens for."""
+    """Chooses one of hotset's own templates.
+
+    The family says which formats are possible, and the vocabulary which of them the model has the tokens for.
+    """
     family = metadata.get("general.architecture")
     tags = tokenizer.tags
     if not tokenizer.size or not isinstance(family, str):

@@ -44,7 +44,10 @@ _AFTER_ARGUMENT = re.compile(rf"[^<]{{0,8}}(?:(?=<\|call\|>)|(?:</\w+>\s*){{0,2}
 
 
 class ChatTemplate:
-    """A model with no usable template fails only when a conversation is rendered; a `path` is checked at once."""
+    """A model's chat template, with what probing has shown of it.
+
+    A model with no usable template fails only when a conversation is rendered; a `path` is checked at once.
+    """
 
     def __init__(self, file: "ModelFile", tokenizer: Tokenizer, path: Path | None = None) -> None:
         self.tokenizer = tokenizer
@@ -69,11 +72,14 @@ class ChatTemplate:
             log.warning("%s", notice)
 
     def render(self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance) -> str:
-        """Gives shielded text. If the template refuses the conversation or drops part of it, it gets a plainer one."""
+        """Gives escaped text. If the template refuses the conversation or drops part of it, it gets a plainer one."""
         return self._told(*self._best(messages, tools, variables, allowance))
 
     def head(self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance) -> str | None:
-        """What the template makes of the tools and variables. None if it moves them, or other text, as a chat grows."""
+        """Gives what the template makes of the tools and variables.
+
+        None if it moves them, or other text, as a chat grows.
+        """
         if not self._only_appends:
             return None
         opening = [Message("system", "a")] if messages and messages[0].role == "system" else []
@@ -82,7 +88,10 @@ class ChatTemplate:
     def render_after(
         self, at: int, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
     ) -> str | None:
-        """The prompt from the tag that ends the reply `messages[at]`. None if there is no telling where that is."""
+        """Renders the prompt from the tag that ends the reply `messages[at]`.
+
+        None if there is no telling where that is.
+        """
         before = _shortened(messages[:at]) if self._forgets else messages[:at]
         return self._told(*self._after([*before, *messages[at:]], len(before), tools, variables, allowance))
 
@@ -270,7 +279,10 @@ class ChatTemplate:
 
     @cached_property
     def _fault(self) -> str | None:
-        """Kept, so that a template that always loops costs its time only once."""
+        """Why the template cannot be used, if it cannot.
+
+        Kept, so that one that always loops costs its time only once.
+        """
         try:
             text = self._run([{"role": "user", "content": "question"}], None, {}, Allowance())
         except TemplateError as error:
@@ -304,13 +316,13 @@ def _today() -> str:
 
 
 def _shortened(messages: Sequence[Message]) -> list[Message]:
-    """The first message if it is the system's, and the user's latest."""
+    """Keeps the first message if it is the system's, and the user's latest."""
     latest = next((message for message in reversed(messages) if message.role == "user"), Message("user"))
     return [*(message for message in messages[:1] if message.role == "system"), latest]
 
 
 def _sample() -> list[Message]:
-    """A conversation with every usual kind of turn, for the probes."""
+    """Builds a conversation with every usual kind of turn, for the probes."""
     roles = "system user call tool assistant user call tool call tool assistant user"
     messages = []
     for at, role in enumerate(roles.split()):

@@ -29,20 +29,24 @@ class CachedReply:
     tokens: "array[int]"  # those after the parent's
 
     def lineage(self) -> Iterator["CachedReply"]:
-        echo: CachedReply | None = self
-        while echo is not None:
-            yield echo
-            echo = echo.parent
+        """Yields this reply, and then each earlier one of its conversation."""
+        reply: CachedReply | None = self
+        while reply is not None:
+            yield reply
+            reply = reply.parent
 
     def ids(self) -> list[int]:
         ids = array("i")
-        for echo in reversed(list(self.lineage())):
-            ids += echo.tokens
+        for reply in reversed(list(self.lineage())):
+            ids += reply.tokens
         return ids.tolist()
 
 
 def chained(key: bytes, message: Message, tools: Mapping[str, Tool]) -> bytes:
-    """The key of a conversation with one more message. It ignores what clients change in a reply that they store."""
+    """Gives the key of a conversation with one more message.
+
+    It ignores what clients change in a reply that they store.
+    """
     fields = [message.role, message.content, message.name]
     if message.role == "assistant":
         calls = [field for call in message.tool_calls for field in (call.name, _canonical(call, tools))]
@@ -53,6 +57,7 @@ def chained(key: bytes, message: Message, tools: Mapping[str, Tool]) -> bytes:
 
 
 def digest(key: bytes, fields: Sequence[str]) -> bytes:
+    """Hashes fields onto a key. Each is led by its length, so no two lists give the same bytes."""
     state = blake2b(key, digest_size=16)
     for field in fields:
         data = field.encode(errors="surrogatepass")
@@ -61,10 +66,14 @@ def digest(key: bytes, fields: Sequence[str]) -> bytes:
 
 
 def _canonical(call: ToolCall, tools: Mapping[str, Tool]) -> str:
-    """Clients parse arguments and write them again. JavaScript writes 1.0 as 1, and Claude Code fills in defaults."""
+    """Gives a call's arguments in a spelling that survives a client.
+
+    Clients parse arguments and write them again. JavaScript writes 1.0 as 1, and Claude Code fills in defaults.
+    """
 
     def number(text: str) -> float:
-        return int(value) if (value := float(text)).is_integer() else value
+        value = float(text)
+        return int(value) if value.is_integer() else value
 
     with suppress(ValueError, RecursionError):
         arguments = json.loads(call.arguments, parse_float=number)
@@ -75,24 +84,28 @@ def _canonical(call: ToolCall, tools: Mapping[str, Tool]) -> str:
 
 
 class ReplyTokenCache:
-    """Thread-safe. A reply is forgotten before the ones that it follows, so nothing is kept alive uncounted."""
+    """Keeps the tokens of the most recently used replies.
+
+    It is thread-safe. A reply is forgotten before the ones that it follows, so nothing is kept alive uncounted.
+    """
 
     def __init__(self) -> None:
         self._replies: OrderedDict[bytes, CachedReply] = OrderedDict()  # least recently used first
-        self._tokens = 0
+        self._n_tokens = 0
         self._lock = threading.Lock()
 
     def get(self, key: bytes) -> CachedReply | None:
         return self._replies.get(key)
 
-    def add(self, echo: CachedReply) -> None:
+    def add(self, reply: CachedReply) -> None:
         with self._lock:
-            if replaced := self._replies.get(echo.key):
-                self._tokens -= len(replaced.tokens)
-            self._replies[echo.key] = echo
-            self._tokens += len(echo.tokens)
-            for one in echo.lineage():
-                if one.key in self._replies:
-                    self._replies.move_to_end(one.key)
-            while self._tokens > MAX_TOKENS or len(self._replies) > MAX_REPLIES:
-                self._tokens -= len(self._replies.popitem(last=False)[1].tokens)
+            if replaced := self._replies.get(reply.key):
+                self._n_tokens -= len(replaced.tokens)
+            self._replies[reply.key] = reply
+            self._n_tokens += len(reply.tokens)
+            for ancestor in reply.lineage():
+                if ancestor.key in self._replies:
+                    self._replies.move_to_end(ancestor.key)
+            while self._n_tokens > MAX_TOKENS or len(self._replies) > MAX_REPLIES:
+                _, evicted = self._replies.popitem(last=False)
+                self._n_tokens -= len(evicted.tokens)

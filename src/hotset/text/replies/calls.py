@@ -109,7 +109,10 @@ def _object(arguments: str) -> str:
 
 
 def _name(written: str, tools: Tools) -> str:
-    """A name that is no tool's is kept, for the client to answer with an error."""
+    """Gives the name of the tool that is meant.
+
+    A name that is no tool's is kept, for the client to answer with an error.
+    """
     for name in (written, written.strip(), written.strip().removeprefix("functions.")):
         if name in tools:
             return name
@@ -165,7 +168,7 @@ def _fields(text: str) -> dict[str, str]:
 
 
 def _only_fit(arguments: str, tools: Tools) -> str | None:
-    """Granite at times leaves out the name."""
+    """Finds the one tool that the arguments fit. Granite at times leaves out the name."""
     keys = load(arguments).keys()
     fits = [name for name, tool in tools.items() if keys <= tool.properties.keys()]
     return fits[0] if len(fits) == 1 else None
@@ -173,7 +176,7 @@ def _only_fit(arguments: str, tools: Tools) -> str | None:
 
 @dataclass(frozen=True)
 class _Named:
-    """A name and then JSON arguments. The head has the groups `name` and `id`."""
+    """Reads a name and then JSON arguments. The head has the groups `name` and `id`."""
 
     head: re.Pattern[str]
     tail: re.Pattern[str]
@@ -228,7 +231,7 @@ def _arguments_at(text: str, at: int, whole: bool, form: _Named) -> tuple[str, i
 
 @dataclass(frozen=True)
 class _Bare:
-    """Keys and bare values. It only looks like XML, for nothing in a value is escaped."""
+    """Reads keys and bare values. It only looks like XML, for nothing in a value is escaped."""
 
     head: re.Pattern[str]  # of a value; its group is the key
     next_head: re.Pattern[str]
@@ -311,7 +314,10 @@ def _tool(written: str, tools: Tools) -> Tool:
 
 
 def _values(body: str, tool: Tool, form: _Bare) -> Iterator[tuple[str, str]]:
-    """Where a closing tag is missing, a value ends at the next parameter that is still due, or with the call."""
+    """Finds each parameter's value.
+
+    Where a closing tag is missing, a value ends at the next parameter that is still due, or with the call.
+    """
     seen = set()
     *closed, last = form.end.split(body)
     for piece in [*closed, last] if last.strip() else closed:

@@ -21,7 +21,7 @@ def _stray_text(header: str) -> str:
 
 
 class HarmonyParser(ReplyParser):
-    """Messages, each a header that names a channel and perhaps a recipient, and a body."""
+    """Reads messages, each a header that names a channel and perhaps a recipient, and a body."""
 
     def _open(self, opening: Opening) -> None:
         self._header: list[str] = []

@@ -15,7 +15,7 @@ _BARE_STARTS = ('{"type":"function"', '{"function":', '{"parameters":', '{"argum
 
 
 class OpenCall:
-    """What follows an opening tag. With no opener, it is one of Llama's calls that have no tag."""
+    """Collects what follows an opening tag. With no opener, it is one of Llama's calls that have no tag."""
 
     def __init__(self, opener: str, style: Style, tools: Mapping[str, Tool]) -> None:
         self.opener = opener
@@ -46,14 +46,14 @@ class OpenCall:
         """Takes the next piece, and says whether all of this may still be a call."""
         self._parts.append(text)
         self._follow_strings(text)
-        window = self._tail + text
-        opened, closed = (window.rfind(marker) if marker else -1 for marker in self._markers)
+        recent = self._tail + text
+        opened, closed = (recent.rfind(marker) if marker else -1 for marker in self._markers)
         if opened != closed:
             self._marked = opened > closed
-        self._tail = window[-_TAIL:]
+        self._tail = recent[-_TAIL:]
         if not text.strip():
             return True
-        self._ending = window.rstrip()[-_TAIL:]
+        self._ending = recent.rstrip()[-_TAIL:]
         if len(self._head) >= _HEAD:
             return True
         self._head += "".join(text.split())

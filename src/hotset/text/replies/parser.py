@@ -52,7 +52,9 @@ class _Trimmer:
 
 
 class ReplyParser(ABC):
-    """Push every generated token, the end token too, then call `finish()`. Nothing that the model writes can fail.
+    """Reads a chat reply into its parts.
+
+    Push every generated token, the end token too, then call `finish()`. Nothing that the model writes can fail.
 
     Stop strings apply to the answer text alone. What cannot be read as a call is returned as text.
     """
@@ -114,7 +116,10 @@ class ReplyParser(ABC):
     def _in_argument(self) -> bool: ...
 
     def _push_control(self, token: int) -> list[Part]:
-        """A control token that is no part of the style is not shown, but an argument keeps it and a stop matches it."""
+        """Takes a control token.
+
+        A control token that is no part of the style is not shown, but an argument keeps it and a stop matches it.
+        """
         if self._in_argument:
             return self._read([*self._scanner.finish(), self._tokenizer.decode([token], special=True)])
         if token not in self._stop_tokens or self.thinking or self.stopped:
@@ -132,7 +137,7 @@ class ReplyParser(ABC):
         return events
 
     def _claim(self) -> range:
-        """The tokens since the last claim."""
+        """Gives the positions of the tokens since the last claim."""
         span, self._claimed = range(self._claimed, self._pushed), self._pushed
         return span
 
@@ -164,15 +169,18 @@ class ReplyParser(ABC):
             self._events.append(self.calls[-1])
 
     def _new_id(self, call: ToolCall) -> str:
-        """An id that the model wrote may not be unique, so it only ends ours. `Style.call_id` gets it back."""
+        """Makes a call's id.
+
+        An id that the model wrote may not be unique, so it only ends ours. `Style.call_id` gets it back.
+        """
         written = call.id if self._style.id_length and self._style.call_id(call.id) == call.id else ""
         return "call_" + os.urandom(12).hex()[len(written) :] + written
 
 
 class TaggedParser(ReplyParser):
-    """A think block, then text and tagged calls.
+    """Reads a think block, then text and tagged calls.
 
-    Models draft calls while they think, and also make real ones without closing the block. So a call in the block
+    Models try calls out while they think, and also make real ones without closing the block. So a call in the block
     counts only if nothing comes after it.
     """
 
@@ -185,8 +193,8 @@ class TaggedParser(ReplyParser):
         self._header_tag = ""  # that opened the header, unless the prompt did
         self._header = "" if frames.FUNCTIONARY in self._style.frames and opening is Opening.FRESH else None
         self._open_call: OpenCall | None = None
-        self._drafts: list[ToolCall] = []
-        self._draft_text: list[str] = []
+        self._tentative_calls: list[ToolCall] = []  # written while thinking, with nothing after them so far
+        self._tentative_text: list[str] = []
         self._bare_calls = bool(self._tools) and frames.PYTHON_TAG in self._style.openers
         self._line_start = opening is not Opening.MID_ANSWER
         self._answered = opening is Opening.MID_ANSWER
@@ -227,7 +235,10 @@ class TaggedParser(ReplyParser):
             self._write(part)
 
     def _may_open_block(self, tag: Tag) -> bool:
-        """An answer may well mention <think>. The other models' tokens are never anything but structure."""
+        """Whether a tag opens a think block here.
+
+        An answer may well mention <think>. The other models' tokens are never anything but structure.
+        """
         if self._may_think or (self._thinking and not self._thought.started):
             return True
         return tag != THINK and tag in self._tokenizer.tags and not isinstance(tag, Spelling)
@@ -242,7 +253,7 @@ class TaggedParser(ReplyParser):
         self._claim()
 
     def _take_in_header(self, header: str, part: str, tag: str | None) -> None:
-        """Solar starts a message with its role, and Functionary with its recipient."""
+        """Reads a message's header. Solar starts a message with its role, and Functionary with its recipient."""
         opener = self._header_tag
         words = ["assistant"] if opener == frames.SOLAR_BEGIN else [f"{name}\n" for name in ("all", *self._tools)]
         text = header if tag else header + part
@@ -275,10 +286,10 @@ class TaggedParser(ReplyParser):
 
     def _write(self, text: str) -> None:
         blank = not text.strip()
-        if self._drafts and blank:
-            self._draft_text.append(text)
+        if self._tentative_calls and blank:
+            self._tentative_text.append(text)
             return
-        self._drop_drafts()
+        self._demote_tentative_calls()
         if self._thinking:
             self._reason(text)
             return
@@ -290,17 +301,19 @@ class TaggedParser(ReplyParser):
             if not (self._answered or blank) and text.lstrip()[0] in "{[":
                 self._bare_calls = False  # the answer is JSON, and no object inside it is a call
             self._answered |= not blank
-            self._may_think = self._skip_space = False
+            self._may_think = False
+            self._skip_space = False
             self._lead = []
             self._say(text)
         else:
             self._claim()
 
-    def _drop_drafts(self) -> None:
-        if self._drafts:
-            self._reason("".join(self._draft_text))
-        self._drafts = []
-        self._draft_text = []
+    def _demote_tentative_calls(self) -> None:
+        """Turns the calls that were written while thinking back into reasoning."""
+        if self._tentative_calls:
+            self._reason("".join(self._tentative_text))
+        self._tentative_calls = []
+        self._tentative_text = []
 
     def _take_in_call(self, call: OpenCall, part: str, tag: str | None) -> None:
         style = self._style
@@ -325,10 +338,10 @@ class TaggedParser(ReplyParser):
         if not calls or (self._thinking and rest.strip()):
             self._write(call.text + closer)
         elif self._thinking:
-            self._drafts += calls
-            self._draft_text.append(call.text + closer)
+            self._tentative_calls += calls
+            self._tentative_text.append(call.text + closer)
         else:
-            self._drop_drafts()
+            self._demote_tentative_calls()
             self._call(calls)
             if rest.strip():
                 self._write(rest)
@@ -339,8 +352,8 @@ class TaggedParser(ReplyParser):
         if self._open_call:
             self._settle(self._open_call, whole=self._ended)
         if not self._ended:  # the model might have gone on to think better of them
-            self._drop_drafts()
-        if self._drafts:
-            self._call(self._drafts)
+            self._demote_tentative_calls()
+        if self._tentative_calls:
+            self._call(self._tentative_calls)
         elif not self.calls:
             self._say("".join(self._lead))

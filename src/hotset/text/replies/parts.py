@@ -21,7 +21,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Call:
-    """Sent whole, once it has been read, so `arguments` is always a valid JSON object."""
+    """A tool call. It is sent whole, once it has been read, so `arguments` is always a valid JSON object."""
 
     index: int
     id: str
@@ -29,7 +29,7 @@ class Call:
     arguments: str
 
     def as_listed(self) -> dict[str, Any]:
-        """As an entry of a message's `tool_calls`."""
+        """Gives the call as an entry of a message's `tool_calls`."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
@@ -41,7 +41,10 @@ def joined(parts: Sequence[Part], kind: type[Reasoning] | type[Text]) -> str:
 
 
 class Reader(Protocol):
-    """Push every generated token, the end token too, until there is a `stop_string`. Then call `finish()`."""
+    """Turns a reply's tokens into its parts.
+
+    Push every generated token, the end token too, until there is a `stop_string`. Then call `finish()`.
+    """
 
     stop_string: str | None
     reasoning_tokens: int
@@ -52,7 +55,7 @@ class Reader(Protocol):
 
 
 class PlainReader:
-    """A completion, all of which is text.
+    """Reads a completion, all of which is text.
 
     If `special`, control tokens are text like any other, except that the one that ends the reply is not shown.
     """
@@ -63,16 +66,17 @@ class PlainReader:
         self.stop_string: str | None = None
         self._tokenizer = tokenizer
         self._special = special
-        self._stream = TextStream(tokenizer, stop, special)
-        self._end: int | None = None  # an end token, which is shown if the reply goes on after all
-        self._shown = self._pushed = 0
+        self._stream = TextStream(tokenizer, stop, special=special)
+        self._held_end: int | None = None  # an end token, which is shown if the reply goes on after all
+        self._tokens_read = 0
+        self._tokens_shown = 0
 
     def push(self, token: int) -> list[Part]:
-        parts = [] if self._end is None else self._read(self._end)
-        self._end = None
+        parts = [] if self._held_end is None else self._read(self._held_end)
+        self._held_end = None
         ends = token in self._tokenizer.end_tokens
         if ends and not (self._special and self._stream.stops_at(token)):
-            self._end = token
+            self._held_end = token
             return parts
         return parts + self._read(token)
 
@@ -80,7 +84,7 @@ class PlainReader:
         return self._show(self._stream.finish())
 
     def _read(self, token: int) -> list[Part]:
-        self._pushed += 1
+        self._tokens_read += 1
         if token in self._tokenizer.end_tokens and not self._special:
             return []
         return self._show(self._stream.push(token))
@@ -89,5 +93,6 @@ class PlainReader:
         self.stop_string = self._stream.stop_string
         if not text:
             return []
-        span, self._shown = range(self._shown, self._pushed), self._pushed
+        span = range(self._tokens_shown, self._tokens_read)
+        self._tokens_shown = self._tokens_read
         return [Text(text, span)]

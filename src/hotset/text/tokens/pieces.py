@@ -33,12 +33,13 @@ def encode_in_pieces(pipeline: "tokenizers.Tokenizer", text: str) -> list[int]:
         if encoded[: len(lead)] != lead:  # this tokenizer looks further ahead than CONTEXT
             return encode(text)
         ids += encoded[len(lead) :]
-        start, lead = cut - CONTEXT, next_lead
+        start = cut - CONTEXT
+        lead = next_lead
     return ids
 
 
 def _cuts(text: str, encode: Callable[[str], list[int]]) -> Iterator[tuple[int, list[int]]]:
-    """Places that no token lies across, about a piece apart, each with the ids of the text just before it."""
+    """Yields places that no token lies across, about a piece apart, each with the ids of the text just before it."""
     for near in range(PIECE, len(text) - PIECE, PIECE):
         for cut in _candidates(text, near):
             lead = encode(text[cut - CONTEXT : cut])
@@ -48,6 +49,10 @@ def _cuts(text: str, encode: Callable[[str], list[int]]) -> Iterator[tuple[int, 
 
 
 def _candidates(text: str, near: int) -> Iterator[int]:
-    """The next ends of words. Where there is none, a cut may spell the run with other tokens than no cut would."""
+    """Yields the next ends of words.
+
+    Where there is none, a cut may spell the run with other tokens than no cut would.
+    """
     ends = _WORD_END.finditer(text, near, near + PIECE - 2 * CONTEXT)
-    yield from [end.start() for end in islice(ends, _TRIES)] or range(near, near + _TRIES)
+    word_ends = [end.start() for end in islice(ends, _TRIES)]
+    yield from word_ends or range(near, near + _TRIES)

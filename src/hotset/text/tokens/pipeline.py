@@ -17,6 +17,7 @@ SPACE = "\u2581"  # how SentencePiece writes one
 
 
 def byte_level(ids: dict[str, int], merges: Sequence[str], pre_type: PreType) -> tokenizers.Tokenizer:
+    """Builds GPT-2's kind of BPE. A merge is two tokens with a space between them."""
     halves = (merge.partition(" ") for merge in merges)
     pairs = [(left, right) for left, _, right in halves if left in ids and right in ids and left + right in ids]
     pipeline = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=pre_type.whole_words))
@@ -31,14 +32,8 @@ def byte_level(ids: dict[str, int], merges: Sequence[str], pre_type: PreType) ->
 def sentencepiece(
     ids: dict[str, int], scores: Sequence[float], unknown: int | None, space_prefix: bool
 ) -> tokenizers.Tokenizer:
-    """SentencePiece joins the two neighbours whose union scores best, so every way to halve a token is a merge."""
-    ranked = sorted(
-        (-scores[index], index, cut, text)
-        for text, index in ids.items()
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    )
-    pairs = [(text[:cut], text[cut:]) for _, _, cut, text in ranked]
+    """Builds SentencePiece's kind of BPE, which falls back to bytes."""
+    pairs = _merges_by_score(ids, scores)
     if unknown is None:
         model = models.BPE(ids, pairs, byte_fallback=True)
     else:  # a name with a space in it, which no normalised text can spell
@@ -49,18 +44,31 @@ def sentencepiece(
     return pipeline
 
 
-def carried(spec: Mapping[str, Any], tags: Mapping[str, int], secret: str) -> tokenizers.Tokenizer:
-    """From a whole tokenizer.json, with `secret` as one more token. Tags are renamed, so text cannot spell them."""
+def _merges_by_score(ids: dict[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+    """Lists every way to halve a token, best first, since SentencePiece joins the neighbours that score best."""
+    merges = []
+    for text, token in ids.items():
+        cuts = [cut for cut in range(1, len(text)) if text[:cut] in ids and text[cut:] in ids]
+        merges += [(-scores[token], token, cut, text) for cut in cuts]
+    return [(text[:cut], text[cut:]) for _, _, cut, text in sorted(merges)]
+
+
+def from_tokenizer_json(spec: Mapping[str, Any], tags: Mapping[str, int], placeholder: str) -> tokenizers.Tokenizer:
+    """Builds what a tokenizer.json describes, with `placeholder` as one more token.
+
+    Tags are renamed to start with the placeholder, so that no text can spell them.
+    """
     model = dict(spec["model"])
 
     def rename(text: str) -> str:
-        return secret + text if text in tags else text
+        return placeholder + text if text in tags else text
 
     if isinstance(model["vocab"], dict):
-        model["vocab"] = {rename(text): index for text, index in model["vocab"].items()}
-        model["vocab"][secret] = max(model["vocab"].values()) + 1
-    else:
-        model["vocab"] = [[rename(text), score] for text, score in model["vocab"]] + [[secret, 0.0]]
+        model["vocab"] = {rename(text): token for text, token in model["vocab"].items()}
+        model["vocab"][placeholder] = max(model["vocab"].values()) + 1
+    else:  # Unigram lists its tokens with their scores
+        model["vocab"] = [[rename(text), score] for text, score in model["vocab"]]
+        model["vocab"].append([placeholder, 0.0])
     if model.get("unk_token"):
         model["unk_token"] = rename(model["unk_token"])
     if "merges" in model:

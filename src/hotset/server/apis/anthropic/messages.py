@@ -114,7 +114,10 @@ class MessageReply(Reply):
         self._blocks: list[list[Part]] = []  # the parts of each; the last is open, unless it is a call
 
     def start(self, progress: Progress) -> Frames:
-        """A request that is still queued counts as uncached here. `message_delta` has the final figures."""
+        """Opens the message.
+
+        A request that is still queued counts as uncached here. `message_delta` has the final figures.
+        """
         usage = _usage(progress.total, progress.cached, 0)
         message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": message}
@@ -159,7 +162,7 @@ class MessageReply(Reply):
             yield self._event("stop")
 
     def _block(self, first: Part, parts: Sequence[Part]) -> Json:
-        """With no parts, as it starts."""
+        """Gives a content block. With no parts it is empty, as a stream starts it."""
         if isinstance(first, Call):
             arguments = json.loads(first.arguments) if parts else {}
             names = self._offers[first.name].names if first.name in self._offers else {"name": first.name}

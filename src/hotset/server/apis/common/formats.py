@@ -24,7 +24,7 @@ class Form:
 
 
 class Format(OpenFields):
-    """OpenAI's and Anthropic's. Chat completions nest the schema one level further than the other APIs."""
+    """An answer's format in OpenAI's and Anthropic's APIs. Chat completions nest the schema one level further."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Json = {}  # noqa: RUF012  pydantic copies it
@@ -49,7 +49,7 @@ class Format(OpenFields):
 
 
 class StructuredOutputs(OpenFields):
-    """vLLM's."""
+    """An answer's format in vLLM's API."""
 
     given: Any = pydantic.Field(default=None, alias="json")
     json_object: bool = False
@@ -99,7 +99,10 @@ class FormatFields(OpenFields):
 
 
 def _only(forms: dict[str, Form]) -> Form:
-    """A schema may come with a request for JSON, or be given twice."""
+    """Gives the one form that the fields ask for, or refuses.
+
+    A schema may come with a request for JSON, or be given twice.
+    """
     if any(form.schema not in (None, ANY_OBJECT) for form in forms.values()):
         forms = {name: form for name, form in forms.items() if form.schema != ANY_OBJECT}
     first_name, first = next(iter(forms.items()), ("", Form()))

@@ -21,7 +21,10 @@ Frames = Iterator[Json | str]
 
 
 class Reply(ABC):
-    """Is told of every event, streamed or not. Each frame must be encoded before the next is taken."""
+    """Writes the engine's events as one API's reply.
+
+    It is told of every event, streamed or not. Each frame must be encoded before the next is taken.
+    """
 
     def __init__(self, llm: LLM) -> None:
         self.model = llm.model.name
@@ -35,7 +38,7 @@ class Reply(ABC):
 
     @abstractmethod
     def ping(self) -> Frames:
-        """Something that a client's idle timer counts, which a comment is not."""
+        """Gives something that a client's idle timer counts, which a comment is not."""
 
     @abstractmethod
     def finish(self, results: Sequence[Result]) -> Frames: ...
@@ -45,7 +48,7 @@ class Reply(ABC):
 
     @abstractmethod
     def whole(self, results: Sequence[Result]) -> Json:
-        """The unstreamed reply, after `finish`."""
+        """Gives the unstreamed reply, after `finish`."""
 
     def streams_refusal(self, error: ApiError) -> bool:
         """Whether a client that asked for a stream wants this refusal as an event, and not as a status."""
@@ -101,7 +104,7 @@ class Served:
 
 
 class Body(SamplingFields, FormatFields):
-    """What all the APIs take."""
+    """A request's body, with the fields that all the APIs take."""
 
     model: Any = None  # any name is the one model's
     stream: bool = False

@@ -12,7 +12,7 @@ _OVERHEAD = 256  # bytes that an entry takes besides its text
 
 
 class RecentItems:
-    """Forgets the item that was used longest ago. Thread-safe."""
+    """Keeps recent output items by id, and forgets the one that was used longest ago. Thread-safe."""
 
     def __init__(self) -> None:
         self._items: OrderedDict[str, str] = OrderedDict()  # as ASCII JSON, by id

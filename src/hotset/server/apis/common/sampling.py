@@ -48,7 +48,10 @@ _ORDERED = (
 
 
 class SamplingFields(OpenFields):
-    """The engine checks most values, so they pass through as they are."""
+    """The fields that say how tokens are drawn.
+
+    Those typed `Any` go to `Sampling`, which checks them as it does the flags and `LLM`'s arguments.
+    """
 
     max_tokens: Any = None
     max_completion_tokens: Any = None

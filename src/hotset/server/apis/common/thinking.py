@@ -9,7 +9,7 @@ from hotset.server.protocol.wire import Json
 
 
 class ReasoningOptions(OpenFields):
-    """OpenAI's, with what gateways such as OpenRouter add."""
+    """OpenAI's `reasoning` object, with what gateways such as OpenRouter add."""
 
     enabled: bool | None = None
     effort: str | None = None
@@ -19,7 +19,7 @@ class ReasoningOptions(OpenFields):
 
 
 class Thinking(OpenFields):
-    """Anthropic's, which DeepSeek and GLM take in chat completions."""
+    """Anthropic's `thinking` object, which DeepSeek and GLM take in chat completions."""
 
     type: str = "adaptive"
     enabled: bool = True

@@ -110,7 +110,10 @@ def _value(amount: Amount | str | None, default: int) -> int:
 
 
 def _without_thinking(messages: Sequence[Any], edit: Edit) -> tuple[list[Json], int]:
-    """A turn is all that follows one user message, through any calls and results."""
+    """Drops the reasoning of all but the latest turns.
+
+    A turn is all that follows one user message, through any calls and results.
+    """
     if (edit.keep.type if isinstance(edit.keep, Amount) else edit.keep) == "all":
         return [], 0
     turns: list[list[int]] = [[]]

@@ -37,7 +37,7 @@ class ChoicesBody(Body):
 
     @property
     def choices(self) -> int:
-        """How many each prompt gets."""
+        """Gives the number of choices for each prompt."""
         count = self.n_cmpl or self.n
         if self.best_of > count:
             raise unsupported("best_of", "this server does not rank choices. Ask for that many with n, and logprobs")
@@ -63,7 +63,7 @@ class Choices(Reply):
 
     @abstractmethod
     def _choice(self, index: int, result: Result) -> Json:
-        """Its own fields of an unstreamed choice."""
+        """Gives the fields of an unstreamed choice that are this API's own."""
 
     def finish(self, results: Sequence[Result]) -> Frames:
         if self._include_usage:
@@ -103,7 +103,7 @@ class Choices(Reply):
         return fields
 
     def _usage(self, results: Sequence[Result]) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """Counts tokens. A prompt counts once, however many choices it has."""
         prompt, cached = (
             sum(one.stats[key] for one in results[:: self._n]) for key in ("prompt_tokens", "cached_tokens")
         )

@@ -51,7 +51,7 @@ class CompletionBody(ChoicesBody):
         return Job(prompts, reply, self.sampling(llm), logprobs, self.choices, raw)
 
     def _prompts(self) -> list[Any]:
-        """A list with a token id in it is one prompt, and any other list is several."""
+        """Reads the `prompt` field. A list with a token id in it is one prompt, and any other list is several."""
         several = isinstance(self.prompt, list) and self.prompt and int not in set(map(type, self.prompt))
         prompts: list[Any] = self.prompt if several else [self.prompt]
         if len(prompts) * self.choices > MAX_CHOICES:

@@ -104,7 +104,7 @@ class Conversation:
             self._allow(reference if isinstance(reference, dict) else {"name": reference}, False)
 
     def _allow(self, reference: Json, allowed: bool) -> None:
-        """A reference stands for one tool, or for a whole namespace."""
+        """Allows or rules out what a reference stands for: one tool, or a whole namespace."""
         wanted = flat_name(reference) or reference.get("type")
         if reference.get("type") == "namespace":
             self.toolbox.allow(lambda name, offer: offer.names.get("namespace") == wanted, allowed)

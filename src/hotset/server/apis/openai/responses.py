@@ -173,7 +173,7 @@ class ResponseReply(Reply):
         return self._response
 
     def streams_refusal(self, error: ApiError) -> bool:
-        """Codex compacts only on `response.failed`."""
+        """Whether a refusal goes out as an event. Codex compacts only on `response.failed`."""
         return isinstance(error, ContextError)
 
     def _event(self, kind: str, **fields: Any) -> Json:

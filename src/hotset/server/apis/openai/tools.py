@@ -142,7 +142,7 @@ def read_choice(choice: Any, offers: dict[str, Offered]) -> Any:
 
 
 def _chosen_name(choice: Any, offers: dict[str, Offered]) -> str | None:
-    """None stands for a hosted tool."""
+    """Gives the name of the tool that a choice means, or None for a hosted tool."""
     if not isinstance(choice, dict):
         return content_text(choice)
     kind = content_text(choice.get("type")) or "function"

@@ -4,7 +4,7 @@ from array import array
 
 import pytest
 
-from hotset.text.replies import cache as echoes
+from hotset.text.replies import cache
 from hotset.text.replies.cache import CachedReply, ReplyTokenCache
 from support.text import HELLO, TOOLS, Scripted, echo, tool
 
@@ -53,7 +53,7 @@ def test_a_changed_conversation_is_rendered_afresh(first, text, request_):
 
 
 def test_memory_is_bounded_and_a_conversation_in_use_keeps_its_beginning(monkeypatch):
-    monkeypatch.setattr(echoes, "MAX_TOKENS", 30)
+    monkeypatch.setattr(cache, "MAX_TOKENS", 30)
     kept, ten = ReplyTokenCache(), array("i", range(10))
     kept.add(first := CachedReply(b"first", None, ten))
     kept.add(CachedReply(b"other", None, ten))
