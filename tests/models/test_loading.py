@@ -72,7 +72,7 @@ def test_other_ways_to_store_a_model_give_the_same_logits(tmp_path, variant):
         (setting("block_count", "one"), "llama.block_count is 'one'"),
         (setting("expert_used_count", 5), "expert_used_count is 5"),
         (setting("attention.head_count_kv", 3), "cannot share"),
-        (setting("attention.head_count_kv", [2, 4]), "for each layer"),
+        (setting("attention.key_length", [64, 32]), "for each layer"),
         (setting("attention.value_length", 8), "value_length"),
         (setting("attention.layer_norm_rms_epsilon", float("nan")), "positive number"),
         (setting("attention.causal", False), "attention.causal"),

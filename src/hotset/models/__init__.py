@@ -31,6 +31,8 @@ FAMILIES: dict[str, Callable[[Decoder], None]] = {
 
 @dataclass(frozen=True)
 class Model:
+    """A checked file's plan, and the few numbers that the engine needs besides."""
+
     family: str
     name: str
     plan: Plan
@@ -64,8 +66,9 @@ def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = Fals
     check_family(file.path, family, FAMILIES)
     if any(".nextn." in name for name in file.tensors) and not any(name.startswith("blk.0.") for name in file.tensors):
         raise HotsetError(f"{file.path}: this holds only an MTP layer. Pass it with --mtp, and the model with -m.")
-    if layer := (mtp_beside(file, family) if mtp is True else mtp):
-        file = with_mtp(file, layer, family)
+    mtp_file = mtp_beside(file, family) if mtp is True else mtp
+    if mtp_file:
+        file = with_mtp(file, mtp_file, family)
     builder = Builder(with_ngram_table(file, family), family)
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise builder.unsupported("rotated weights (prism.hadamard)")
@@ -73,7 +76,19 @@ def load_model(file: ModelFile, *, kv: str = "f16", mtp: ModelFile | bool = Fals
         raise builder.unsupported("only an adapter's weights")
     decoder = Decoder(builder, quantised_kv=kv == "q8_0", mtp=bool(mtp))
     FAMILIES[family](decoder)
+    return Model(
+        family=family,
+        name=_model_name(file),
+        plan=builder.finish(),
+        layers=decoder.n_layers,
+        context=decoder.context,
+        vocabulary=decoder.vocabulary,
+        has_mtp=decoder.has_mtp,
+    )
+
+
+def _model_name(file: ModelFile) -> str:
     name = file.metadata.get("general.name")
     if not isinstance(name, str) or re.fullmatch("[0-9a-f]{40}|", name):  # some converters write the hub's revision
-        name = file.path.stem
-    return Model(family, name, builder.finish(), decoder.layers, decoder.context, decoder.vocabulary, decoder.has_mtp)
+        return file.path.stem
+    return name

@@ -3,18 +3,23 @@
 from dataclasses import replace
 
 from hotset.host.errors import HotsetError
-from hotset.models.decoder import WIDEST_HEAD, Branch, Decoder
+from hotset.models.decoder import MAX_HEAD_DIM, Branch, Decoder
 from hotset.plan import ops
 from hotset.plan.ops import PAGE_TOKENS, Buffer
 
 
-def sliding_layers(model: Decoder, period: int | None = None) -> list[int]:
-    """Each layer's batch, or 0 if it is full. A `period` says that all but the last of each so many slide."""
-    builder, key = model.builder, "attention.sliding_window_pattern"
-    if (pattern := builder.integers(key, model.layers)) is None:
+def sliding_windows(model: Decoder, *, period: int | None = None) -> list[int]:
+    """Reads each layer's sliding window, or 0 if it is full, and gives the model its whole context.
+
+    A `period` says that all but the last of each so many layers slide, where the file does not say.
+    """
+    builder = model.builder
+    key = "attention.sliding_window_pattern"
+    pattern = builder.integers(key, min_length=model.n_layers)
+    if pattern is None:
         period = builder.count(key, period)
-        pattern = [(layer + 1) % period for layer in range(model.layers)]
-    if all(pattern[: model.layers]):
+        pattern = [(layer + 1) % period for layer in range(model.n_layers)]
+    if all(pattern[: model.n_layers]):
         raise builder.unsupported("no layer of full attention")
     model.context = builder.count("context_length")
     return [builder.count("attention.sliding_window") if slides else 0 for slides in pattern]
@@ -29,61 +34,70 @@ def attention(
     gated: bool = False,
     sinks: bool = False,
     sliding_window: int = 0,
-    block: int = 0,
+    index_block: int = 0,
 ) -> None:
-    """Biases are used if the file has them. With a `block` of positions, an indexer chooses which a row sees."""
-    builder, prefix = model.builder, branch.name("attn")
-    if model.quantised_kv and model.head % 32:
-        raise HotsetError(f"--kv q8_0 needs heads of a multiple of 32 values, and these have {model.head}. Use f16.")
-    cache = ops.KvCacheSpec(
-        builder.added(ops.Attend), model.kv, model.head, sliding_window=sliding_window, quantised=model.quantised_kv
-    )
+    """Adds an attention branch, with biases if the file has them.
+
+    With an `index_block`, an indexer chooses which blocks of so many positions a row sees.
+    """
+    builder = model.builder
+    prefix = branch.name("attn")
+    head_dim = model.head_dim
+    n_heads, n_kv_heads = model.head_counts(branch.layer)
+    if model.quantised_kv and head_dim % 32:
+        raise HotsetError(f"--kv q8_0 needs heads of a multiple of 32 values, and these have {head_dim}. Use f16.")
+
+    index = builder.added(ops.Attend)
+    cache = ops.KvCacheSpec(index, n_kv_heads, head_dim, sliding_window=sliding_window, quantised=model.quantised_kv)
     blocks = None
-    if block:
-        cache, blocks = _index(model, branch, cache, rope, block)
-    heads = ops.AttentionSpec(cache, model.queries, gated=gated)
-    kv = heads.cache.n_kv_heads * heads.cache.head_dim
-    heights = {f"{prefix}_q": heads.n_heads * heads.query_stride, f"{prefix}_k": kv, f"{prefix}_v": kv}
-    qkv, attended = Buffer("qkv", sum(heights.values())), Buffer("attended", heads.n_heads * heads.cache.head_dim)
+    if index_block:
+        cache, blocks = _indexer(model, branch, cache, rope, index_block)
+    spec = ops.AttentionSpec(cache, n_heads, gated=gated)
+
+    heights = {
+        f"{prefix}_q": n_heads * spec.query_stride,
+        f"{prefix}_k": n_kv_heads * head_dim,
+        f"{prefix}_v": n_kv_heads * head_dim,
+    }
+    qkv = Buffer("qkv", sum(heights.values()))
+    attended = Buffer("attended", n_heads * head_dim)
     weights = model.stacked(f"{prefix}_qkv", heights, model.hidden)
-    query_norm, key_norm = (
-        model.norm(f"{prefix}_{part}_norm", width=cache.head_dim) if head_norms else None for part in "qk"
-    )
+    query_norm = model.norm(f"{prefix}_q_norm", width=head_dim) if head_norms else None
+    key_norm = model.norm(f"{prefix}_k_norm", width=head_dim) if head_norms else None
     output = builder.tensor(f"{prefix}_output", model.hidden, attended.width)
-    biases = model.biases(heights, f"{prefix}_qkv")
-    last_biases = model.biases({f"{prefix}_output": model.hidden})
-    sink = builder.tensor(f"{prefix}_sinks", heads.n_heads) if sinks else None
+    qkv_biases = model.biases(heights, merged=f"{prefix}_qkv")
+    out_biases = model.biases({f"{prefix}_output": model.hidden})
+    sink_scores = builder.tensor(f"{prefix}_sinks", n_heads) if sinks else None
+    scale = builder.number("attention.scale", head_dim**-0.5)
     builder.add(
-        ops.Linear(branch.source, qkv, weights, norm=branch.norm, biases=biases),
-        ops.RopeStore(qkv, heads, rope, query_norm=query_norm, key_norm=key_norm),
-        ops.Attend(
-            qkv,
-            attended,
-            heads,
-            builder.number("attention.scale", heads.cache.head_dim**-0.5),
-            sinks=sink,
-            blocks=blocks,
-        ),
+        ops.Linear(branch.source, qkv, weights, norm=branch.norm, biases=qkv_biases),
+        ops.RopeStore(qkv, spec, rope, query_norm=query_norm, key_norm=key_norm),
+        ops.Attend(qkv, attended, spec, scale, sinks=sink_scores, blocks=blocks),
         ops.Linear(
-            attended, branch.target, (output,), scale=branch.scale, accumulate=branch.accumulate, biases=last_biases
+            attended, branch.target, (output,), scale=branch.scale, accumulate=branch.accumulate, biases=out_biases
         ),
     )
 
 
-def _index(
+def _indexer(
     model: Decoder, branch: Branch, cache: ops.KvCacheSpec, rope: ops.Rope, block: int
 ) -> tuple[ops.KvCacheSpec, Buffer]:
-    builder, prefix = model.builder, branch.name("indexer")
-    count, budget = (builder.count(f"attention.indexer.{key}", most=1 << 20) for key in ("head_count", "top_k"))
-    width = builder.count("attention.indexer.key_length", least=2 * len(rope.frequencies), most=WIDEST_HEAD)
-    if PAGE_TOKENS % block or budget % block or width % 16:
-        raise builder.unsupported(f"an indexer with heads of {width} that picks {budget} tokens in blocks of {block}")
-    cache = replace(cache, index_dim=width, index_block=block)
-    source, blocks = Buffer("index", (count + 1) * width), Buffer("blocks", budget // block, integer=True)
-    query, key = (
-        builder.tensor(f"{prefix}.{part}_proj", n * width, model.hidden) for part, n in (("q", count), ("k", 1))
-    )
-    query_norm, key_norm = (model.norm(f"{prefix}.{part}_norm", width=width) for part in "qk")
+    """Adds a sparse layer's indexer. Returns the cache with the indexer's part, and the buffer of chosen blocks."""
+    builder = model.builder
+    prefix = branch.name("indexer")
+    n_heads = builder.count("attention.indexer.head_count", most=1 << 20)
+    budget = builder.count("attention.indexer.top_k", most=1 << 20)
+    dim = builder.count("attention.indexer.key_length", least=2 * len(rope.frequencies), most=MAX_HEAD_DIM)
+    if PAGE_TOKENS % block or budget % block or dim % 16:
+        raise builder.unsupported(f"an indexer with heads of {dim} that picks {budget} tokens in blocks of {block}")
+
+    cache = replace(cache, index_dim=dim, index_block=block)
+    source = Buffer("index", (n_heads + 1) * dim)
+    blocks = Buffer("blocks", budget // block, integer=True)
+    query = builder.tensor(f"{prefix}.q_proj", n_heads * dim, model.hidden)
+    key = builder.tensor(f"{prefix}.k_proj", dim, model.hidden)
+    query_norm = model.norm(f"{prefix}.q_norm", width=dim)
+    key_norm = model.norm(f"{prefix}.k_norm", width=dim)
     builder.add(
         ops.Linear(branch.source, source, (query, key), norm=branch.norm),
         ops.SparseIndexer(source, blocks, cache, rope, query_norm, key_norm),

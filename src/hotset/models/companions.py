@@ -12,12 +12,13 @@ NGRAM_TABLE = "per_layer_token_embd.weight"
 
 
 def with_ngram_table(main: ModelFile, family: str) -> ModelFile:
-    """A model that was written without its table takes it from the file ple-NAME beside it."""
+    """Adds the n-gram table to a model that was written without it, from the file ple-NAME beside it."""
     if f"{family}.ple.layers" not in main.metadata or NGRAM_TABLE in main.tensors:
         return main
     named = main.path.with_name(table_name(main.path.name))
     found = [named] if named.exists() else list(main.path.parent.glob("ple-*.gguf"))
-    if len(found) != 1 or NGRAM_TABLE not in (tensors := ModelFile.open(found[0]).tensors):
+    tensors = ModelFile.open(found[0]).tensors if len(found) == 1 else {}
+    if NGRAM_TABLE not in tensors:
         raise HotsetError(
             f"{main.path}: the model's n-gram table is not in this file. Put it beside it, as {named.name}."
         )
@@ -25,7 +26,7 @@ def with_ngram_table(main: ModelFile, family: str) -> ModelFile:
 
 
 def mtp_beside(main: ModelFile, family: str) -> ModelFile | None:
-    """The MTP layer that was published with a model that lacks one, if it lies where its publisher put it."""
+    """Finds the MTP layer that was published with a model that lacks one, if it lies where its publisher put it."""
     if main.has_mtp:
         return None
     own = main.path.parent
@@ -42,7 +43,7 @@ def mtp_beside(main: ModelFile, family: str) -> ModelFile | None:
 
 
 def with_mtp(main: ModelFile, mtp: ModelFile, family: str) -> ModelFile:
-    """The layer shares the main file's embedding and head, so any copies of those are left out."""
+    """Adds another file's MTP layer to a model. It shares the model's embedding and head, so copies are left out."""
     builder = Builder(main, family)
     layer = builder.count("block_count") - builder.count("nextn_predict_layers", 0, least=0)
     prefix = f"blk.{layer}."
@@ -53,7 +54,8 @@ def with_mtp(main: ModelFile, mtp: ModelFile, family: str) -> ModelFile:
         )
     own = {name: tensor for name, tensor in mtp.tensors.items() if name.startswith(prefix)}
     if "output_hc_up.weight" in main.tensors:  # publishers name the layer's last mixer in three ways
-        if norm := own.pop(f"{prefix}nextn.shared_head_norm.weight", None):
+        norm = own.pop(f"{prefix}nextn.shared_head_norm.weight", None)
+        if norm:
             own.setdefault(f"{prefix}nextn.hc_head_norm.weight", norm)
         for part in ("norm", "down", "up"):
             if tensor := mtp.tensors.get(f"output_hc_{part}.weight"):

@@ -20,8 +20,8 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "final_logit_softcapping": (0,),
     "expert_group_count": (0, 1),
 }
-WIDEST_HEAD = 1024
-MOST_LAYERS = 4096
+MAX_HEAD_DIM = 1024
+MAX_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -36,115 +36,144 @@ class Branch:
     accumulate: bool = True
 
     def name(self, tensor: str) -> str:
+        """The full name of one of this layer's tensors."""
         return f"blk.{self.layer}.{tensor}"
 
 
 class Decoder:
-    """The MTP layer, if `drafting`, is number `layers`."""
+    """A decoder-only transformer while its family wires it. The MTP layer, if `drafting`, is number `n_layers`."""
 
     def __init__(self, builder: Builder, *, quantised_kv: bool = False, mtp: bool = False) -> None:
         for key, values in NEUTRAL.items():
             builder.require(key, *values)
-        self.builder, self.quantised_kv = builder, quantised_kv
-        blocks = builder.count("block_count", most=MOST_LAYERS)
-        self.layers = blocks - builder.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
-        self.has_mtp = self.layers < blocks and builder.has(f"blk.{self.layers}.nextn.eh_proj")
+        self.builder = builder
+        self.quantised_kv = quantised_kv
+
+        blocks = builder.count("block_count", most=MAX_LAYERS)
+        self.n_layers = blocks - builder.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.has_mtp = self.n_layers < blocks and builder.has(f"blk.{self.n_layers}.nextn.eh_proj")
         self.drafting = mtp and self.has_mtp
-        for layer in range(self.layers + self.drafting, blocks):
+        for layer in range(self.n_layers + self.drafting, blocks):
             builder.pass_over(f"blk.{layer}.")
-        self.experts = builder.count("expert_count", 0, least=0)
+
+        self.n_experts = builder.count("expert_count", 0, least=0)
         self.vocabulary = builder.shape("token_embd")[0]
-        # Within its window, sliding attention is the same as full attention. `sliding_layers` lifts the limit.
+        # Within its window, sliding attention is the same as full attention. `sliding_windows` lifts the limit.
         context = builder.count("context_length")
         self.context = min(context, builder.count("attention.sliding_window", 0, least=0) or context)
 
         self.hidden = builder.count("embedding_length")
         self._eps = builder.number("attention.layer_norm_rms_epsilon")
-        self.queries = builder.count("attention.head_count")
-        self.kv = builder.count("attention.head_count_kv", self.queries)
-        self.head = builder.count("attention.key_length", self.hidden // self.queries, most=WIDEST_HEAD)
-        builder.require("attention.value_length", self.head)
-        if self.queries % self.kv:
-            raise builder.damaged(f"{self.queries} query heads cannot share {self.kv} KV heads")
-        self.residual, self.result = Buffer("residual", self.hidden), Buffer("result", self.hidden)
-        self._carried = Buffer("carried", self.hidden)
-        self._in_draft = False
+        first_heads = builder.count("attention.head_count", layer=0)
+        self.head_dim = builder.count("attention.key_length", self.hidden // first_heads, most=MAX_HEAD_DIM)
+        builder.require("attention.value_length", self.head_dim)
+
+        self.residual = Buffer("residual", self.hidden)
+        self.result = Buffer("result", self.hidden)  # of a branch that is not added to the residual at once
+        self._carried = Buffer("carried", self.hidden)  # the last hidden state, for the MTP layer
+
+    def layers(self) -> Iterator[int]:
+        """Yields the number of each layer but the MTP layer, and marks in the plan that it begins."""
+        for layer in range(self.n_layers):
+            self.builder.begin_layer()
+            yield layer
+
+    def head_counts(self, layer: int) -> tuple[int, int]:
+        """Reads a layer's numbers of query heads and of KV heads."""
+        n_heads = self.builder.count("attention.head_count", layer=layer)
+        n_kv_heads = self.builder.count("attention.head_count_kv", n_heads, layer=layer)
+        if n_heads % n_kv_heads:
+            raise self.builder.damaged(f"{n_heads} query heads cannot share {n_kv_heads} KV heads")
+        return n_heads, n_kv_heads
 
     def rope(self, *, adjacent: bool, truncate: bool = True) -> ops.Rope:
-        return read_rope(self.builder, self.head, adjacent, truncate)
+        return read_rope(self.builder, self.head_dim, adjacent=adjacent, truncate=truncate)
 
-    def norm(self, name: str, streams: int = 1, width: int | None = None) -> RmsNorm:
-        return RmsNorm(self.builder.vector(name, streams, width or self.hidden), self._eps)
+    def norm(self, name: str, *, hc_copies: int = 1, width: int | None = None) -> RmsNorm:
+        return RmsNorm(self.builder.vector(name, hc_copies, width or self.hidden), self._eps)
 
     def stacked(self, merged: str, heights: dict[str, int], columns: int) -> tuple[Tensor, ...]:
-        """Matrices that share an input, by name, which a file may hold one above the other as `merged`."""
+        """Takes matrices that share an input, by name. A file may hold them one above the other as `merged`."""
         if not self.builder.has(merged):
             return tuple(self.builder.tensor(name, height, columns) for name, height in heights.items())
         whole = self.builder.tensor(merged, sum(heights.values()), columns)
-        return tuple(whole.rows(*span) for span in pairwise(accumulate(heights.values(), initial=0)))
+        return tuple(whole.rows(start, stop) for start, stop in _spans(heights))
 
     def biases(self, heights: dict[str, int], merged: str = "") -> tuple[Tensor, ...]:
-        """A bias for each of these matrices, or none. A file may hold them end to end as `merged`."""
+        """Takes a bias for each of these matrices, or none. A file may hold them end to end as `merged`."""
         builder = self.builder
         if builder.has(merged, ".bias"):
             whole = builder.tensor(merged, sum(heights.values()), suffix=".bias")
-            starts = (whole.offset + whole.format.nbytes(start) for start in accumulate(heights.values(), initial=0))
-            return tuple(replace(whole, shape=(n,), offset=at) for n, at in zip(heights.values(), starts, strict=False))
-        given = [f"{name}.bias" for name in heights if builder.has(name, ".bias")]
+            return tuple(
+                replace(whole, shape=(stop - start,), offset=whole.offset + whole.format.nbytes(start))
+                for start, stop in _spans(heights)
+            )
+        given = [name for name in heights if builder.has(name, ".bias")]
         if 0 < len(given) < len(heights):
-            raise builder.unsupported(f"{given[0]} without a bias for each of {', '.join(heights)}")
-        return tuple(builder.tensor(name, height, suffix=".bias") for name, height in heights.items() if given)
+            raise builder.unsupported(f"{given[0]}.bias without a bias for each of {', '.join(heights)}")
+        return tuple(builder.tensor(name, heights[name], suffix=".bias") for name in given)
 
-    def branch(self, layer: int, norm: str, scale: float = 1.0) -> Branch:
-        """The usual kind, which is normed on its way in and added to the residual."""
-        return Branch(layer, self.residual, self.norm(f"blk.{layer}.{norm}"), self.residual, scale)
+    def branch(self, layer: int, norm: str, *, scale: float = 1.0) -> Branch:
+        """Makes the usual kind of branch, which is normed on its way in and added to the residual."""
+        return Branch(layer, self.residual, self.norm(f"blk.{layer}.{norm}"), self.residual, scale=scale)
 
     @contextmanager
     def sandwich(self, layer: int, before: str, after: str) -> Iterator[Branch]:
-        """A branch that is normed on its way out too."""
+        """Yields a branch that is normed on its way out too."""
         yield Branch(layer, self.residual, self.norm(f"blk.{layer}.{before}"), self.result, accumulate=False)
         self.builder.add(ops.Add(self.result, self.residual, norm=self.norm(f"blk.{layer}.{after}")))
 
     def embed(self, *, scale: float = 1.0, target: Buffer | None = None) -> None:
-        table = self.builder.tensor(self._own("embed_tokens", "token_embd"), self.vocabulary, self.hidden)
+        table = self.builder.tensor(self._own_or_shared("embed_tokens", "token_embd"), self.vocabulary, self.hidden)
         self.builder.add(ops.Embed(table, target or self.residual, scale=scale))
 
     def finish(self, *, scale: float = 1.0) -> None:
-        """The final norm and the head. The MTP layer reads every row after that norm."""
-        norm = self.norm(self._own("shared_head_norm", "output_norm"))
+        """Adds the final norm and the head. The MTP layer reads every row after that norm."""
+        norm = self.norm(self._own_or_shared("shared_head_norm", "output_norm"))
         selected = Buffer("selected", self.hidden, outputs_only=True)
         if self.drafting:
             self.builder.add(ops.Normalise(self.residual, self._carried, norm))
         self.builder.add(ops.GatherOutputs(self.residual, selected))
-        self.logits(selected, norm, scale)
+        self.logits(selected, norm=norm, scale=scale)
 
-    def logits(self, source: Buffer, norm: RmsNorm | None = None, scale: float = 1.0) -> None:
-        name = self._own("shared_head_head", "output" if self.builder.has("output") else "token_embd")
+    def logits(self, source: Buffer, *, norm: RmsNorm | None = None, scale: float = 1.0) -> None:
+        """Adds the head's product and sampling. A file with no head ties it to the embedding."""
+        builder = self.builder
+        name = self._own_or_shared("shared_head_head", "output" if builder.has("output") else "token_embd")
+        head = builder.tensor(name, self.vocabulary, self.hidden)
         logits = Buffer("logits", self.vocabulary, outputs_only=True)
-        probs = Buffer("probs", 1, outputs_only=True) if self._in_draft else None
-        self.builder.add(
-            ops.Linear(
-                source, logits, (self.builder.tensor(name, self.vocabulary, self.hidden),), norm=norm, scale=scale
-            ),
-            ops.Sample(logits, Buffer("tokens", 1, integer=True, outputs_only=True), probs=probs),
+        tokens = Buffer("tokens", 1, integer=True, outputs_only=True)
+        probs = Buffer("probs", 1, outputs_only=True) if builder.in_draft else None
+        builder.add(
+            ops.Linear(source, logits, (head,), norm=norm, scale=scale),
+            ops.Sample(logits, tokens, probs=probs),
         )
 
-    def begin_draft(self, streams: Buffer | None = None) -> None:
-        """Starts the MTP pass, by making a residual of the next token and the last hidden state, or of `streams`."""
+    def begin_draft(self, copies: Buffer | None = None) -> None:
+        """Starts the MTP pass, by making a residual of the next token and the last hidden state.
+
+        With hyper-connections, the residual's `copies` are both that state and the new residual.
+        """
         self.builder.begin_draft()
-        self._in_draft = True
-        prefix, carried = f"blk.{self.layers}.nextn", streams or self._carried
-        count, joined = carried.width // self.hidden, Buffer("joined", 2 * carried.width)
+        prefix = f"blk.{self.n_layers}.nextn"
+        carried = copies or self._carried
+        hc_copies = carried.width // self.hidden
+        joined = Buffer("joined", 2 * carried.width)
         weight = self.builder.tensor(f"{prefix}.eh_proj", self.hidden, 2 * self.hidden)
         self.embed(target=self.result)
+        token_norm = self.norm(f"{prefix}.enorm")
+        hidden_norm = self.norm(f"{prefix}.hnorm", hc_copies=hc_copies)
         self.builder.add(
-            ops.MtpConcat(
-                self.result, carried, joined, self.norm(f"{prefix}.enorm"), self.norm(f"{prefix}.hnorm", count)
-            ),
-            ops.Linear(joined, streams or self.residual, (weight,), hc_copies=count),
+            ops.MtpConcat(self.result, carried, joined, token_norm, hidden_norm),
+            ops.Linear(joined, copies or self.residual, (weight,), hc_copies=hc_copies),
         )
 
-    def _own(self, name: str, shared: str) -> str:
-        """The MTP layer's own tensor, where it has one."""
-        name = f"blk.{self.layers}.nextn.{name}"
-        return name if self._in_draft and self.builder.has(name) else shared
+    def _own_or_shared(self, own: str, shared: str) -> str:
+        """Names the MTP layer's own tensor if this is its pass and it has one, and otherwise the model's."""
+        name = f"blk.{self.n_layers}.nextn.{own}"
+        return name if self.builder.in_draft and self.builder.has(name) else shared
+
+
+def _spans(heights: dict[str, int]) -> Iterator[tuple[int, int]]:
+    """The first row of each matrix in a stack, and the row after its last."""
+    return pairwise(accumulate(heights.values(), initial=0))

@@ -4,47 +4,55 @@ from hotset.models.decoder import Branch, Decoder
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
 
-WIDEST_STATE = 256
-MOST_TAPS = 16
+MAX_STATE_DIM = 256
+MAX_TAPS = 16
 
 
 def recurrent_layers(model: Decoder) -> list[bool]:
+    """Reads whether each layer is recurrent."""
     builder = model.builder
-    if (pattern := builder.integers("attention.recurrent_layers", model.layers)) is None:
+    pattern = builder.integers("attention.recurrent_layers", min_length=model.n_layers)
+    if pattern is None:
         period = builder.count("full_attention_interval", 4)
-        pattern = [(layer + 1) % period for layer in range(model.layers)]
-    if all(pattern[: model.layers]):
+        pattern = [(layer + 1) % period for layer in range(model.n_layers)]
+    recurrent = [bool(flag) for flag in pattern[: model.n_layers]]
+    if all(recurrent):
         raise builder.unsupported("no layer of full attention")
-    return [bool(recurrent) for recurrent in pattern[: model.layers]]
+    return recurrent
 
 
 def delta_net(model: Decoder, branch: Branch, *, sigmoid: bool = False) -> None:
-    builder, name = model.builder, branch.name
-    keys, values = builder.count("ssm.group_count"), builder.count("ssm.time_step_rank")
-    width = builder.count("ssm.state_size", most=WIDEST_STATE)
-    builder.require("ssm.inner_size", values * width)
-    if width % 16:
-        raise builder.unsupported(f"recurrent heads of {width} values, not a multiple of 16")
-    if values % keys:
-        raise builder.damaged(f"{values} value heads cannot share {keys} key heads")
-    raw, qkv = (Buffer(part, (2 * keys + values) * width) for part in ("unconvolved", "convolved"))
-    gates, result = Buffer("delta_gates", values * (width + 2)), Buffer("attended", values * width)
+    """Adds a Gated DeltaNet branch, whose output gate is a `sigmoid` or else silu."""
+    builder = model.builder
+    name = branch.name
+    n_k_heads = builder.count("ssm.group_count")
+    n_v_heads = builder.count("ssm.time_step_rank")
+    head_dim = builder.count("ssm.state_size", most=MAX_STATE_DIM)
+    builder.require("ssm.inner_size", n_v_heads * head_dim)
+    if head_dim % 16:
+        raise builder.unsupported(f"recurrent heads of {head_dim} values, not a multiple of 16")
+    if n_v_heads % n_k_heads:
+        raise builder.damaged(f"{n_v_heads} value heads cannot share {n_k_heads} key heads")
 
-    mixed, z = model.stacked(
-        name("attn_qkv_gate"), {name("attn_qkv"): qkv.width, name("attn_gate"): result.width}, model.hidden
-    )
-    b, a = model.stacked(name("ssm_beta_alpha"), {name("ssm_beta"): values, name("ssm_alpha"): values}, model.hidden)
-    taps = builder.vector(name("ssm_conv1d"), qkv.width, builder.count("ssm.conv_kernel", most=MOST_TAPS))
-    rates = builder.vector(name("ssm_a"), values, suffix="")
-    shifts = builder.vector(name("ssm_dt"), values, suffix=".bias")
-    norm, output = (
-        model.norm(name("ssm_norm"), width=width),
-        builder.tensor(name("ssm_out"), model.hidden, result.width),
-    )
+    channels = (2 * n_k_heads + n_v_heads) * head_dim
+    unconvolved = Buffer("unconvolved", channels)
+    qkv = Buffer("convolved", channels)
+    gates = Buffer("delta_gates", n_v_heads * (head_dim + 2))
+    result = Buffer("attended", n_v_heads * head_dim)
+
+    heights = {name("attn_qkv"): channels, name("attn_gate"): result.width}
+    qkv_weight, z = model.stacked(name("attn_qkv_gate"), heights, model.hidden)
+    heights = {name("ssm_beta"): n_v_heads, name("ssm_alpha"): n_v_heads}
+    beta, alpha = model.stacked(name("ssm_beta_alpha"), heights, model.hidden)
+    taps = builder.vector(name("ssm_conv1d"), channels, builder.count("ssm.conv_kernel", most=MAX_TAPS))
+    ssm_a = builder.vector(name("ssm_a"), n_v_heads, suffix="")
+    dt_bias = builder.vector(name("ssm_dt"), n_v_heads, suffix=".bias")
+    norm = model.norm(name("ssm_norm"), width=head_dim)
+    output = builder.tensor(name("ssm_out"), model.hidden, result.width)
     builder.add(
-        ops.Linear(branch.source, raw, (mixed,), norm=branch.norm),
-        ops.Linear(branch.source, gates, (z, b, a), norm=branch.norm),
-        ops.Convolve(raw, qkv, taps),
-        ops.DeltaRule(qkv, gates, result, keys, values, width, rates, shifts, norm, sigmoid=sigmoid),
+        ops.Linear(branch.source, unconvolved, (qkv_weight,), norm=branch.norm),
+        ops.Linear(branch.source, gates, (z, beta, alpha), norm=branch.norm),
+        ops.Convolve(unconvolved, qkv, taps),
+        ops.DeltaRule(qkv, gates, result, n_k_heads, n_v_heads, head_dim, ssm_a, dt_bias, norm, sigmoid=sigmoid),
         ops.Linear(result, branch.target, (output,), scale=branch.scale, accumulate=branch.accumulate),
     )

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from hotset.models.decoder import Branch, Decoder
 from hotset.plan import ops
-from hotset.plan.ops import Buffer, Expert, Gating
+from hotset.plan.ops import Activation, Buffer, Expert, Gating
 from hotset.weights.tensor import Tensor
 
 
 def feed_forward(model: Decoder, branch: Branch) -> None:
-    """A dense SwiGLU, with biases if the file has them."""
-    _dense(model, branch, "", model.builder.count("feed_forward_length"))
+    """Adds a dense SwiGLU, with biases if the file has them."""
+    _dense(model, branch, model.builder.count("feed_forward_length", layer=branch.layer))
 
 
 def mixture(
@@ -22,53 +22,39 @@ def mixture(
     shared: bool = False,
     shared_gate: bool = False,
     biased: bool = False,
-    activation: ops.Activation = ops.Activation.SWIGLU,
+    activation: Activation = Activation.SWIGLU,
     limit: float = 0.0,
     slope: float = 0.0,
 ) -> None:
-    """`biased` is for the router and the experts alike. A sigmoid router always has a bias, for its choice alone."""
-    builder, prefix = model.builder, branch.name("ffn")
+    """Adds a router and its experts, and a `shared` expert if the family has one.
+
+    `biased` is for the router and the experts alike. A sigmoid router always has a bias, for its choice alone.
+    """
+    builder = model.builder
+    prefix = branch.name("ffn")
     if not (shared or branch.accumulate):  # the Experts op can only add to its target
         raise builder.unsupported("routed experts that start their branch afresh, with no shared expert")
-    router = builder.tensor(f"{prefix}_gate_inp", model.experts, model.hidden)
-    top = builder.count("expert_used_count", most=model.experts)
-    width = builder.count("expert_feed_forward_length", 0, least=0) or builder.count("feed_forward_length")
-    normed, ids, weights = Buffer("normed", model.hidden), Buffer("ids", top, integer=True), Buffer("weights", top)
-
-    route = ops.Route(branch.source, branch.norm, router, normed, ids, weights, renormalise=renormalise, gating=gating)
-    if gating is Gating.SOFTMAX:
-        builder.require("expert_gating_func", 0, 1)
-        builder.require("expert_weights_scale", 0, 1)
-    else:
-        route = replace(route, bias=builder.tensor(branch.name("exp_probs_b"), model.experts, suffix=".bias"))
-    biases: tuple[Tensor, ...] = ()
-    if biased:
-        route = replace(route, bias=builder.tensor(f"{prefix}_gate_inp", model.experts, suffix=".bias"))
-        heights = {"gate": width, "up": width, "down": model.hidden}
-        biases = tuple(
-            builder.vector(f"{prefix}_{p}_exps", model.experts, n, suffix=".bias") for p, n in heights.items()
-        )
-    if shared_gate:
-        gate = builder.vector(f"{prefix}_gate_inp_shexp", model.hidden)
-        route = replace(route, shared_gate=gate, shared_weight=Buffer("shared_weight", 1))
+    route = _route(model, branch, gating, renormalise=renormalise, biased=biased, shared_gate=shared_gate)
     builder.add(route)
 
     # The shared expert comes first, because it alone can start a target afresh.
     if shared:
+        shared_branch = replace(branch, source=route.normed, norm=None)
         shared_width = builder.shape(f"{prefix}_up_shexp")[0]
-        _dense(model, replace(branch, source=normed, norm=None), "_shexp", shared_width, route.shared_weight)
-    layer, scale = builder.added(ops.Experts), branch.scale * builder.number("expert_weights_scale", 1)
-    experts = _experts(model, prefix, width)
+        _dense(model, shared_branch, shared_width, suffix="_shexp", row_scales=route.shared_weight)
+
+    width = builder.count("expert_feed_forward_length", 0, layer=branch.layer, least=0)
+    width = width or builder.count("feed_forward_length", layer=branch.layer)
     builder.add(
         ops.Experts(
-            normed,
-            ids,
-            weights,
+            route.normed,
+            route.ids,
+            route.weights,
             branch.target,
-            layer,
-            experts,
-            scale=scale,
-            biases=biases,
+            layer=builder.added(ops.Experts),
+            experts=_experts(model, prefix, width),
+            scale=branch.scale * builder.number("expert_weights_scale", 1),
+            biases=_expert_biases(model, prefix, width) if biased else (),
             activation=activation,
             limit=limit,
             slope=slope,
@@ -76,28 +62,60 @@ def mixture(
     )
 
 
-def _dense(model: Decoder, branch: Branch, suffix: str, width: int, row_scales: Buffer | None = None) -> None:
+def _route(
+    model: Decoder, branch: Branch, gating: Gating, *, renormalise: bool, biased: bool, shared_gate: bool
+) -> ops.Route:
+    builder = model.builder
+    name = branch.name("ffn_gate_inp")
+    router = builder.tensor(name, model.n_experts, model.hidden)
+    top_k = builder.count("expert_used_count", most=model.n_experts)
+    bias = None
+    if gating is Gating.SOFTMAX:
+        builder.require("expert_gating_func", 0, 1)
+        builder.require("expert_weights_scale", 0, 1)
+    else:
+        bias = builder.tensor(branch.name("exp_probs_b"), model.n_experts, suffix=".bias")
+    if biased:
+        bias = builder.tensor(name, model.n_experts, suffix=".bias")
+    return ops.Route(
+        branch.source,
+        branch.norm,
+        router,
+        normed=Buffer("normed", model.hidden),
+        ids=Buffer("ids", top_k, integer=True),
+        weights=Buffer("weights", top_k),
+        renormalise=renormalise,
+        gating=gating,
+        bias=bias,
+        shared_gate=builder.vector(f"{name}_shexp", model.hidden) if shared_gate else None,
+        shared_weight=Buffer("shared_weight", 1) if shared_gate else None,
+    )
+
+
+def _dense(model: Decoder, branch: Branch, width: int, *, suffix: str = "", row_scales: Buffer | None = None) -> None:
+    """Adds a SwiGLU. A `suffix` names a shared expert's, which has no biases."""
     prefix = branch.name("ffn")
-    gate, up, down = _swiglu(model, prefix, suffix, width)
-    first = () if suffix else model.biases({f"{prefix}_gate": width, f"{prefix}_up": width})
-    last = () if suffix else model.biases({f"{prefix}_down": model.hidden})
-    inner = Buffer("gate_up", 2 * width)
+    gate, up, down = _matrices(model, prefix, suffix, width)
+    gate_up_biases = () if suffix else model.biases({f"{prefix}_gate": width, f"{prefix}_up": width})
+    down_biases = () if suffix else model.biases({f"{prefix}_down": model.hidden})
+    gate_up = Buffer("gate_up", 2 * width)
     model.builder.add(
-        ops.Linear(branch.source, inner, (gate, up), norm=branch.norm, biases=first),
+        ops.Linear(branch.source, gate_up, (gate, up), norm=branch.norm, biases=gate_up_biases),
         ops.Linear(
-            inner,
+            gate_up,
             branch.target,
             (down,),
-            activation=ops.Activation.SWIGLU,
+            activation=Activation.SWIGLU,
             scale=branch.scale,
             accumulate=branch.accumulate,
-            biases=last,
+            biases=down_biases,
             row_scales=row_scales,
         ),
     )
 
 
-def _swiglu(model: Decoder, prefix: str, suffix: str, width: int, *stack: int) -> tuple[Tensor, Tensor, Tensor]:
+def _matrices(model: Decoder, prefix: str, suffix: str, width: int, *stack: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Takes gate, up and down. `stack` is the number of experts, where each tensor holds them all."""
     return (
         model.builder.tensor(f"{prefix}_gate{suffix}", *stack, width, model.hidden),
         model.builder.tensor(f"{prefix}_up{suffix}", *stack, width, model.hidden),
@@ -106,16 +124,29 @@ def _swiglu(model: Decoder, prefix: str, suffix: str, width: int, *stack: int) -
 
 
 def _experts(model: Decoder, prefix: str, width: int) -> tuple[Expert, ...]:
-    builder, indices = model.builder, range(model.experts)
+    """Takes a layer's routed experts, in any of the three ways that files hold them."""
+    builder = model.builder
+    indices = range(model.n_experts)
     if builder.has(f"{prefix}_gate_up_exps"):
-        fused = builder.tensor(f"{prefix}_gate_up_exps", model.experts, 2 * width, model.hidden)
-        down = builder.tensor(f"{prefix}_down_exps", model.experts, model.hidden, width)
-        pairs = ((fused.matrix(index), down.matrix(index)) for index in indices)
-        return tuple(Expert(both.rows(0, width), both.rows(width, 2 * width), last) for both, last in pairs)
+        fused = builder.tensor(f"{prefix}_gate_up_exps", model.n_experts, 2 * width, model.hidden)
+        down = builder.tensor(f"{prefix}_down_exps", model.n_experts, model.hidden, width)
+        return tuple(
+            Expert(gate_up.rows(0, width), gate_up.rows(width, 2 * width), down.matrix(index))
+            for index, gate_up in enumerate(map(fused.matrix, indices))
+        )
     if builder.has(f"{prefix}_gate.0"):  # early Mixtral files have a tensor for each expert
-        experts = tuple(Expert(*_swiglu(model, prefix, f".{index}", width)) for index in indices)
-        if len({tuple(matrix.format for matrix in expert) for expert in experts}) > 1:
+        experts = tuple(Expert(*_matrices(model, prefix, f".{index}", width)) for index in indices)
+        formats = {tuple(matrix.format for matrix in expert) for expert in experts}
+        if len(formats) > 1:
             raise builder.unsupported("experts of different formats in one layer")
         return experts
-    gate, up, down = _swiglu(model, prefix, "_exps", width, model.experts)
+    gate, up, down = _matrices(model, prefix, "_exps", width, model.n_experts)
     return tuple(Expert(gate.matrix(index), up.matrix(index), down.matrix(index)) for index in indices)
+
+
+def _expert_biases(model: Decoder, prefix: str, width: int) -> tuple[Tensor, ...]:
+    heights = {"gate": width, "up": width, "down": model.hidden}
+    return tuple(
+        model.builder.vector(f"{prefix}_{part}_exps", model.n_experts, height, suffix=".bias")
+        for part, height in heights.items()
+    )

@@ -10,12 +10,13 @@ from hotset.models.feed_forward import feed_forward, mixture
 
 def wire(model: Decoder) -> None:
     number = model.builder.number
-    rope, residual = model.rope(adjacent=True), number("residual_scale", 1)
+    rope = model.rope(adjacent=True)
+    residual_scale = number("residual_scale", 1)
     model.embed(scale=number("embedding_scale", 1))
-    for layer in range(model.layers):
-        attention(model, model.branch(layer, "attn_norm", residual), rope)
-        branch = model.branch(layer, "ffn_norm", residual)
-        if model.experts:
+    for layer in model.layers():
+        attention(model, model.branch(layer, "attn_norm", scale=residual_scale), rope)
+        branch = model.branch(layer, "ffn_norm", scale=residual_scale)
+        if model.n_experts:
             mixture(model, branch, shared=model.builder.has(branch.name("ffn_up_shexp")))
         else:
             feed_forward(model, branch)

@@ -10,7 +10,7 @@ def wire(model: Decoder) -> None:
     rope = model.rope(adjacent=False)
     renormalise = bool(model.builder.setting("expert_weights_norm", True))
 
-    def add_layer(layer: int, recurrent: bool) -> None:
+    def add_layer(layer: int, *, recurrent: bool) -> None:
         if recurrent:
             delta_net(model, model.branch(layer, "attn_norm"))
         else:
@@ -18,11 +18,12 @@ def wire(model: Decoder) -> None:
         branch = model.branch(layer, "post_attention_norm")
         mixture(model, branch, renormalise=renormalise, shared=True, shared_gate=True)
 
+    is_recurrent = recurrent_layers(model)
     model.embed()
-    for layer, recurrent in enumerate(recurrent_layers(model)):
-        add_layer(layer, recurrent)
+    for layer in model.layers():
+        add_layer(layer, recurrent=is_recurrent[layer])
     model.finish()
     if model.drafting:
         model.begin_draft()
-        add_layer(model.layers, recurrent=False)
+        add_layer(model.n_layers, recurrent=False)
         model.finish()

@@ -9,7 +9,7 @@ def wire(model: Decoder) -> None:
     rope = model.rope(adjacent=False)
     renormalise = bool(model.builder.setting("expert_weights_norm", True))
     model.embed()
-    for layer in range(model.layers):
+    for layer in model.layers():
         attention(model, model.branch(layer, "attn_norm"), rope, head_norms=True)
         mixture(model, model.branch(layer, "ffn_norm"), renormalise=renormalise)
     model.finish()

@@ -11,9 +11,9 @@ from hotset.plan.ops import Rope
 NO_ROPE = Rope(np.zeros(1, np.float32), adjacent=True)  # turns one pair, by nothing
 
 
-def read_rope(builder: Builder, head: int, adjacent: bool, truncate: bool = True) -> Rope:
-    """`truncate` is whether the ends of a YaRN ramp are rounded, where the file does not say."""
-    dimensions = builder.count("rope.dimension_count", head, most=head)
+def read_rope(builder: Builder, head_dim: int, *, adjacent: bool, truncate: bool = True) -> Rope:
+    """Reads a file's RoPE. `truncate` is whether the ends of a YaRN ramp are rounded, where the file does not say."""
+    dimensions = builder.count("rope.dimension_count", head_dim, most=head_dim)
     base = builder.number("rope.freq_base", 10_000)
     if dimensions % 2 or base <= 1:
         raise builder.damaged(f"RoPE cannot have {dimensions} dimensions and base {base:g}")
@@ -33,7 +33,7 @@ def read_rope(builder: Builder, head: int, adjacent: bool, truncate: bool = True
     elif scaling == "yarn":
         builder.require("rope.scaling.yarn_ext_factor", 1, -1)
         builder.require("rope.scaling.yarn_log_multiplier", 0)
-        slowed = _yarn_ramp(builder, dimensions, base, truncate)
+        slowed = _yarn_ramp(builder, dimensions, base, truncate=truncate)
         frequencies *= 1 - slowed + slowed / factor
         magnitude *= builder.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
     if frequencies.max() > 1e6:
@@ -41,8 +41,8 @@ def read_rope(builder: Builder, head: int, adjacent: bool, truncate: bool = True
     return Rope(frequencies.astype(np.float32), adjacent, magnitude)
 
 
-def _yarn_ramp(builder: Builder, dimensions: int, base: float, truncate: bool) -> NDArray[np.float64]:
-    """For each pair, from 0 if it turns many times in the trained context, to 1 if it turns less than once."""
+def _yarn_ramp(builder: Builder, dimensions: int, base: float, *, truncate: bool) -> NDArray[np.float64]:
+    """How far each pair is slowed: 0 if it turns many times in the trained context, and 1 if less than once."""
     trained = builder.count("rope.scaling.original_context_length", builder.count("context_length"))
 
     def pair_that_turns(times: float) -> float:

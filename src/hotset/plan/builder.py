@@ -14,41 +14,55 @@ from hotset.weights.tensor import Tensor
 
 
 class Builder:
-    """Settings are named without the family's prefix, and tensors without `.weight`."""
+    """Builds one plan from one file. Settings are named without the family's prefix, and tensors without `.weight`."""
 
     def __init__(self, file: ModelFile, family: str) -> None:
-        self._file, self._family = file, family
-        self._unused = dict.fromkeys(file.tensors)
-        self._passes: list[list[Op]] = [[]]
+        self._file = file
+        self._family = family
+        self._unused = dict.fromkeys(file.tensors)  # a set, in the file's order
+        self._ops: list[Op] = []
+        self._draft: list[Op] = []
+        self._layer_starts: list[int] = []
+        self.in_draft = False
 
-    def setting(self, key: str, default: object = None) -> Any:
-        """A value as it is stored. One that is given for each layer must be the same in all."""
+    def setting(self, key: str, default: object = None, *, layer: int | None = None) -> Any:
+        """Reads a value as it is stored.
+
+        A file may list a value for each layer. Without a `layer` to choose from the list, all must be the same.
+        """
         value = self._file.metadata.get(f"{self._family}.{key}", default)
         if value is None:
             raise self.damaged(f"the key {self._family}.{key} is missing")
-        if isinstance(value, np.ndarray):
-            if len(np.unique(value)) != 1:
-                raise self.unsupported(f"a value of {self._family}.{key} for each layer")
-            return value[0].item()
-        return value
-
-    def integers(self, key: str, least: int = 0) -> list[int] | None:
-        """A list of at least `least` whole numbers or booleans, or None if the key holds no list."""
-        value = self._file.metadata.get(f"{self._family}.{key}")
         if not isinstance(value, np.ndarray):
-            return None
-        if value.dtype.kind not in "biu" or len(value) < least or (value < 0).any():
-            raise self.damaged(f"{self._family}.{key} is not a list of {least} or more whole numbers")
-        return [int(one) for one in value]
+            return value
+        if len(np.unique(value)) == 1:
+            return value[0].item()
+        if layer is None:
+            raise self.unsupported(f"a value of {self._family}.{key} for each layer")
+        if layer >= len(value):
+            raise self.damaged(f"{self._family}.{key} has no value for layer {layer}")
+        return value[layer].item()
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
-        value = self.setting(key, default)
+    def integers(self, key: str, min_length: int = 0) -> list[int] | None:
+        """Reads a list of whole numbers or booleans, or returns None if the key holds no list."""
+        values = self._file.metadata.get(f"{self._family}.{key}")
+        if not isinstance(values, np.ndarray):
+            return None
+        if values.dtype.kind not in "biu" or len(values) < min_length or (values < 0).any():
+            raise self.damaged(f"{self._family}.{key} is not a list of {min_length} or more whole numbers")
+        return [int(value) for value in values]
+
+    def count(
+        self, key: str, default: int | None = None, *, layer: int | None = None, least: int = 1, most: int = 2**31 - 1
+    ) -> int:
+        """Reads a whole number from `least` to `most`."""
+        value = self.setting(key, default, layer=layer)
         if type(value) is not int or not least <= value <= most:
             raise self.damaged(f"{self._family}.{key} is {value!r:.40}, not a whole number from {least} to {most}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """A positive number. Writers store 0 for one that is not set."""
+        """Reads a positive number. Writers store 0 for one that is not set."""
         value = self.setting(key, default) or default
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise self.damaged(f"{self._family}.{key} is not a positive number")
@@ -56,7 +70,8 @@ class Builder:
 
     def require(self, key: str, *allowed: object) -> None:
         """Refuses a setting that is present with any other value, since the plan would ignore it."""
-        if (value := self.setting(key, allowed[0])) not in allowed:
+        value = self.setting(key, allowed[0])
+        if value not in allowed:
             raise self.unsupported(f"{self._family}.{key} = {value!r:.40}")
 
     def has(self, name: str, suffix: str = ".weight") -> bool:
@@ -68,37 +83,50 @@ class Builder:
         return self._file.tensors[name + suffix].shape
 
     def tensor(self, name: str, *shape: int, suffix: str = ".weight") -> Tensor:
-        if (found := self.shape(name, suffix)) != shape:
-            raise self.damaged(f"{name}{suffix} has shape {list(found)}, where the header implies {list(shape)}")
+        """Takes a tensor, which must have that shape."""
+        stored = self.shape(name, suffix)
+        if stored != shape:
+            raise self.damaged(f"{name}{suffix} has shape {list(stored)}, where the header implies {list(shape)}")
         self._unused.pop(name + suffix, None)
         return self._file.tensors[name + suffix]
 
     def vector(self, name: str, *shape: int, suffix: str = ".weight") -> Tensor:
-        """A tensor that is not multiplied as a matrix, made flat. It may be stored flat, or with axes of length 1."""
-        found, size = self.shape(name, suffix), math.prod(shape)
-        fits = [axis for axis in found if axis > 1] in ([axis for axis in shape if axis > 1], [size])
-        return replace(self.tensor(name, *(found if fits else shape), suffix=suffix), shape=(size,))
+        """Takes a tensor that is not multiplied as a matrix, and flattens it.
+
+        It may be stored flat, or with axes of length 1.
+        """
+        stored = self.shape(name, suffix)
+        size = math.prod(shape)
+        fits = _squeezed(stored) in (_squeezed(shape), [size])
+        tensor = self.tensor(name, *(stored if fits else shape), suffix=suffix)
+        return replace(tensor, shape=(size,))
 
     def pass_over(self, prefix: str) -> None:
-        """The plan is right without the tensors whose names start so."""
+        """Lets the tensors whose names start so go unused, since the plan is right without them."""
         self._unused = {name: None for name in self._unused if not name.startswith(prefix)}
 
     def add(self, *ops: Op) -> None:
-        self._passes[-1] += ops
+        (self._draft if self.in_draft else self._ops).extend(ops)
+
+    def begin_layer(self) -> None:
+        """Marks the start of the main pass's next layer, where the plan may be cut."""
+        self._layer_starts.append(len(self._ops))
 
     def begin_draft(self) -> None:
-        """Later ops go to `Plan.draft`."""
-        self._passes.append([])
+        """Sends later ops to `Plan.draft`."""
+        self.in_draft = True
 
     def added(self, kind: type) -> int:
-        return sum(isinstance(op, kind) for ops in self._passes for op in ops)
+        """Counts the ops of that class so far, in both passes."""
+        return sum(isinstance(op, kind) for op in (*self._ops, *self._draft))
 
     def finish(self) -> Plan:
-        """Refuses a file with tensors left over: running without them would give wrong answers."""
+        """Returns the plan. A file with tensors left over is refused: running without them would give wrong answers."""
         if self._unused:
-            more = f" and {len(self._unused) - 1} more" if len(self._unused) > 1 else ""
-            raise self.unsupported(f"the tensor {next(iter(self._unused))!r}{more}")
-        return Plan(*map(tuple, self._passes))
+            first, *others = self._unused
+            more = f" and {len(others)} more" if others else ""
+            raise self.unsupported(f"the tensor {first!r}{more}")
+        return Plan(tuple(self._ops), tuple(self._draft), tuple(self._layer_starts))
 
     def damaged(self, cause: str) -> HotsetError:
         return damaged(self._file.path, cause)
@@ -108,3 +136,7 @@ class Builder:
             f"{self._file.path}: the model has {feature}, which hotset's {self._family} does not implement. "
             "Use a model without it."
         )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [axis for axis in shape if axis > 1]

@@ -1,0 +1,91 @@
+"""The ops that write and read the KV cache."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.plan.ops.caches import KvCacheSpec
+from hotset.plan.ops.operands import Buffer, Operands, RmsNorm
+from hotset.weights.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """RoPE: turns a head's first len(frequencies) pairs by float32(position) * frequency, times `magnitude`."""
+
+    frequencies: NDArray[np.float32]
+    adjacent: bool  # pairs are (2i, 2i + 1); otherwise (i, i + len(frequencies))
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """How one layer attends to a KV cache. Consecutive query heads share a KV head (GQA)."""
+
+    cache: KvCacheSpec
+    n_heads: int
+    _: KW_ONLY
+    gated: bool = False  # in [q | k | v], each head of q is followed by its gate, which is as wide
+
+    @property
+    def query_stride(self) -> int:
+        """The values from one query head to the next."""
+        return self.cache.head_dim * (2 if self.gated else 1)
+
+
+@dataclass(frozen=True)
+class RopeStore:
+    """Norms and rotates each head of q and k in [q | k | v], leaves q in place, and stores k and v in their page.
+
+    Stored values are clamped to f16's range. What stays in the buffer's k and v columns is unspecified.
+    """
+
+    qkv: Buffer
+    attention: AttentionSpec
+    rope: Rope
+    _: KW_ONLY
+    query_norm: RmsNorm | None = None
+    key_norm: RmsNorm | None = None
+
+    def operands(self) -> Operands:
+        return Operands(reads=[self.qkv], writes=[self.qkv], norms=[self.query_norm, self.key_norm])
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Computes causal attention of each row's q over the stored positions from 0 to its own.
+
+    A sliding layer sees only its window. A gated one multiplies the result by sigmoid(gate).
+    """
+
+    qkv: Buffer
+    target: Buffer
+    attention: AttentionSpec
+    scale: float
+    _: KW_ONLY
+    sinks: Tensor | None = None  # [n_heads]: one more score in each softmax, not scaled, whose value is 0
+    blocks: Buffer | None = None  # from SparseIndexer: the row sees these, and its own block if that is unfinished
+
+    def operands(self) -> Operands:
+        return Operands(reads=[self.qkv, self.blocks], writes=[self.target], tensors=[self.sinks])
+
+
+@dataclass(frozen=True)
+class SparseIndexer:
+    """Chooses the blocks that each row attends to. `source` is [heads of q | k]; what stays in it is unspecified.
+
+    Stores k. A row that ends a block stores the block's key: rope(key_norm(mean of its stored k)), at its first
+    position. A block scores the sum over heads of relu(dot(rope(query_norm(q)), stored key)). Of the n blocks that end
+    at or before the row, `blocks` gets the best min(n, blocks.width), the earlier on a tie, in ascending order.
+    """
+
+    source: Buffer
+    blocks: Buffer
+    cache: KvCacheSpec
+    rope: Rope
+    query_norm: RmsNorm
+    key_norm: RmsNorm
+
+    def operands(self) -> Operands:
+        return Operands(reads=[self.source], writes=[self.source, self.blocks], norms=[self.query_norm, self.key_norm])

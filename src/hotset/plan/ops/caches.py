@@ -1,0 +1,44 @@
+"""What sequences keep of their past: the kinds of cache, and an attention layer's part of a page."""
+
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+
+PAGE_TOKENS = 32
+
+
+class CacheKind(Enum):
+    """A kind of cache. Each is an array of equal pages, and a page spans all the layers that use that kind."""
+
+    FULL = 0  # KV of PAGE_TOKENS positions, kept for the whole sequence
+    SLIDING = 1  # the same for sliding layers, needed only while it is inside their window
+    STATE = 2  # one sequence's recurrent and convolution state: a state page
+
+
+@dataclass(frozen=True)
+class KvCacheSpec:
+    """What one attention layer stores for each position: its part of a page of the KV cache."""
+
+    index: int  # counts the model's attention layers, so that no two specs are equal
+    n_kv_heads: int
+    head_dim: int
+    _: KW_ONLY
+    sliding_window: int = 0  # a sliding layer sees this many positions, its own included
+    quantised: bool = False  # each 32 values of a head are stored as int8 times an f16 scale, max|x| / 127; else as f16
+    # A layer with a SparseIndexer also stores in f16, after its KV, a key for each position and then for each block.
+    index_dim: int = 0
+    index_block: int = 0  # positions; it divides PAGE_TOKENS
+
+    @property
+    def kind(self) -> CacheKind:
+        return CacheKind.SLIDING if self.sliding_window else CacheKind.FULL
+
+    @property
+    def kv_bytes(self) -> int:
+        """The bytes of a page's keys and values, without the indexer's part."""
+        head_bytes = self.head_dim // 32 * 34 if self.quantised else 2 * self.head_dim
+        return PAGE_TOKENS * 2 * self.n_kv_heads * head_bytes
+
+    @property
+    def page_bytes(self) -> int:
+        index_keys = PAGE_TOKENS + PAGE_TOKENS // self.index_block if self.index_block else 0
+        return self.kv_bytes + 2 * self.index_dim * index_keys

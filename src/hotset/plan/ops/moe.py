@@ -1,0 +1,87 @@
+"""The two ops of a mixture of experts: the router, and the experts that it chooses."""
+
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from hotset.plan.ops.operands import Activation, Buffer, Operands, RmsNorm
+from hotset.weights.tensor import Tensor
+
+
+class Expert(NamedTuple):
+    """The three matrices of one routed expert."""
+
+    gate: Tensor  # [width, hidden]
+    up: Tensor  # [width, hidden]
+    down: Tensor  # [hidden, width]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self)
+
+
+class Gating(Enum):
+    """How a router's logits l and its bias b choose experts, and weigh them."""
+
+    SOFTMAX = 0  # by l + b; softmax(l + b) over all experts
+    SIGMOID = 1  # by sigmoid(l) + b; sigmoid(l)
+    SIGMOID_BY_LOGIT = 2  # by l + b; sigmoid(l)
+
+
+@dataclass(frozen=True)
+class Route:
+    """Chooses and weighs each row's experts.
+
+    normed = norm(source); ids = the top `ids.width` of router x normed, best first and the lower id on a tie.
+    `weights` follow `gating`, and are divided by their sum if `renormalise`. All in float32.
+    """
+
+    source: Buffer
+    norm: RmsNorm | None
+    router: Tensor
+    normed: Buffer
+    ids: Buffer
+    weights: Buffer
+    _: KW_ONLY
+    renormalise: bool = True
+    gating: Gating = Gating.SOFTMAX
+    bias: Tensor | None = None
+    shared_gate: Tensor | None = None  # [hidden]
+    shared_weight: Buffer | None = None  # [rows, 1] = sigmoid(dot(shared_gate, normed))
+
+    def operands(self) -> Operands:
+        return Operands(
+            reads=[self.source],
+            writes=[self.normed, self.ids, self.weights, self.shared_weight],
+            tensors=[self.router, self.bias, self.shared_gate],
+            norms=[self.norm],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Adds each row's chosen experts: target += scale * the sum, in routing order, of weights[j] * expert[ids[j]].
+
+    An expert is down(activation(gate x | up x)), where x is the source. A layer's experts share shapes and formats.
+    A negative id adds nothing. Their matrices are no operands: `HostExperts` loads them.
+    """
+
+    source: Buffer
+    ids: Buffer
+    weights: Buffer
+    target: Buffer
+    layer: int  # index into the whole plan's `expert_layers`, in a segment too
+    experts: tuple[Expert, ...]
+    _: KW_ONLY
+    scale: float = 1.0
+    biases: tuple[Tensor, ...] = ()  # of gate, up and down, each [experts * rows]; or none
+    activation: Activation = Activation.SWIGLU
+    limit: float = 0.0  # of CLAMPED_SWIGLU
+    slope: float = 0.0
+
+    def operands(self) -> Operands:
+        return Operands(
+            reads=[self.source, self.ids, self.weights, self.target],
+            writes=[self.target],
+            tensors=self.biases,
+        )

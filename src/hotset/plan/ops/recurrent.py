@@ -1,0 +1,86 @@
+"""The ops that carry a sequence's state from row to row, in state pages."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from hotset.plan.limits import MAX_DRAFTS
+from hotset.plan.ops.operands import Buffer, Operands, RmsNorm
+from hotset.weights.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """Convolves each column causally, over the batch's runs: target = (or +=) silu(convolution of the source).
+
+    Tap t weighs the row (taps - 1 - t) * dilation positions back. A state page holds, in float32, the `reach` rows
+    before the first tentative one, and then the tentative rows.
+    """
+
+    source: Buffer
+    target: Buffer
+    weight: Tensor  # [width * taps], taps innermost
+    _: KW_ONLY
+    dilation: int = 1
+    accumulate: bool = False
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[0] // self.source.width
+
+    @property
+    def reach(self) -> int:
+        """How many earlier rows a row sees."""
+        return (self.taps - 1) * self.dilation
+
+    @property
+    def page_bytes(self) -> int:
+        return 4 * (self.reach + MAX_DRAFTS) * self.source.width
+
+    def operands(self) -> Operands:
+        return Operands(
+            reads=[self.source, self.target if self.accumulate else None],
+            writes=[self.target],
+            tensors=[self.weight],
+        )
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Runs Gated DeltaNet over the batch's runs.
+
+    `qkv` is [q | k | v], and `gates` is [z | b | a], with one b and one a for each value head. Value head j uses head
+    j % n_k_heads of q and k, each divided by sqrt(sum of squares + 1e-6), and q by sqrt(head_dim) too.
+    S = exp(ssm_a * softplus(a + dt_bias)) * S; S += outer(k, sigmoid(b) * (v - k S)); target = norm(q S) * gate(z).
+
+    A state page holds, in float32, each head's S before the first tentative row, and then a log of those rows, each
+    as [q | k | v | b | a].
+    """
+
+    qkv: Buffer
+    gates: Buffer
+    target: Buffer
+    n_k_heads: int  # of q too
+    n_v_heads: int
+    head_dim: int
+    ssm_a: Tensor  # [n_v_heads], negative
+    dt_bias: Tensor  # [n_v_heads]
+    norm: RmsNorm
+    _: KW_ONLY
+    sigmoid: bool = False  # the gate; otherwise silu
+
+    @property
+    def logged(self) -> int:
+        """The values that a state page holds for each tentative row."""
+        return self.qkv.width + 2 * self.n_v_heads
+
+    @property
+    def page_bytes(self) -> int:
+        floats = self.n_v_heads * self.head_dim**2 + MAX_DRAFTS * self.logged
+        return -(-floats // 16) * 64  # whole cache lines
+
+    def operands(self) -> Operands:
+        return Operands(
+            reads=[self.qkv, self.gates],
+            writes=[self.target],
+            tensors=[self.ssm_a, self.dt_bias],
+            norms=[self.norm],
+        )
