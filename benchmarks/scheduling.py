@@ -11,7 +11,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from hotset import LLM
-from hotset.engine.kv.pages import PagePool, PageTable
+from hotset.engine.kv.pages import PageAllocator, PageTable, pages_for
+from hotset.engine.kv.store import RamStore
 from report import print_table, ratios, spread
 
 CACHED_PROMPTS = 16_000
@@ -25,17 +26,17 @@ def random_ids(length: int, seed: int) -> list[int]:
 def lookup_microseconds() -> list[float]:
     """The prompts share a first page and part of the second, as chats that begin with one system prompt do."""
     backend: Any = SimpleNamespace(capacity=SimpleNamespace(pages=4 * CACHED_PROMPTS), read_pages=lambda pages: [])
-    pool = PagePool(backend, 0)
+    allocator = PageAllocator(backend, RamStore(limit=0))
     prompts = [random_ids(50, 0) + random_ids(30, seed) for seed in range(1, CACHED_PROMPTS + 201)]
     times = []
     for prompt in prompts:
-        lease = PageTable()
+        page_table = PageTable()
         began = time.perf_counter()
-        pool.find(lease, prompt)
+        allocator.find(page_table, prompt)
         times.append(1e6 * (time.perf_counter() - began))
-        pool.grow(lease, len(prompt))
-        lease.length = len(prompt)
-        pool.release(lease, prompt)
+        allocator.grow(page_table, pages_for(len(prompt)))
+        allocator.publish_all(page_table, prompt, len(prompt))
+        allocator.release(page_table)
     return times[CACHED_PROMPTS:]
 
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from hotset import LLM
 from hotset.engine.drafting.base import Draft
-from hotset.engine.requests.request import Request
+from hotset.engine.requests.sequence import Sequence
 from hotset.plan.limits import MAX_VERIFY_ROWS
 from report import interleaved, print_table, ratios, spread
 from walk_model import FIRST, LAST
@@ -25,7 +25,7 @@ class WalkDrafter:
     def __init__(self, verified: int) -> None:
         self._most = verified - 1
 
-    def propose(self, wanted: Mapping[Request, int]) -> list[Draft]:
+    def propose(self, wanted: Mapping[Sequence, int]) -> list[Draft]:
         counts = {request: min(most, self._most) for request, most in wanted.items()}
         return [Draft(range(r.tokens[-1] + 1, r.tokens[-1] + 1 + count), [1.0] * count) for r, count in counts.items()]
 

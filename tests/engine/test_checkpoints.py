@@ -45,7 +45,7 @@ def test_a_follow_up_resumes_at_the_end_of_the_reply(scripted, family):
 
 @FAMILIES
 @pytest.mark.parametrize("length", [1, 8, 9, 40, 72, CPU_ROWS + MAX_VERIFY_ROWS])
-def test_the_same_prompt_again_reads_one_narrow_batch(scripted, family, length):
+def test_the_same_prompt_again_reads_one_decode_batch(scripted, family, length):
     llm, _ = scripted(family=family)
     prompt = random_ids(length)
     cached(llm, prompt)
@@ -57,7 +57,7 @@ def test_the_same_prompt_again_reads_one_narrow_batch(scripted, family, length):
 def test_an_edited_turn_resumes_at_its_start(scripted, family, parallel):
     llm, backend = scripted(family=family, parallel=parallel)
     cached(llm, turns(10))
-    if parallel == 4:  # there are slots to spare, so checkpoints cut no chunk short
+    if parallel == 4:  # there are state pages to spare, so checkpoints cut no chunk short
         assert [len(batch) for batch in backend.batches[:2]] == [CPU_ROWS, 1000 - CPU_ROWS]
     assert cached(llm, edited(turns(10), 650)) == 601
 
@@ -80,8 +80,8 @@ def test_a_second_branch_leaves_a_checkpoint_where_they_part(scripted, family):
 
 @FAMILIES
 def test_a_small_budget_is_spread_over_the_whole_chat(scripted, family):
-    each = checkpoint_bytes(scripted(family=family)[0].model.plan)
-    llm, _ = scripted(family=family, prefix_cache=16 * each)
+    one_checkpoint = checkpoint_bytes(scripted(family=family)[0].model.plan)
+    llm, _ = scripted(family=family, prefix_cache=16 * one_checkpoint)
     for count in range(1, 41):
         assert cached(llm, turns(count), 0) == (count - 1) * TURN
     assert llm.engine.counters().checkpoints == llm.device.memory.limits.checkpoints == 8
@@ -141,4 +141,4 @@ def test_a_resumed_reply_is_that_of_a_cold_run(tmp_path, device, family, kv):
             else:  # a GPU's prefill and decode differ in their last bits
                 (start, _, [found, *_]), (_, _, [wanted]) = ask(warm, prompt), ask(cold, prompt, 1)
                 assert start == resumes
-                assert [chance for _, chance in found.top] == pytest.approx([c for _, c in wanted.top], abs=0.03)
+                assert [logprob for _, logprob in found.top] == pytest.approx([c for _, c in wanted.top], abs=0.03)

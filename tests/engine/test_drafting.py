@@ -41,7 +41,7 @@ def test_an_end_inside_an_accepted_batch_ends_output_usage_and_state(scripted, f
     assert drafted["diverged_at"] == 32
 
 
-def test_a_reply_may_fill_the_context_and_drafts_pause_nobody(scripted):
+def test_a_reply_may_fill_the_context_and_drafts_preempt_nobody(scripted):
     llm, _ = scripted(spec="lookup", ctx=64)
     script_drafts(llm, kind="random")
     assert llm.generate(PROMPT).tokens == continuation(PROMPT, 35)
@@ -50,7 +50,7 @@ def test_a_reply_may_fill_the_context_and_drafts_pause_nobody(scripted):
     assert (llm.engine.counters().preemptions, llm.engine.counters().pages_in_use) == (0, 0)
 
 
-def test_stats_give_acceptance_by_position(scripted):
+def test_stats_give_acceptance_by_depth(scripted):
     llm, _ = scripted(spec="lookup", spec_window=4)
     script_drafts(llm, lambda tokens, count: [*continuation(tokens, 2), 0][:count])
     stats = llm.generate(PROMPT, max_tokens=31).stats
@@ -61,14 +61,16 @@ def test_stats_give_acceptance_by_position(scripted):
     assert (totals.drafted[:4], totals.accepted[:4], totals.tokens) == ([10, 10, 9, 0], [10, 10, 0, 0], 30)
 
 
-@pytest.mark.parametrize(("options", "widest"), [({"spec_window": 3}, 3), ({"spec_min_p": 1}, 1), ({"spec": "off"}, 1)])
-def test_flags_bound_the_batch_of_a_quotation(scripted, options, widest):
+@pytest.mark.parametrize(
+    ("options", "max_rows"), [({"spec_window": 3}, 3), ({"spec_min_p": 1}, 1), ({"spec": "off"}, 1)]
+)
+def test_flags_bound_the_batch_of_a_quotation(scripted, options, max_rows):
     llm, backend = scripted(lambda history: history[-29], **{"spec": "auto"} | options)
     assert llm.generate(PROMPT, max_tokens=87).tokens == PROMPT * 3
-    assert max(len(batch) for batch in backend.batches[1:]) == widest
+    assert max(len(batch) for batch in backend.batches[1:]) == max_rows
 
 
-def test_penalties_narrow_a_batch_whose_edits_would_overflow(scripted, monkeypatch):
+def test_penalties_shorten_a_batch_whose_adjustments_would_overflow(scripted, monkeypatch):
     monkeypatch.setattr(speculator, "MAX_ADJUSTMENTS", 100)
     llm, backend = scripted(spec="lookup")
     script_drafts(llm)
@@ -118,7 +120,7 @@ def test_lookup_learns_how_far_to_trust_a_match():
         ([[0.9] * 7], 0.9, {}, [0]),
         ([[0.3] * 7], 0.3, {}, [0]),
         ([[0.9, 0.9, 0.4, 0.9]], 0.01, {"min_p": 0.5}, [2]),
-        ([[0.9] * 7], 0.05, {"step_cost": 0.55}, [2]),
+        ([[0.9] * 7], 0.05, {"depth_cost": 0.55}, [2]),
         ([[0.1] * 7, [0.95] * 7, []], 0.1, {}, [0, 7, 0]),
         ([[0.9] * 7, [0.9] * 7], 0.01, {}, [4, 3]),
     ],
@@ -129,13 +131,13 @@ def test_the_policy_takes_the_most_tokens_for_the_time(probs, per_row, options, 
 
 @pytest.mark.parametrize(("right", "per_row"), [(0.9, 0.1), (0.8, 0.5), (0.5, 0.1), (0.5, 0.8), (0.9, 1.0), (0.2, 0.0)])
 def test_with_costs_that_it_has_to_learn_the_policy_nears_the_best_fixed_batch(right, per_row):
-    """It has 100 rounds to learn. The machine is noisy, and three times slower from round 200."""
+    """It has 100 steps to learn. The machine is noisy, and three times slower from step 200."""
     yields, truth = np.cumsum(right ** np.arange(8)), 1 + per_row * np.arange(8)
-    chance, lengths = random.Random(0), []
+    rng, lengths = random.Random(0), []
     for _ in range(5):
         costs = Costs(8)
-        for turn in range(400):
+        for step in range(400):
             (length,) = choose_lengths([[right] * 7], costs.relative(1))
-            costs.observe(length + 1, truth[length] * (0.01 if turn < 200 else 0.03) * chance.lognormvariate(0, 0.15))
-            lengths += [length] * (turn >= 100)
+            costs.observe(length + 1, truth[length] * (0.01 if step < 200 else 0.03) * rng.lognormvariate(0, 0.15))
+            lengths += [length] * (step >= 100)
     assert yields[lengths].sum() / truth[lengths].sum() > 0.97 * max(yields / truth)

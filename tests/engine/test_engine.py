@@ -78,7 +78,7 @@ def test_a_sink_that_raises_cancels_only_its_request(scripted):
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
-def test_leaving_a_stream_stops_it_within_a_round(scripted, how):
+def test_leaving_a_stream_stops_it_within_a_step(scripted, how):
     llm, backend = scripted()
     backend.hold()
     stream = llm.stream([1])

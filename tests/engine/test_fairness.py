@@ -11,8 +11,8 @@ from hotset.backends.cpu.provider import CPU_ROWS
 from hotset.engine import engine
 from hotset.engine.errors import QueueFullError, ReplyError
 from hotset.engine.kv import pages
+from hotset.engine.kv.manager import KvManager
 from hotset.engine.scheduling.pace import DENSE_SECONDS, SHARED_SECONDS
-from hotset.engine.scheduling.scheduler import Scheduler
 from hotset.text.replies.parts import PlainReader
 from support.scripted import PATIENCE, Call, continuation, random_ids
 from support.tiny import write_tiny
@@ -103,7 +103,7 @@ def test_a_request_that_waits_for_pages_is_not_priced_in_every_step(scripted):
     backend.hold()
     talker = Call(llm, random_ids(2100))
     backend.step(6)
-    with mock.patch.object(Scheduler, "_cost", autospec=True, side_effect=Scheduler._cost) as cost:
+    with mock.patch.object(KvManager, "pages_to_admit", autospec=True, side_effect=KvManager.pages_to_admit) as cost:
         big = Call(llm, random_ids(3000, 1), max_tokens=1)
         backend.step(50)
         assert cost.call_count == 1

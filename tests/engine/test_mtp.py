@@ -18,8 +18,8 @@ from support.tiny import write_tiny
 
 @pytest.fixture
 def steady(monkeypatch):
-    """In place of what the clock says: a row costs a fifth of a step, and a step of the drafter next to nothing."""
-    monkeypatch.setattr(Costs, "relative", lambda self, rows: [1 + 0.2 * n for n in range(self.widest + 1 - rows)])
+    """In place of what the clock says: a row costs a fifth of a step, and a pass of the drafter next to nothing."""
+    monkeypatch.setattr(Costs, "relative", lambda self, rows: [1 + 0.2 * n for n in range(self.max_rows + 1 - rows)])
     monkeypatch.setattr(Costs, "seconds", lambda self, rows: 1e3)
 
 
@@ -30,7 +30,7 @@ def foresighted(request, tmp_path_factory):
 
 @pytest.mark.usefixtures("steady")
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_layer_that_predicts_well_yields_several_tokens_a_round(foresighted, device):
+def test_a_layer_that_predicts_well_yields_several_tokens_a_step(foresighted, device):
     sampled = {"temperature": 1.2, "seed": 1, "max_tokens": 100, "logit_bias": ENDLESS}
     with LLM(foresighted, spec="off", **options_for(device)) as plain:
         wanted = plain.generate(walk(50, 5), **sampled).tokens
@@ -49,16 +49,16 @@ def test_the_engine_feeds_the_layer_as_one_pass_over_the_text_would(tmp_path, mo
     """Through prefill chunks, neighbours in the batch, and drafts that are kept and rejected."""
 
     class Watched(CpuBackend):
-        def draft(self, batch, steps, least=0.0):
+        def draft(self, batch, depth, least=0.0):
             self.first = True
-            return super().draft(batch, steps, least)
+            return super().draft(batch, depth, least)
 
         def draft_once(self, batch):
             drafts = super().draft_once(batch)
             if self.first:
                 rows = self.read(llm.model.plan.draft_sample.logits, len(batch.outputs))
-                for draw, row in zip(batch.params, rows, strict=True):
-                    seen[draw["seed"]][draw["position"] - 1] = row
+                for params, row in zip(batch.params, rows, strict=True):
+                    seen[params["seed"]][params["position"] - 1] = row
             self.first = False
             return drafts
 
@@ -83,8 +83,8 @@ def test_it_stops_drafting_while_it_is_wrong_and_starts_again(scripted):
     llm, backend = scripted(family="glm4moe", spec="mtp")
     backend.foresees = lambda position: position > 300
     assert llm.generate([1], max_tokens=1200).tokens == continuation([1], 1200)
-    stepped = [steps * len(batch.outputs) for batch, steps in backend.draft_batches]
-    assert sum(stepped[100:292]) == 192 // mtp.PROBE
+    drafted = [depth * len(batch.outputs) for batch, depth in backend.draft_batches]
+    assert sum(drafted[100:292]) == 192 // mtp.PROBE
     assert {len(batch) for batch in backend.batches[100:292]} == {1}
     assert {len(batch) for batch in backend.batches[-10:-1]} == {8}
 

@@ -49,8 +49,8 @@ def test_side_requests_do_not_cost_a_chat_its_cache(scripted):
     assert reuse(ask(llm, chat + random_ids(20, 3))) == (959, None)
 
 
-def test_a_chat_comes_back_from_ram_after_another_fills_the_pool(scripted):
-    llm, _ = scripted(ctx=1024, prefix_cache=32 * 32768)  # as many pages as the pool
+def test_a_chat_comes_back_from_ram_after_another_fills_the_kv_cache(scripted):
+    llm, _ = scripted(ctx=1024, prefix_cache=32 * 32768)  # as many pages as the KV cache
     chat = random_ids(950)
     chat += ask(llm, chat).tokens
     ask(llm, random_ids(1000, 1), 24)
@@ -79,7 +79,7 @@ def test_greedy_output_on_the_cpu_is_the_same_however_it_is_reached(long_tiny):
         cached = [Call(llm, prompt, **options) for prompt in prompts]
         assert [bits(call) for call in cached] == alone
         assert all(call.result().stats["cached_tokens"] >= 39 for call in cached)
-    for prefix_cache in (0, None):  # a paused request computes its pages again, or gets them back
+    for prefix_cache in (0, None):  # a preempted request computes its pages again, or gets them back
         with LLM(long_tiny, device="cpu", ctx=192, prefix_cache=prefix_cache) as llm:
             crowded = [Call(llm, prompt, **options) for prompt in prompts]
             assert [bits(call) for call in crowded] == alone

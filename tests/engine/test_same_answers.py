@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from hotset import LLM
-from hotset.engine.requests import request
+from hotset.engine.requests import output
 from hotset.plan.limits import MAX_VERIFY_ROWS
 from support.drafts import DEVICES, ENDLESS, KINDS, forget, from_texts, options_for, script_drafts
 from support.scripted import Call, random_ids
@@ -41,7 +41,7 @@ def pair(request, device, tmp_path_factory):
 @pytest.fixture
 def whole_logits():
     """Events carry the bytes of each token's logits in place of its logprobs."""
-    with mock.patch.object(request, "find_logprobs", lambda logits, token, count: logits.tobytes()):
+    with mock.patch.object(output, "find_logprobs", lambda logits, token, count: logits.tobytes()):
         yield
 
 

@@ -19,7 +19,7 @@ def together(llm, backend, prompts, **options):
     return calls
 
 
-def test_a_prompt_is_read_in_the_widest_chunks(scripted):
+def test_a_prompt_is_read_in_the_largest_chunks(scripted):
     llm, backend = scripted()
     prompt = random_ids(2 * CPU_ROWS + 7)
     call = Call(llm, prompt, max_tokens=3)
@@ -129,7 +129,7 @@ def test_a_cancelled_prefill_keeps_its_finished_chunks(scripted):
     assert (retry.tokens, retry.stats["cached_tokens"]) == (continuation(random_ids(3000), 4), 2 * CPU_ROWS)
 
 
-def test_requests_take_turns_if_their_edits_overflow_a_batch(scripted, monkeypatch):
+def test_requests_take_turns_if_their_adjustments_overflow_a_batch(scripted, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_ADJUSTMENTS", 250)
     llm, backend = scripted()
     prompts = [random_ids(9, seed) for seed in range(4)]
@@ -155,18 +155,18 @@ def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, family
     backend.foresees = lambda position: position % 5
     if seed and not llm.model.has_mtp:
         script_drafts(llm, kind="random", verified=4)
-    chance, known, finished = random.Random(seed), [[]], 0
+    rng, known, finished = random.Random(seed), [[]], 0
     for _ in range(25):
         calls = []
-        for _ in range(chance.randint(1, 12)):
-            base = chance.choice(known[-12:])
-            cut = chance.choice([len(base), chance.randint(0, len(base)), len(base) // 32 * 32])
-            prompt = (base[:cut] + random_ids(chance.choice([0, 1, 31, 32, 90]), chance.randint(0, 3)))[:300] or [7]
-            calls.append((prompt, Call(llm, prompt, max_tokens=chance.choice([0, 1, 5, 33, 150]))))
-        if chance.random() < 0.3:
+        for _ in range(rng.randint(1, 12)):
+            base = rng.choice(known[-12:])
+            cut = rng.choice([len(base), rng.randint(0, len(base)), len(base) // 32 * 32])
+            prompt = (base[:cut] + random_ids(rng.choice([0, 1, 31, 32, 90]), rng.randint(0, 3)))[:300] or [7]
+            calls.append((prompt, Call(llm, prompt, max_tokens=rng.choice([0, 1, 5, 33, 150]))))
+        if rng.random() < 0.3:
             assert llm.logits(prompt)[-1].argmax() == continuation(prompt, 1)[0]
         for _, call in calls:
-            if chance.random() < 0.2:
+            if rng.random() < 0.2:
                 call.request.cancel()
         for prompt, call in calls:
             reply = call.result().tokens
@@ -174,16 +174,16 @@ def test_a_random_workload_gets_right_answers_and_leaks_no_page(scripted, family
             assert sum(event.last for event in call.events) == 1
             finished += call.result().finish_reason == "length"
             known.append(prompt + reply)
-        pool = llm.engine._pool
-        assert sorted(pool.free + [node.page for node in pool.idle]) == list(range(10))
-        nodes = list(pool._roots.nodes.values())
+        allocator = llm.engine._kv.pages
+        assert sorted(allocator.free + [node.page for node in allocator.idle]) == list(range(10))
+        nodes = list(allocator._roots.nodes.values())
         for node in nodes:
             nodes += node.children.nodes.values()
-        assert set(nodes) == {*pool.idle, *pool.saved}
+        assert set(nodes) == {*allocator.idle, *allocator.saved}
         assert not any(node.users for node in nodes)
-        assert len(pool.saved) <= llm.device.memory.limits.saved_pages
-        if states := llm.engine._states:
-            assert sorted(states.free_slots) == list(range(backend.capacity.states))
+        assert len(allocator.saved) <= llm.device.memory.limits.saved_pages
+        if states := llm.engine._kv.states:
+            assert sorted(states.free_states) == list(range(backend.capacity.states))
             assert sorted(states.free_sliding) == list(range(backend.capacity.sliding_pages))
             assert len(states.checkpoints) <= llm.device.memory.limits.checkpoints
     assert finished > 80

@@ -30,7 +30,7 @@ class ScriptedDrafter:
         self._chance = random.Random(verified)
 
     def propose(self, wanted):
-        return [self._draft(request.tokens, min(most, self._most)) for request, most in wanted.items()]
+        return [self._draft(sequence.tokens, min(most, self._most)) for sequence, most in wanted.items()]
 
     def _draft(self, tokens, count):
         right = self._truth(tokens, count)
@@ -57,6 +57,6 @@ def forget(llm):
     Other text is read first, or the pages would still hold the right values for rows that fail to write them.
     """
     llm.generate([IM_START, *random_ids(llm.context - 1)], max_tokens=0)
-    pool = llm.engine._pool
-    for node in (*pool.saved, *pool.idle):
-        pool._forget(node)
+    allocator = llm.engine._kv.pages
+    for node in (*allocator.saved, *allocator.idle):
+        allocator._forget(node)

@@ -57,7 +57,7 @@ def continuation(prompt, count, script=babble):
 class ScriptedBackend(Backend):
     """Its KV pages hold the tokens themselves, and `script(history)` sees a sequence as its pages give it back.
 
-    Sliding pages hold tokens too, and a state slot a checksum of them: a batch fails if either is wrong.
+    Sliding pages hold tokens too, and a state page a checksum of them: a batch fails if either is wrong.
     Its MTP layer is right wherever `foresees(position)`.
 
     After `hold()`, each batch waits for a `step()`. Setting `failure` makes the next batch raise it.
@@ -71,8 +71,8 @@ class ScriptedBackend(Backend):
         self.row_seconds, self.patience = 0.0, math.inf
         self._vocabulary = plan.sample.logits.width
         self.draft_batches, self.foresees = [], lambda position: True
-        self._pools = {pool: np.full((capacity.pages_of(pool), PAGE_TOKENS), -1, np.int64) for pool in CacheKind}
-        self._pages, self._sliding_window = self._pools[CacheKind.FULL], plan.sliding_window
+        self._caches = {kind: np.full((capacity.pages_of(kind), PAGE_TOKENS), -1, np.int64) for kind in CacheKind}
+        self._pages, self._sliding_window = self._caches[CacheKind.FULL], plan.sliding_window
         self._drawn = []
         self._held = False
         self._arrived, self._permits = threading.Semaphore(0), threading.Semaphore(0)
@@ -122,18 +122,18 @@ class ScriptedBackend(Backend):
     def set_patience(self, seconds):
         self.patience = seconds
 
-    def draft(self, batch, steps, least=0.0):
+    def draft(self, batch, depth, least=0.0):
         last = self.batches[-1]
         assert batch.positions.tolist() == last.positions[batch.sources].tolist()
-        self.draft_batches.append((batch, steps))
-        chains = np.zeros((len(batch.outputs), steps), np.int32)
+        self.draft_batches.append((batch, depth))
+        chains = np.zeros((len(batch.outputs), depth), np.int32)
         for chain, row in zip(chains, batch.outputs, strict=True):
             line = [*self._history(batch, row), batch.tokens[row]]
             end = min([*batch.first_page[batch.first_page > batch.first_page[row]], len(batch.pages)])
-            assert len(line) + steps - 1 <= PAGE_TOKENS * (end - batch.first_page[row])
-            for step in range(steps):
-                chain[step] = self.script(line) ^ (not self.foresees(len(line)))
-                line.append(chain[step])
+            assert len(line) + depth - 1 <= PAGE_TOKENS * (end - batch.first_page[row])
+            for index in range(depth):
+                chain[index] = self.script(line) ^ (not self.foresees(len(line)))
+                line.append(chain[index])
         return Drafts(chains, np.full(chains.shape, 0.9, np.float32))
 
     def _slide(self, batch):
@@ -142,19 +142,19 @@ class ScriptedBackend(Backend):
             assert (pages >= 0).all()
             return pages, positions % PAGE_TOKENS
 
-        self._pools[CacheKind.SLIDING][places(slice(None), batch.positions)] = batch.tokens
+        self._caches[CacheKind.SLIDING][places(slice(None), batch.positions)] = batch.tokens
         for row in np.unique(batch.first_page, return_index=True)[1]:
             seen = np.arange(batch.positions[row] + 1)[-self._sliding_window :]
             assert (
-                self._pools[CacheKind.SLIDING][places(row, seen)].tolist()
+                self._caches[CacheKind.SLIDING][places(row, seen)].tolist()
                 == self._history(batch, row)[-self._sliding_window :]
             )
 
     def _recur(self, batch):
-        """A slot is [checksum, the number of tentative tokens, those tokens]."""
-        slots, row, touched = self._pools[CacheKind.STATE], 0, set()
+        """A state page is [checksum, the number of tentative tokens, those tokens]."""
+        states, row, touched = self._caches[CacheKind.STATE], 0, set()
         for rows, source, replay, target, tentative in batch.runs.tolist():
-            past, logged, *log = slots[source].tolist() if source >= 0 else (0, 0)
+            past, logged, *log = states[source].tolist() if source >= 0 else (0, 0)
             assert 0 <= replay <= logged
             assert tentative <= min(rows, MAX_DRAFTS)
             assert target not in {-1, source, *touched}
@@ -162,7 +162,7 @@ class ScriptedBackend(Backend):
             history = self._history(batch, row + rows - 1)
             assert checksum(log[:replay], past) == checksum(history[:-rows])
             settled = len(history) - tentative
-            slots[target, : 2 + tentative] = checksum(history[:settled]), tentative, *history[settled:]
+            states[target, : 2 + tentative] = checksum(history[:settled]), tentative, *history[settled:]
             row += rows
         assert row == len(batch)
 
@@ -179,11 +179,11 @@ class ScriptedBackend(Backend):
     def write(self, buffer, values):
         raise NotImplementedError
 
-    def read_page(self, page, pool=CacheKind.FULL):
-        return self._pools[pool][page].copy().view(np.uint8)
+    def read_page(self, page, kind=CacheKind.FULL):
+        return self._caches[kind][page].copy().view(np.uint8)
 
-    def write_page(self, page, data, pool=CacheKind.FULL):
-        self._pools[pool][page] = data.view(np.int64)
+    def write_page(self, page, data, kind=CacheKind.FULL):
+        self._caches[kind][page] = data.view(np.int64)
 
     def claim_thread(self):
         self.calls.append(("claim_thread", threading.current_thread()))

@@ -1,18 +1,15 @@
-"""The host thread: it builds the backend, runs rounds while any request is open, and otherwise sleeps."""
+"""The host thread: it builds the backend, runs steps while any request is open, and otherwise sleeps."""
 
 import atexit
 import logging
 import math
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Literal, TypeVar
-
-import numpy as np
 
 from hotset.backends.base import Backend, StepAbandonedError
 from hotset.backends.memory import Limits
@@ -24,13 +21,15 @@ from hotset.engine.drafting.policy import Costs
 from hotset.engine.drafting.speculator import Speculator
 from hotset.engine.errors import EngineStoppedError, QueueFullError
 from hotset.engine.events import Event
-from hotset.engine.kv.pages import PagePool
-from hotset.engine.kv.states import States, checkpoint_bytes
-from hotset.engine.requests.request import Request, Schedule
-from hotset.engine.scheduling.batches import build_batch, gather_masks
+from hotset.engine.kv.manager import KvManager
+from hotset.engine.kv.store import RamStore
+from hotset.engine.requests.request import Request
+from hotset.engine.requests.sequence import Sequence
+from hotset.engine.scheduling.batches import build_batch
 from hotset.engine.scheduling.pace import SHARED_SECONDS
 from hotset.engine.scheduling.scheduler import Scheduler
-from hotset.engine.stats import Counters, Stopwatch, Tally
+from hotset.engine.stats import Counters, Stopwatch, Totals
+from hotset.engine.step import Step
 from hotset.host.errors import HotsetError, ReadError
 from hotset.plan.batch import Batch
 from hotset.plan.ops import Buffer, Plan
@@ -44,7 +43,10 @@ Visit = tuple[Callable[[Backend], Any], Future[Any]]
 
 
 class Engine:
-    """`submit`, `visit`, `counters`, `close`, `state` and `failure` are for any thread. The rest is the host's."""
+    """Runs requests on a backend, in a thread of its own.
+
+    `submit`, `visit`, `counters`, `close`, `state` and `failure` are for any thread. The rest is the host thread's.
+    """
 
     def __init__(
         self,
@@ -71,9 +73,8 @@ class Engine:
         self._abandonable: Backend | None = None  # while it runs a step that a new request need not wait for
         self._open: set[Request] = set()
         self._closing = False
-        self._decode, self._prefill = Tally(), Tally()
-        self._finished: Counter[str] = Counter()
-        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._requests: dict[Sequence, Request] = {}  # the open ones that have left the inbox, oldest first
+        self._totals = Totals()
 
         loaded: SimpleQueue[BaseException | None] = SimpleQueue()
         # A daemon, or the interpreter would wait for it before it runs the exit handler that ends it.
@@ -81,7 +82,8 @@ class Engine:
         atexit.register(self.close)
         try:
             self._thread.start()
-            if error := loaded.get():
+            error = loaded.get()
+            if error:
                 raise error
         except BaseException:  # Ctrl-C too, which does not wait for the load to end
             self._ask_to_close()
@@ -112,29 +114,33 @@ class Engine:
         return result.result()
 
     def counters(self) -> Counters:
-        """Takes no lock, so figures read in mid-round may be a step apart."""
-        pool, pages, running = self._pool, self._limits.capacity.pages, len(self._scheduler.running)
+        """Returns the totals so far. It takes no lock, so figures read during a step may be a step apart."""
+        totals = self._totals
+        admission = self._scheduler.admission
+        allocator = self._kv.pages
+        pages = self._limits.capacity.pages
+        running = len(admission.running)
         return Counters(
-            decode=self._decode.copy(),
-            prefill=self._prefill.copy(),
-            finished=dict(self._finished),
-            preemptions=self._scheduler.preemptions,
-            prompt_tokens=self._prompt_tokens,
-            cached_tokens=self._cached_tokens,
-            generated_tokens=self._generated_tokens,
+            decode=totals.decode.copy(),
+            prefill=totals.prefill.copy(),
+            finished=dict(totals.finished),
+            preemptions=admission.preemptions,
+            prompt_tokens=totals.prompt_tokens,
+            cached_tokens=totals.cached_tokens,
+            generated_tokens=totals.generated_tokens,
             running=running,
             waiting=max(0, len(self._open) - running),
             pages=pages,
-            pages_in_use=pages - pool.available,
-            pages_idle=len(pool.idle),
-            pages_saved=len(pool.saved),
-            page_saves=pool.saves,
-            page_restores=pool.restores,
-            checkpoints=len(self._states.checkpoints) if self._states else 0,
+            pages_in_use=pages - self._kv.available,
+            pages_idle=len(allocator.idle),
+            pages_saved=len(allocator.saved),
+            page_saves=allocator.saves,
+            page_restores=allocator.restores,
+            checkpoints=self._kv.checkpoints,
         )
 
     def close(self) -> None:
-        """Waits for the step in hand. Takes no lock, because the garbage collector may call it from anywhere."""
+        """Stops after the step in hand. It takes no lock, because the garbage collector may call it from anywhere."""
         self._ask_to_close()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join()
@@ -165,10 +171,11 @@ class Engine:
             atexit.unregister(self.close)
 
     def _assemble(self, backend: Backend) -> None:
-        plan, limits, config = self._plan, self._limits, self._config
-        self._pool = PagePool(backend, limits.saved_pages)
-        self._states = States(backend, plan, limits.checkpoints) if checkpoint_bytes(plan) else None
-        self._scheduler = Scheduler(self._pool, self._states, limits, self._announce)
+        plan = self._plan
+        limits = self._limits
+        config = self._config
+        self._kv = KvManager(backend, plan, RamStore(limits.saved_pages), limits.checkpoints)
+        self._scheduler = Scheduler(self._kv, limits, self._announce)
         costs = Costs(limits.verify_rows)
         drafters: list[Drafter] = [LookupDrafter()] if config.spec in ("auto", "lookup") else []
         if plan.draft:
@@ -182,29 +189,32 @@ class Engine:
                     self._receive(backend, self._inbox.get())
                 watch = Stopwatch()
                 self._drop_cancelled()
-                if self._scheduler.running or self._scheduler.waiting:
-                    try:
-                        self._round(backend, watch)
-                    except ReadError as error:  # the lost batch settled nothing, so what is cached still holds
-                        for request in self._scheduler.running.copy():
-                            request.error = error.with_traceback(None)
-                            self._finish(request, Event())
-                else:
+                if not self._requests:
                     self._sleep(backend)
+                    continue
+                try:
+                    self._step(backend, watch)
+                except ReadError as error:  # the lost batch settled nothing, so what is cached still holds
+                    self._fail_running(error.with_traceback(None))
         except BaseException as error:
             self.failure = str(error) if isinstance(error, HotsetError) else repr(error)
             if not isinstance(error, HotsetError):
                 log.exception("The engine failed")
+        self._shut_down()
+
+    def _shut_down(self) -> None:
+        """Ends every open request with an error, and gives back the prefix cache's RAM."""
         with self._lock:
             self.state = "closed" if self.failure is None else "failed"
-            abandoned, self._open = self._open, set()
-        self._finished.update("error" for _ in abandoned)
-        self._outbox += [(request, Event(error=self._stopped_error())) for request in abandoned]
-        self._scheduler.running.clear()
-        self._scheduler.waiting.clear()
-        self._pool.close()
-        if self._states:
-            self._states.checkpoints.clear()
+            unfinished = self._open
+            self._open = set()
+        for request in unfinished:
+            self._totals.finished["error"] += 1
+            self._outbox.append((request, Event(error=self._stopped_error())))
+        self._requests.clear()
+        self._scheduler.admission.running.clear()
+        self._scheduler.admission.waiting.clear()
+        self._kv.close()
         self._deliver()
 
     def _sleep(self, backend: Backend) -> None:
@@ -215,7 +225,8 @@ class Engine:
 
     def _receive(self, backend: Backend, message: Request | Visit | None) -> None:
         if isinstance(message, Request):
-            self._scheduler.add(message)
+            self._requests[message.sequence] = message
+            self._scheduler.admission.add(message.sequence)
         elif message is not None:
             job, result = message
             try:
@@ -224,64 +235,52 @@ class Engine:
                 result.set_exception(error)
 
     def _drop_cancelled(self) -> None:
-        for request in (*self._scheduler.running, *self._scheduler.waiting):
+        for request in list(self._requests.values()):
             if request.cancelled:
                 self._finish(request, Event())
 
-    def _round(self, backend: Backend, watch: Stopwatch) -> None:
-        watch.lap("python")
-        schedule = self._scheduler.next_schedule()
-        watch.lap("commit")
-        decoding = [request for request, _ in schedule if request.decoding]
-        pure = len(decoding) == len(schedule)
-        if self.speculator and pure:
-            self.speculator.give_drafts(decoding)
-            watch.lap("drafter")
-        masks = gather_masks(schedule, self._logits.width)
-        watch.lap("sampling")
-        batch = build_batch(schedule, masks, self._states, self._plan.ngrams)
-        watch.lap("python")
+    def _fail_running(self, error: HotsetError) -> None:
+        for sequence in self._scheduler.admission.running.copy():
+            request = self._requests[sequence]
+            request.output.fail(error)
+            self._finish(request, Event())
+
+    def _step(self, backend: Backend, watch: Stopwatch) -> None:
+        """Schedules a batch, runs it, and gives each of its requests the results."""
+        step = self._schedule(watch)
+        batch = self._build_batch(step, watch)
         try:
             outcome = self._run(backend, batch)
         except StepAbandonedError:
-            self._scheduler.abandon(schedule)
-            self._scheduler.pace.observe_abandoned(perf_counter() - watch.began)
+            self._scheduler.abandon(step.schedule, perf_counter() - watch.began)
             return
-        watch.take(outcome.seconds)
-        if not pure:
-            depth = max(request.lease.length + rows for request, rows in schedule if not request.decoding)
-            self._scheduler.pace.observe(len(batch), depth, outcome.seconds)
-
-        drafted = [len(request.drafts) for request in decoding]
-        events = self._advance(backend, schedule, outcome, watch)
-        if self.speculator:
-            if pure:
-                self.speculator.costs.observe(len(batch), perf_counter() - watch.began - watch.seconds["drafter"])
-            else:
-                self.speculator.costs.disturb()
-            self.speculator.guess([request for request, _ in schedule])  # first, as a published page never changes
-            watch.lap("drafter")
-        for request, _ in schedule:
-            self._scheduler.commit(request)
-        watch.lap("commit")
-
-        wall, yielded = perf_counter() - watch.began, 0
-        for request, count in zip(decoding, drafted, strict=True):
-            tokens = len(events[request].tokens)
-            yielded += tokens
-            request.tally.add(tokens, wall, watch.seconds, outcome.counters)
-            if count:
-                request.tally.add_drafts(count, tokens - 1)
-                self._decode.add_drafts(count, tokens - 1)
-        total = self._decode if pure else self._prefill
-        total.add(yielded if pure else len(batch), wall, watch.seconds, outcome.counters)
+        self._advance(backend, step, len(batch), outcome, watch)
+        if self.speculator:  # before the commit: the MTP layer writes KV, and a published page never changes
+            _speculate(self.speculator, step, len(batch), watch)
+        self._commit(step, watch)
+        step.record(self._totals, len(batch), watch, outcome.counters)
         if self.observer:
-            self.observer(batch, watch, pure)
-        for request, _ in schedule:
-            if request.over:
-                self._finish(request, events.get(request) or Event())
-            elif request in events:
-                self._outbox.append((request, events[request]))
+            self.observer(batch, watch, step.is_decode)
+        self._post_events(step)
+
+    def _schedule(self, watch: Stopwatch) -> Step:
+        """Chooses the step's rows, and its drafts if it only decodes."""
+        watch.lap("python")
+        schedule = self._scheduler.next_schedule()
+        watch.lap("commit")
+        step = Step(schedule, self._requests)
+        if self.speculator and step.is_decode:
+            self.speculator.give_drafts(step.requests)
+            watch.lap("drafter")
+        return step
+
+    def _build_batch(self, step: Step, watch: Stopwatch) -> Batch:
+        masks = step.apply_grammars(self._logits.width)
+        watch.lap("sampling")
+        state_fields = self._kv.allocate_states(step.schedule)
+        batch = build_batch(step.schedule, masks, state_fields, self._plan.ngrams)
+        watch.lap("python")
+        return batch
 
     def _run(self, backend: Backend, batch: Batch) -> Outcome:
         """Runs a step. If it was sized with nobody waiting, a request that arrives may have it abandoned."""
@@ -304,40 +303,47 @@ class Engine:
         self._deliver()
         return backend.wait()
 
-    def _advance(
-        self, backend: Backend, schedule: Schedule, outcome: Outcome, watch: Stopwatch
-    ) -> dict[Request, Event]:
-        """Hand each request its part of the batch's results."""
-        logits, drawn = None, outcome.tokens.tolist()
-        # Token 0 is also what the sampler gives if no logit is a number.
-        if drawn and (0 in drawn or any(request.needs_logits for request, _ in schedule)):
-            logits = backend.read(self._logits, len(outcome.tokens))
+    def _advance(self, backend: Backend, step: Step, rows: int, outcome: Outcome, watch: Stopwatch) -> None:
+        """Takes in the outcome of a step of so many rows."""
+        watch.take(outcome.seconds)
+        if not step.is_decode:
+            self._scheduler.pace.observe(rows, step.prefill_end(), outcome.seconds)
+        drawn = outcome.tokens.tolist()
+        logits = None
+        if step.needs_logits(drawn):
+            logits = backend.read(self._logits, len(drawn))
             watch.lap("sampling")
-        start, row, events = 0, 0, {}
-        for request, rows in schedule:
-            stop, length, width = start + request.outputs(rows), request.lease.length, rows + len(request.drafts)
-            if event := request.advance(rows, drawn[start:stop], None if logits is None else logits[start:stop]):
-                events[request] = event
-            if logits is not None and drawn[start:stop][:1] == [0] and np.isnan(logits[start]).all():
-                request.error = ReadError(
-                    f"{self._plan.dense_tensors[0].path}: the model's logits are not numbers, so its weights are "
-                    "probably damaged. Download or convert it again."
-                )
-            request.settled = range(row, row + request.lease.length - length)
-            start, row = stop, row + width
+        step.advance(drawn, logits, self._plan)
         watch.lap("python")
-        return events
 
-    def _announce(self, request: Request) -> None:
-        self._outbox.append((request, request.progress()))
+    def _commit(self, step: Step, watch: Stopwatch) -> None:
+        for sequence, _ in step.schedule:
+            self._kv.commit(sequence)
+        watch.lap("commit")
+
+    def _post_events(self, step: Step) -> None:
+        for request in step.requests:
+            event = step.events.get(request)
+            if request.over:
+                self._finish(request, event or Event())
+            elif event is not None:
+                self._outbox.append((request, event))
+
+    def _announce(self, sequence: Sequence, start_time: float, diverged_at: int | None) -> None:
+        request = self._requests[sequence]
+        self._outbox.append((request, request.output.start(start_time, diverged_at)))
 
     def _finish(self, request: Request, event: Event) -> None:
-        self._scheduler.remove(request)
-        event = request.conclude(event, self._labels)
-        self._finished[event.result.finish_reason if event.result else "error"] += 1
-        self._prompt_tokens += request.prompt_length
-        self._cached_tokens += request.cached
-        self._generated_tokens += request.generated
+        """Closes a request, and makes `event` its last."""
+        sequence = request.sequence
+        self._scheduler.admission.remove(sequence)
+        del self._requests[sequence]
+        event = request.output.conclude(event, self._labels)
+        totals = self._totals
+        totals.finished[event.result.finish_reason if event.result else "error"] += 1
+        totals.prompt_tokens += sequence.prompt_length
+        totals.cached_tokens += request.output.cached
+        totals.generated_tokens += sequence.generated
         with self._lock:
             self._open.remove(request)
         self._outbox.append((request, event))
@@ -345,8 +351,18 @@ class Engine:
     def _deliver(self) -> None:
         for request, event in self._outbox:
             try:
-                request.sink(event)
+                request.output.sink(event)
             except Exception:
                 log.exception("Cancelling a request whose sink failed")
                 request.cancel()
         self._outbox.clear()
+
+
+def _speculate(speculator: Speculator, step: Step, rows: int, watch: Stopwatch) -> None:
+    """Tells the speculator what a step of so many rows cost, and has it guess for the next."""
+    if step.is_decode:
+        speculator.costs.observe(rows, perf_counter() - watch.began - watch.seconds["drafter"])
+    else:
+        speculator.costs.disturb()
+    speculator.guess(step.requests)
+    watch.lap("drafter")

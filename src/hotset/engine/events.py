@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from hotset.host.errors import HotsetError
 from hotset.text.replies.parts import Call, Part, Reasoning, Text, joined
 
+Mask = NDArray[np.uint32]
+
 
 @dataclass(frozen=True)
 class Result:
@@ -32,7 +34,7 @@ class Result:
 
 
 class Progress(NamedTuple):
-    """How much of the prompt is in the KV pool, in tokens."""
+    """How much of the prompt is in the KV cache, in tokens."""
 
     done: int
     total: int
@@ -40,7 +42,7 @@ class Progress(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """Natural logarithms, from the model's logits before any penalty, mask or temperature."""
+    """A token's log-probabilities: natural logarithms, before any penalty, mask or temperature."""
 
     chosen: float
     top: list[tuple[int, float]]  # ids, likeliest first
@@ -48,7 +50,7 @@ class Logprobs(NamedTuple):
 
 @dataclass(slots=True)
 class Event:
-    """One round's part of a reply, which may be several tokens. Only the last has `result` or `error`."""
+    """One step's part of a reply, which may be several tokens. Only the last has `result` or `error`."""
 
     parts: list[Part] = field(default_factory=list)  # lag the tokens while a character, stop or call is incomplete
     tokens: list[int] = field(default_factory=list)
@@ -77,11 +79,11 @@ Sink = Callable[[Event], object]
 class Grammar(Protocol):
     """Limits what may be drawn. Called on the engine's thread; an exception fails this request alone."""
 
-    def mask(self) -> NDArray[np.uint32] | None:
-        """[ceil(vocabulary / 32)] words, where bit t % 32 of word t // 32 allows token t. None allows all."""
+    def mask(self) -> Mask | None:
+        """Returns ceil(vocabulary / 32) words, where bit t % 32 of word t // 32 allows token t. None allows all."""
 
     def accept(self, token: int) -> object:
-        """Told of every token that is drawn, the end token too."""
+        """Takes in each token that is drawn, the end token too."""
 
     def fork(self) -> "Grammar":
-        """One in the same state, that can be told of drafts without changing this one."""
+        """Returns a copy, which can accept drafts without changing this one."""

@@ -10,7 +10,7 @@ from hotset.host.errors import HotsetError
 
 
 class _Inbox(SimpleQueue[Event]):
-    """Apart from the stream, which the engine must not keep alive."""
+    """The queue of events. It is apart from the stream, which the engine must not keep alive."""
 
     every_event = True
 
@@ -20,7 +20,7 @@ class _Inbox(SimpleQueue[Event]):
 
 
 class Stream:
-    """Closing it, dropping it, or an interrupt while it waits, cancels the request."""
+    """A reply's events. Closing it, dropping it, or an interrupt while it waits, cancels the request."""
 
     _request: Request | None = None
 
@@ -48,7 +48,7 @@ class Stream:
         raise StopIteration
 
     def result(self) -> Result:
-        """Wait for the end, without waking for each token: that would take a core from the pool once a step."""
+        """Waits for the end, without waking for each token: that would take a core from the thread pool each step."""
         self._events.every_event = False
         with self:
             for event in self:
@@ -57,7 +57,8 @@ class Stream:
         raise HotsetError("This stream has been closed or read to its end. Start another.")
 
     def close(self) -> None:
-        request, self._request = self._request, None
+        request = self._request
+        self._request = None
         if request is not None:
             request.cancel()
 

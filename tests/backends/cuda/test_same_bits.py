@@ -10,7 +10,7 @@ import pytest
 
 from hotset import LLM
 from hotset.backends.cuda.lowering import attention as attention_ops
-from hotset.engine.requests import request
+from hotset.engine.requests import output
 from support.drafts import ENDLESS, from_texts, script_drafts
 from support.gpus import open_cuda
 from support.logits import capacity_for, sequence_batch
@@ -23,7 +23,7 @@ SHAPE = {"hidden": 128, "width": 128, "heads": 2, "kv_heads": 1}
 @pytest.fixture(autouse=True)
 def whole_logits(monkeypatch):
     """Events carry the bytes of each token's logits in place of its logprobs."""
-    monkeypatch.setattr(request, "find_logprobs", lambda logits, token, count: logits.tobytes())
+    monkeypatch.setattr(output, "find_logprobs", lambda logits, token, count: logits.tobytes())
 
 
 @pytest.fixture

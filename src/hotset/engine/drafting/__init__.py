@@ -1,1 +1,1 @@
-"""Speculation: drafters guess the next tokens, and a batch verifies as many of them as are likely to pay."""
+"""Speculative decoding: drafters guess the next tokens, and a step verifies those that are likely to pay."""

@@ -1,18 +1,18 @@
 """What a drafter is. A draft changes only how many tokens a step yields, never which."""
 
-from collections.abc import Mapping, Sequence
+from collections import abc
 from typing import NamedTuple, Protocol
 
-from hotset.engine.requests.request import Request
+from hotset.engine.requests.sequence import Sequence
 
 
 class Draft(NamedTuple):
-    tokens: Sequence[int] = ()
-    probs: Sequence[float] = ()  # that each is right, if those before it are
+    tokens: abc.Sequence[int] = ()
+    probs: abc.Sequence[float] = ()  # that each is right, if those before it are
 
 
 class Drafter(Protocol):
-    """Called on the engine's thread after each batch. It learns how its drafts fared from the requests' tokens."""
+    """Guesses tokens, on the engine's thread after each step. It sees how they fared in the sequences' tokens."""
 
-    def propose(self, wanted: Mapping[Request, int]) -> list[Draft]:
-        """For each request of that batch, a guess at up to that many of its next tokens, which may be none."""
+    def propose(self, wanted: abc.Mapping[Sequence, int]) -> list[Draft]:
+        """Returns a draft for each sequence of the last batch, of up to that many tokens. It may be empty."""

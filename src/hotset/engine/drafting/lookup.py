@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from hotset.engine.drafting.base import Draft
 from hotset.engine.drafting.policy import Odds
-from hotset.engine.requests.request import Request
+from hotset.engine.requests.sequence import Sequence
 
 SHORTEST, LONGEST = 2, 16  # tokens of a match: fewer predict too little, and more are no better
 KINDS = (0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 5)  # by a match's length
@@ -14,7 +14,7 @@ FIRST_GUESSES = (0.25, 0.4, 0.5, 0.7, 0.8, 0.92)  # by kind, that a match goes o
 
 
 def _spelled(tokens: list[int]) -> str:
-    """A character for each. Searching a string needs no index, and unlike NumPy it keeps the GIL."""
+    """Returns a character for each token. Searching a string needs no index, and unlike NumPy it keeps the GIL."""
     return "".join([chr(token % sys.maxunicode) for token in tokens])
 
 
@@ -25,19 +25,19 @@ class Match:
     """
 
     def __init__(self, tokens: list[int]) -> None:
-        self._tokens = tokens  # the request's own list
+        self._tokens = tokens  # the sequence's own list
         self._text = _spelled(tokens)
         self._odds = Odds(FIRST_GUESSES)
         self._next, self._length = self._search()  # the position after the copy, and the copy's length or 0
 
-    def draft(self, most: int, ends: Set[int]) -> Draft:
-        """A token that ends the reply is left out, as nothing follows it."""
+    def draft(self, max_depth: int, ends: Set[int]) -> Draft:
+        """Returns what followed the copy. A token that ends the reply is left out, as nothing follows it."""
         self._catch_up()
         if not self._length:
             return Draft()
-        tokens = self._tokens[self._next : self._next + most]
-        tokens = (tokens * most)[:most]  # a copy that runs into the end repeats
-        count = next((index for index, token in enumerate(tokens) if token in ends), most)
+        tokens = self._tokens[self._next : self._next + max_depth]
+        tokens = (tokens * max_depth)[:max_depth]  # a copy that runs into the end repeats
+        count = next((index for index, token in enumerate(tokens) if token in ends), max_depth)
         lengths = range(self._length, self._length + count)
         return Draft(tokens[:count], [self._odds[KINDS[min(length, LONGEST)]] for length in lengths])
 
@@ -53,25 +53,38 @@ class Match:
             self._next, self._length = self._search()
 
     def _search(self) -> tuple[int, int]:
-        """Each find is extended backwards, and the search goes on from there for a longer one. So it is one pass."""
-        text, best, wanted = self._text, (0, 0), SHORTEST
+        """Returns the position after the best copy, and its length.
+
+        Each find is extended backwards, and the search goes on from there for a longer one. So it is one pass.
+        """
+        text = self._text
+        best = (0, 0)
+        wanted = SHORTEST
         end = len(text) - 1
-        while wanted <= LONGEST and (start := text.rfind(text[-wanted:], 0, end)) >= 0:
+        while wanted <= LONGEST:
+            start = text.rfind(text[-wanted:], 0, end)
+            if start < 0:
+                break
             end = start + wanted
             while wanted < min(end, LONGEST) and text[end - wanted - 1] == text[-wanted - 1]:
                 wanted += 1
-            best, wanted = (end, wanted), wanted + 1
+            best = (end, wanted)
+            wanted += 1
         return best
 
 
 class LookupDrafter:
+    """Keeps a `Match` for each sequence, for as long as that lives."""
+
     def __init__(self) -> None:
-        self._matches: WeakKeyDictionary[Request, Match] = WeakKeyDictionary()
+        self._matches: WeakKeyDictionary[Sequence, Match] = WeakKeyDictionary()
 
-    def propose(self, wanted: Mapping[Request, int]) -> list[Draft]:
-        return [self._match(r).draft(most, r.tokenizer.end_tokens) if most else Draft() for r, most in wanted.items()]
+    def propose(self, wanted: Mapping[Sequence, int]) -> list[Draft]:
+        return [self._draft(sequence, max_depth) if max_depth else Draft() for sequence, max_depth in wanted.items()]
 
-    def _match(self, request: Request) -> Match:
-        if (match := self._matches.get(request)) is None:
-            match = self._matches[request] = Match(request.tokens)
-        return match
+    def _draft(self, sequence: Sequence, max_depth: int) -> Draft:
+        match = self._matches.get(sequence)
+        if match is None:
+            match = Match(sequence.tokens)
+            self._matches[sequence] = match
+        return match.draft(max_depth, sequence.tokenizer.end_tokens)

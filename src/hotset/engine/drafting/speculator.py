@@ -8,9 +8,11 @@ from hotset.engine.config import Config
 from hotset.engine.drafting.base import Draft, Drafter
 from hotset.engine.drafting.policy import Costs, choose_lengths
 from hotset.engine.requests.request import Request
+from hotset.engine.requests.sequence import Sequence
 from hotset.engine.scheduling.scheduler import Scheduler
 
 ENOUGH = 3.0  # expected tokens of a draft that no later drafter is asked to better
+NO_DRAFT = Draft()
 
 
 def expected_tokens(draft: Draft) -> float:
@@ -18,38 +20,58 @@ def expected_tokens(draft: Draft) -> float:
 
 
 class Speculator:
-    """`drafters` has the cheapest first. Tests and benchmarks may replace it while the engine is idle."""
+    """Keeps the best draft for each sequence, and decides how much of it to verify.
+
+    `drafters` has the cheapest first. Tests and benchmarks may replace it while the engine is idle.
+    """
 
     def __init__(self, drafters: list[Drafter], costs: Costs, config: Config, scheduler: Scheduler) -> None:
         self.drafters = drafters
         self.costs = costs
         self._config = config
         self._scheduler = scheduler
-        self._guesses: dict[Request, Draft] = {}
+        self._guesses: dict[Sequence, Draft] = {}
 
     def guess(self, requests: list[Request]) -> None:
-        """For the requests of the batch just run, once they have taken its results."""
-        most = min(self._config.spec_window - 1, self.costs.widest - sum(request.decoding for request in requests))
-        wanted = {r: min(most, r.left - 1) if r.decoding and not r.over else 0 for r in requests if r.scores is None}
+        """Asks the drafters about the requests of the batch just run, which have taken its results."""
         self._guesses = {}
-        for drafter in self.drafters if wanted else ():
-            for request, draft in zip(wanted, drafter.propose(wanted), strict=True):
-                if draft.tokens and (hope := expected_tokens(draft)) > expected_tokens(self._guess(request)):
-                    self._guesses[request] = draft
-                    wanted[request] *= hope < ENOUGH
+        wanted = self._max_depths(requests)
+        if not wanted:
+            return
+        for drafter in self.drafters:
+            for sequence, draft in zip(wanted, drafter.propose(wanted), strict=True):
+                if not draft.tokens:
+                    continue
+                expected = expected_tokens(draft)
+                if expected > expected_tokens(self._guesses.get(sequence, NO_DRAFT)):
+                    self._guesses[sequence] = draft
+                    if expected >= ENOUGH:
+                        wanted[sequence] = 0
 
     def give_drafts(self, requests: list[Request]) -> None:
-        """Give drafts, and pages for them, to the requests of a batch that has one row for each."""
+        """Gives drafts, and pages for them, to the requests of a step that has one row for each."""
         if not self._guesses:
             return
-        most = self._config.spec_window - 1
-        while most and sum(request.adjustments.most_records(most + 1) for request in requests) > MAX_ADJUSTMENTS:
-            most -= 1
-        drafts = [self._guess(request) for request in requests]
-        probs = [draft.probs[:most] for draft in drafts]
-        lengths = choose_lengths(probs, self.costs.relative(len(requests)), self._config.spec_min_p)
-        for request, draft, length in zip(requests, drafts, lengths, strict=True):
-            request.drafts = list(draft.tokens[: self._scheduler.reserve(request, length)])
+        sequences = [request.sequence for request in requests]
+        depth = self._config.spec_window - 1
+        while depth and sum(sequence.adjustments.most_records(depth + 1) for sequence in sequences) > MAX_ADJUSTMENTS:
+            depth -= 1
+        drafts = [self._guesses.get(sequence, NO_DRAFT) for sequence in sequences]
+        probs = [draft.probs[:depth] for draft in drafts]
+        lengths = choose_lengths(probs, self.costs.relative(len(sequences)), self._config.spec_min_p)
+        for sequence, draft, length in zip(sequences, drafts, lengths, strict=True):
+            reserved = self._scheduler.reserve(sequence, length)
+            sequence.set_drafts(list(draft.tokens[:reserved]))
 
-    def _guess(self, request: Request) -> Draft:
-        return self._guesses.get(request) or Draft()
+    def _max_depths(self, requests: list[Request]) -> dict[Sequence, int]:
+        """Returns the most drafts that each sequence could use. Those whose KV is never used again are left out."""
+        decoding = sum(request.sequence.decoding for request in requests)
+        max_depth = min(self._config.spec_window - 1, self.costs.max_rows - decoding)
+        depths = {}
+        for request in requests:
+            sequence = request.sequence
+            if sequence.decoding and not request.over:
+                depths[sequence] = min(max_depth, sequence.left - 1)
+            elif sequence.uses_prefix_cache:
+                depths[sequence] = 0
+        return depths

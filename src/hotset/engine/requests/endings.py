@@ -5,12 +5,9 @@ from collections.abc import Collection, Set
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hotset.engine.config import Sampling
-from hotset.engine.events import Grammar
-
-Mask = NDArray[np.uint32]
+from hotset.engine.events import Grammar, Mask
 
 
 def hold_endings(grammar: Grammar | None, sampling: Sampling, end_tokens: Set[int], vocabulary: int) -> Grammar | None:
@@ -29,7 +26,10 @@ def _all_but(tokens: Collection[int], vocabulary: int) -> Mask:
 
 
 class _HeldEndings:
-    """`early` masks the first `count` tokens, and `later` the rest. Where `inner` allows only an end, it wins."""
+    """A grammar that adds the mask `early` to `inner` for `count` tokens, and then `later`.
+
+    Where `inner` allows only an end, it wins.
+    """
 
     def __init__(self, inner: Grammar | None, count: int, early: Mask, later: Mask | None) -> None:
         self._inner = inner

@@ -1,4 +1,4 @@
-"""Turns a batch into the arrays of a batch. This runs every step, so it makes few NumPy calls."""
+"""Turns a schedule into the arrays of a batch. This runs every step, so it makes few NumPy calls."""
 
 from array import array
 from itertools import zip_longest
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.engine.kv.states import States
-from hotset.engine.requests.request import Mask, Request, Schedule
+from hotset.engine.events import Mask
+from hotset.engine.requests.sequence import Schedule, Sequence
 from hotset.plan.batch import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch
 from hotset.plan.ngrams import NgramTable
 
@@ -16,14 +16,8 @@ NO_ADJUSTMENTS = np.empty(0, LOGIT_ADJUSTMENT)
 NO_MASKS = np.empty((0, 0), np.uint32)
 
 
-def gather_masks(schedule: Schedule, vocabulary: int) -> list[list[Mask | None]]:
-    """For each request of the batch that has a grammar, the masks of the tokens that it is about to draw."""
-    words = -(-vocabulary // 32)
-    return [request.masks(words) if rows == request.pending else [] for request, rows in schedule]
-
-
 class BatchBuilder:
-    """Gathers in lists, since a NumPy call for each request would cost more than all the rest."""
+    """Gathers a batch in lists, since a NumPy call for each sequence would cost fields than all the rest."""
 
     def __init__(self) -> None:
         self._tokens: list[int] = []
@@ -40,27 +34,34 @@ class BatchBuilder:
     def adjustments(self) -> int:
         return sum(self._last_adjustments)
 
-    def add_rows(self, request: Request, tokens: list[int], start: int) -> None:
+    def add_rows(self, sequence: Sequence, tokens: list[int], start: int) -> None:
         self._tokens += tokens
         self._positions += range(start, start + len(tokens))
         self._first_page += [len(self._pages)] * len(tokens)
-        self._pages += request.lease.pages
+        self._pages += sequence.page_table.pages
 
     def add_output(
-        self, request: Request, back: int, position: int, adjustments: NDArray[np.void] | None, mask: Mask | None = None
+        self,
+        sequence: Sequence,
+        back: int,
+        position: int,
+        adjustments: NDArray[np.void] | None,
+        mask: Mask | None = None,
     ) -> None:
-        """For the row `back` from the end, drawn as at `position`. Given no edits, it shares the last output's."""
+        """Makes the row `back` from the end an output, drawn as at `position`.
+
+        Given no adjustments, it shares the last output's.
+        """
         if adjustments is not None:
             self._last_adjustments = (self.adjustments, len(adjustments))
             self._adjustments += adjustments.data if len(adjustments) else b""
         self._outputs.append(len(self._tokens) - back)
-        self._params.append(
-            (*request.draw, *self._last_adjustments, -1 if mask is None else len(self._masks), position)
-        )
+        mask_index = -1 if mask is None else len(self._masks)
+        self._params.append((*sequence.sampling_params, *self._last_adjustments, mask_index, position))
         if mask is not None:
             self._masks.append(mask)
 
-    def finish(self, **more: Any) -> Batch:
+    def finish(self, **fields: Any) -> Batch:
         return Batch(
             np.array(self._tokens, np.int32),
             np.array(self._positions, np.int32),
@@ -70,34 +71,36 @@ class BatchBuilder:
             np.array(self._params, SAMPLING_PARAMS),
             np.frombuffer(self._adjustments, LOGIT_ADJUSTMENT) if self._adjustments else NO_ADJUSTMENTS,
             np.stack(self._masks) if self._masks else NO_MASKS,
-            **more,
+            **fields,
         )
 
 
 def gather_ngrams(schedule: Schedule, table: NgramTable) -> NDArray[np.float32]:
     parts = []
-    for request, rows in schedule:
-        start = request.lease.length
-        back = min(start, len(table.multipliers) - 1)
-        line = request.tokens[start - back : start + rows] + request.drafts
-        parts.append(table.gather(line, back, len(line)))
+    for sequence, rows in schedule:
+        start = sequence.computed
+        history = min(start, len(table.multipliers) - 1)
+        tokens = sequence.tokens[start - history : start + rows] + sequence.drafts
+        parts.append(table.gather(tokens, history, len(tokens)))
     return np.concatenate(parts)
 
 
 def build_batch(
-    schedule: Schedule, request_masks: list[list[Mask | None]], states: States | None, ngrams: NgramTable | None
+    schedule: Schedule, masks: list[list[Mask | None]], state_fields: dict[str, Any], ngrams: NgramTable | None
 ) -> Batch:
+    """Builds a step's batch. `masks` has a list for each sequence, and `state_fields` are from the KV manager."""
     builder = BatchBuilder()
-    for (request, rows), masks in zip(schedule, request_masks, strict=True):
-        start = request.lease.length
-        stop = start + rows + len(request.drafts)
-        builder.add_rows(request, request.tokens[start : start + rows] + request.drafts, start)
-        adjustments = [request.adjustments.records, *request.adjustments.after_each(request.drafts)]
-        for back, own_adjustments, mask in zip_longest(range(request.outputs(rows), 0, -1), adjustments, masks):
+    only_prompts = True
+    for (sequence, rows), own_masks in zip(schedule, masks, strict=True):
+        start = sequence.computed
+        drafts = sequence.drafts
+        stop = start + rows + len(drafts)
+        only_prompts &= start + rows <= sequence.prompt_length
+        builder.add_rows(sequence, sequence.tokens[start : start + rows] + drafts, start)
+        adjustments = [sequence.adjustments.records, *sequence.adjustments.after_each(drafts)]
+        for back, own_adjustments, mask in zip_longest(range(sequence.outputs(rows), 0, -1), adjustments, own_masks):
             if back is not None:
-                builder.add_output(request, back, stop - back, own_adjustments, mask)
-    more = states.open_batch(schedule) if states else {}
+                builder.add_output(sequence, back, stop - back, own_adjustments, mask)
     if ngrams:
-        more["ngrams"] = gather_ngrams(schedule, ngrams)
-    prompt = all(request.lease.length + rows <= request.prompt_length for request, rows in schedule)
-    return builder.finish(prompt=prompt, **more)
+        return builder.finish(prompt=only_prompts, ngrams=gather_ngrams(schedule, ngrams), **state_fields)
+    return builder.finish(prompt=only_prompts, **state_fields)

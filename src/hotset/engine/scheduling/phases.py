@@ -4,34 +4,35 @@ A GPU multiplies a batch of prompt rows in f16, and a small batch of generated r
 large one of generated rows, a row's bits would depend on its neighbours.
 """
 
-from hotset.engine.requests.request import Schedule
+from hotset.engine.requests.sequence import Schedule
 
 
 class Phases:
-    """`most_generated` is the largest batch that the GPU runs as decoding."""
+    """Splits schedules by phase. `max_decode_rows` is the largest batch that the GPU runs as a decode."""
 
-    def __init__(self, most_generated: int) -> None:
-        self._most_generated = most_generated
-        self._read_last = False  # whether the last step was of prompts
+    def __init__(self, max_decode_rows: int) -> None:
+        self._max_decode_rows = max_decode_rows
+        self._prefilled_last = False  # whether the last step was of prompts
 
     def separate(self, schedule: Schedule) -> Schedule:
-        """The batch's prompt rows, or its generated ones. If it has both they take turns, so that neither starves."""
+        """Returns the prompt rows or the generated ones. If there are both they take turns, so that neither starves."""
         prompts: Schedule = []
         generated: Schedule = []
-        for request, rows in schedule:
-            if (unread := request.prompt_length - request.lease.length) > 0:
-                prompts.append((request, min(rows, unread)))
+        for sequence, rows in schedule:
+            prompt_rows = sequence.prompt_length - sequence.computed
+            if prompt_rows > 0:
+                prompts.append((sequence, min(rows, prompt_rows)))
             else:
-                generated.append((request, rows))
-        self._read_last = bool(prompts) and not (generated and self._read_last)
-        return prompts if self._read_last else self._fit(generated)
+                generated.append((sequence, rows))
+        self._prefilled_last = bool(prompts) and not (generated and self._prefilled_last)
+        return prompts if self._prefilled_last else self._fit(generated)
 
     def _fit(self, generated: Schedule) -> Schedule:
-        """Cut the rows of requests that compute their replies again after a pause."""
-        spare = self._most_generated - len(generated)
+        """Cuts the rows of sequences that compute their replies again after a preemption."""
+        spare = self._max_decode_rows - len(generated)
         fitted = []
-        for request, rows in generated:
+        for sequence, rows in generated:
             extra = min(rows - 1, spare)
-            fitted.append((request, 1 + extra))
+            fitted.append((sequence, 1 + extra))
             spare -= extra
         return fitted

@@ -1,254 +1,135 @@
-"""Chooses the rows of each batch, and who waits when pages are short."""
+"""Continuous batching: chooses the rows of each step from the running sequences."""
 
-from bisect import insort
 from collections.abc import Callable
-from itertools import count
 from operator import attrgetter
 from time import perf_counter
 
 from hotset.backends.base import MAX_ADJUSTMENTS
 from hotset.backends.memory import Limits
-from hotset.engine.config import MAX_TOKENS
-from hotset.engine.kv.pages import Node, PagePool, pages_for
-from hotset.engine.kv.states import States
-from hotset.engine.requests.request import Request, Schedule
+from hotset.engine.kv.manager import KvManager
+from hotset.engine.kv.pages import pages_for
+from hotset.engine.requests.sequence import Schedule, Sequence
+from hotset.engine.scheduling.admission import Admission
 from hotset.engine.scheduling.pace import Pace
 from hotset.engine.scheduling.phases import Phases
 from hotset.plan.ops import PAGE_TOKENS
 
-DECODE_TURNS = 8  # rounds that decoding requests get to themselves between two chunks of a long prompt
+DECODE_TURNS = 8  # steps that decoding sequences get to themselves between two chunks of a long prompt
 
-_ARRIVAL = attrgetter("arrival")
+OnStart = Callable[[Sequence, float, int | None], None]
 
 
 class Scheduler:
-    """A request starts when there are pages for all the tokens that it has. A short one may also borrow those that a
-    long prompt has yet to reach. When pages run out the newest request pauses, and its pages wait in the prefix cache.
-    The oldest never pauses, as the pool holds a whole context.
-    """
+    """Gives each decoding sequence a row in every step, and fills some steps up with prefill chunks."""
 
-    def __init__(
-        self, pool: PagePool, states: States | None, limits: Limits, on_start: Callable[[Request], None]
-    ) -> None:
-        self.waiting: list[Request] = []  # both oldest first
-        self.running: list[Request] = []
-        self.preemptions = 0
+    def __init__(self, kv: KvManager, limits: Limits, on_start: OnStart) -> None:
+        """`on_start` is told when a sequence first leaves the queue, and where it parts from a cached one."""
+        self.admission = Admission(kv, limits, self._start)
         self.pace = Pace(limits)
         self.hurried = False  # whether the last batch was kept short for the sake of others
-        self._pool = pool
-        self._states = states
+        self._kv = kv
         self._limits = limits
         self._on_start = on_start
-        self._arrivals = count()
-        self._changed = False  # anything that could let a waiting request start, since they were last priced
-        self._overtaken = False  # the prompt that was due first, in the last chunk
         self._phases = Phases(limits.verify_rows) if limits.separate_phases else None
-        self._rows_read = 0
-        self._turns = 0
-
-    def add(self, request: Request) -> None:
-        request.arrival = next(self._arrivals)
-        self.waiting.append(request)
-        self._changed = True
+        self._overtaken = False  # whether the prompt that was due first went second, in the last chunk
+        self._prefill_rows = 0  # since the engine started: the clock by which prompts are due
+        self._decode_turns = 0  # left before the next chunk
 
     def next_schedule(self) -> Schedule:
-        """Not empty while any request is open. Its rows have their pages."""
-        while self._spare_pages(self._limits.capacity.rows) < 0:
-            self._pause(self.running[-1])
-        if self._changed:
-            self._admit()
-            self._changed = False
-
+        """Returns the next step's rows, with their pages allocated. It is not empty while any sequence is open."""
+        self.admission.update()
         schedule: Schedule = []
-        readers, adjustments = [], 0
-        for request in self.running:
-            if request.pending > 1:
-                readers.append(request)
-            elif adjustments + len(request.adjustments) <= MAX_ADJUSTMENTS:
-                adjustments += len(request.adjustments)
-                schedule.append((request, 1))
+        prefills = []
+        adjustments = 0
+        for sequence in self.admission.running:
+            if sequence.pending > 1:
+                prefills.append(sequence)
+                continue
+            own_adjustments = len(sequence.adjustments)
+            if adjustments + own_adjustments <= MAX_ADJUSTMENTS:
+                adjustments += own_adjustments
+                schedule.append((sequence, 1))
         self.hurried = bool(schedule)
-        if not readers:
-            self._turns = 0
-        elif schedule and self._turns:
-            self._turns -= 1
+        if not prefills:
+            self._decode_turns = 0
+        elif schedule and self._decode_turns:
+            self._decode_turns -= 1
         else:
-            self._add_prompts(schedule, readers, adjustments)
-            schedule = self._states.fit(schedule) if self._states else schedule
+            self._add_chunks(schedule, prefills, adjustments)
+            schedule = self._kv.fit(schedule)
         if self._phases:
             schedule = self._phases.separate(schedule)
-        for request, rows in schedule:
-            self._pool.grow(request.lease, request.lease.length + rows)
+        for sequence, rows in schedule:
+            self._kv.allocate(sequence, sequence.computed + rows)
         return schedule
 
-    def abandon(self, schedule: Schedule) -> None:
-        """Takes back what was set aside for a step that settled nothing."""
-        for request, rows in schedule:
-            self._rows_read -= rows
-            self._pool.trim(request.lease)
-            if self._states:
-                self._states.abandon(request)
+    def abandon(self, schedule: Schedule, seconds: float) -> None:
+        """Takes back what was set aside for a step that was given up after so many seconds."""
+        for sequence, rows in schedule:
+            self._prefill_rows -= rows
+            self._kv.abandon(sequence)
+        self.pace.observe_abandoned(seconds)
 
-    def reserve(self, request: Request, drafts: int) -> int:
-        """Get pages for as many of a request's drafts as spare ones can hold. Drafts never pause a request."""
-        length, held = len(request.tokens), len(request.lease.pages)
+    def reserve(self, sequence: Sequence, drafts: int) -> int:
+        """Allocates pages for as many drafts as spare ones can hold, and returns how many. Drafts preempt nobody."""
+        length = len(sequence.tokens)
+        held = len(sequence.page_table.pages)
         if not drafts or length + drafts <= held * PAGE_TOKENS:
             return drafts
-        if (spare := self._spare_pages()) < 0:
+        spare = self.admission.spare_pages()
+        if spare < 0:
             return 0
-        drafts = min(drafts, (max(held, pages_for(length)) + spare) * PAGE_TOKENS - length)
-        self._pool.grow(request.lease, length + drafts)
+        max_pages = max(held, pages_for(length)) + spare
+        drafts = min(drafts, max_pages * PAGE_TOKENS - length)
+        self._kv.allocate(sequence, length + drafts)
         return drafts
 
-    def commit(self, request: Request) -> None:
-        self._pool.trim(request.lease)
-        if request.scores is None:
-            self._pool.publish(request.lease, request.tokens)
-        if self._states:
-            self._states.commit(request)
+    def _start(self, sequence: Sequence) -> None:
+        start_time = perf_counter()
+        match = self._kv.admit(sequence)
+        # Prefills run in the order in which each would end if it had the engine to itself from its start. So a short
+        # one overtakes a long one, but a succession of them cannot hold it up for ever.
+        sequence.due = self._prefill_rows + sequence.pending
+        if not sequence.preemptions:
+            self._on_start(sequence, start_time, match.diverged_at)
 
-    def remove(self, request: Request) -> None:
-        (self.running if request in self.running else self.waiting).remove(request)
-        self._release(request)
-
-    def _admit(self) -> None:
-        """Starts the waiting requests that fit. They overtake one that does not only while older ones hold it up."""
-        blocked = None
-        for request in self.waiting.copy():
-            if len(self.running) == self._limits.parallel and self._spare_reader() is None:
-                return
-            if not self._can_start(request):
-                blocked = blocked or request
-            elif blocked and self._only_overtakers_block(blocked):
-                return
-            else:
-                self._start(request)
-
-    def _can_start(self, request: Request) -> bool:
-        """A short request may borrow pages from a long prompt, or take its place."""
-        cost, full = self._cost(request), len(self.running) == self._limits.parallel
-        if cost <= self._spare_pages() and not full:
-            return True
-        chunk = self._limits.capacity.rows
-        return cost <= self._spare_pages(chunk) and self._uncached(request) <= chunk
-
-    def _spare_reader(self) -> Request | None:
-        """The newest long prompt, if there are several. They are read in turn, so it loses nothing by pausing."""
-        readers = [request for request in self.running if request.pending > self._limits.capacity.rows]
-        return readers[-1] if len(readers) > 1 else None
-
-    def _only_overtakers_block(self, request: Request) -> bool:
-        newer = [other for other in self.running if other.arrival > request.arrival]
-        pages = sum(pages_for(len(other.tokens)) for other in newer)
-        has_place = len(self.running) - len(newer) < self._limits.parallel
-        return has_place and self._cost(request) <= self._spare_pages() + pages
-
-    def _add_prompts(self, schedule: Schedule, readers: list[Request], adjustments: int) -> None:
+    def _add_chunks(self, schedule: Schedule, prefills: list[Sequence], adjustments: int) -> None:
+        """Fills a schedule up with prefill chunks, within the limits on rows, outputs, adjustments and time."""
         capacity = self._limits.capacity
-        room = (self._limits.shared_rows if schedule else capacity.rows) - len(schedule)
-        outputs = capacity.outputs - len(schedule)
-        readers = self._in_turn(readers)
-        self.hurried |= self.pace.hurried or any(request.pending <= capacity.rows for request in readers[1:])
-        self._turns = DECODE_TURNS
-        self._changed = True  # the pages that are read may be a waiting request's too
-        taken = 0
-        for request in readers:
-            if room <= 0 or outputs <= 0:
+        free_rows = (self._limits.shared_rows if schedule else capacity.rows) - len(schedule)
+        free_outputs = capacity.outputs - len(schedule)
+        prefills = self._take_turn(prefills)
+        self.hurried |= self.pace.hurried or any(sequence.pending <= capacity.rows for sequence in prefills[1:])
+        self._decode_turns = DECODE_TURNS
+        self.admission.note_prefill()
+        added = 0
+        for sequence in prefills:
+            if free_rows <= 0 or free_outputs <= 0:
                 break
-            if adjustments + len(request.adjustments) > MAX_ADJUSTMENTS:
+            if adjustments + len(sequence.adjustments) > MAX_ADJUSTMENTS:
                 continue
-            if self._spare_pages() >= 0:
-                self._skip_ahead(request)  # a neighbour may have read the same text meanwhile
-            in_time = self.pace.rows(request.lease.length, self.hurried or bool(schedule)) - taken
-            rows = min(request.pending, in_time, room if request.scores is None else min(room, outputs))
+            if self.admission.spare_pages() >= 0:
+                self._kv.skip_cached(sequence)  # a neighbour may have computed the same text meanwhile
+            rows_in_time = self.pace.rows(sequence.computed, shared=self.hurried or bool(schedule)) - added
+            rows = min(sequence.pending, rows_in_time, free_rows)
+            if sequence.all_logits:
+                rows = min(rows, free_outputs)
             if rows <= 0:
                 break
-            schedule.append((request, rows))
-            room -= rows
-            outputs -= request.outputs(rows)
-            adjustments += len(request.adjustments)
-            taken += rows
-        self._rows_read += taken
+            schedule.append((sequence, rows))
+            free_rows -= rows
+            free_outputs -= sequence.outputs(rows)
+            adjustments += len(sequence.adjustments)
+            added += rows
+        self._prefill_rows += added
 
-    def _in_turn(self, readers: list[Request]) -> list[Request]:
-        """Orders prompts as they are due. In every other chunk, one that a single chunk would finish may go first."""
-        readers = sorted(readers, key=attrgetter("due"))
-        shortest = min(readers, key=attrgetter("pending"))
+    def _take_turn(self, prefills: list[Sequence]) -> list[Sequence]:
+        """Orders prefills as they are due. In every other chunk, one that a single chunk would finish may go first."""
+        prefills = sorted(prefills, key=attrgetter("due"))
+        shortest = min(prefills, key=attrgetter("pending"))
         is_short = shortest.pending <= self._limits.capacity.rows
-        self._overtaken = is_short and shortest is not readers[0] and not self._overtaken
+        self._overtaken = is_short and shortest is not prefills[0] and not self._overtaken
         if self._overtaken:
-            readers.remove(shortest)
-            readers.insert(0, shortest)
-        return readers
-
-    def _spare_pages(self, ahead: int = MAX_TOKENS) -> int:
-        """The pages left once each running request has those for its tokens, or for the next `ahead` of them."""
-        spare = self._pool.available
-        for request in self.running:
-            length = min(len(request.tokens), request.lease.length + ahead)
-            spare -= max(0, pages_for(length) - len(request.lease.pages))
-        return spare
-
-    def _cost(self, request: Request) -> int:
-        """The pages that a waiting request would take."""
-        shared = self._pool.in_use(request.tokens) if request.scores is None else []
-        reach = self._resumable(request, shared, len(shared) * PAGE_TOKENS)
-        return pages_for(len(request.tokens)) - reach // PAGE_TOKENS
-
-    def _uncached(self, request: Request) -> int:
-        """The rows that a waiting request would have to read."""
-        if request.scores is not None:
-            return request.pending
-        nodes, reach, _ = self._pool.find(request.lease, request.tokens)
-        return request.pending - self._resumable(request, nodes, reach)
-
-    def _resumable(self, request: Request, nodes: list[Node], reach: int) -> int:
-        """The last position up to `reach` at which a request with these cached pages can resume."""
-        if not self._states:
-            return reach
-        checkpoint = self._states.checkpoints.latest(nodes, request.tokens, reach)
-        return checkpoint.position if checkpoint else 0
-
-    def _skip_ahead(self, request: Request) -> int | None:
-        """Take all that is cached for it. Returns where it parts from the nearest cached sequence, if it does."""
-        if request.scores is not None:
-            return None
-        lease = request.lease
-        nodes, reach, diverged_at = self._pool.find(lease, request.tokens)
-        if self._states:
-            checkpoint = self._states.checkpoints.latest(nodes, request.tokens, reach)
-            reach = checkpoint.position if checkpoint else 0
-            if checkpoint and reach > lease.length:
-                self._states.restore(request, checkpoint)
-        if reach > lease.length:
-            self._pool.skip_to(lease, nodes, reach)
-        return diverged_at
-
-    def _start(self, request: Request) -> None:
-        now = perf_counter()
-        if len(self.running) == self._limits.parallel and (reader := self._spare_reader()):
-            self._pause(reader)
-        self.waiting.remove(request)
-        insort(self.running, request, key=_ARRIVAL)
-        diverged_at = self._skip_ahead(request)
-        if self._states:
-            self._states.start(request, diverged_at)
-        # Prompts are read in the order in which each would end if it had the engine to itself from its start. So a
-        # short one overtakes a long one, but a stream of them cannot hold it up for ever.
-        request.due = self._rows_read + request.pending
-        if request.began is None:
-            request.began, request.diverged_at = now, diverged_at
-            self._on_start(request)
-
-    def _pause(self, request: Request) -> None:
-        self.running.remove(request)
-        self._release(request)
-        insort(self.waiting, request, key=_ARRIVAL)
-        request.preemptions += 1
-        self.preemptions += 1
-
-    def _release(self, request: Request) -> None:
-        self._changed = True
-        if self._states:
-            self._states.release(request)
-        self._pool.release(request.lease, request.tokens if request.scores is None else None)
+            prefills.remove(shortest)
+            prefills.insert(0, shortest)
+        return prefills

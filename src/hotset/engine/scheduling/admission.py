@@ -1,0 +1,113 @@
+"""Decides which sequences run, and which wait when pages or places are short."""
+
+from bisect import insort
+from collections.abc import Callable
+from itertools import count
+from operator import attrgetter
+
+from hotset.backends.memory import Limits
+from hotset.engine.config import MAX_TOKENS
+from hotset.engine.kv.manager import KvManager
+from hotset.engine.kv.pages import pages_for
+from hotset.engine.requests.sequence import Sequence
+
+_ARRIVAL = attrgetter("arrival")
+
+
+class Admission:
+    """Moves sequences between `waiting` and `running`, which are both oldest first.
+
+    A sequence starts when there are pages for all the tokens that it has. A short one may also borrow those that a long
+    prompt has yet to reach. When pages run out the newest is preempted, and its pages wait in the prefix cache. The
+    oldest never is, as the KV cache holds a whole context.
+    """
+
+    def __init__(self, kv: KvManager, limits: Limits, start: Callable[[Sequence], None]) -> None:
+        """`start` is given each sequence as it joins `running`, to admit it to the KV cache."""
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._kv = kv
+        self._parallel = limits.parallel
+        self._chunk_rows = limits.capacity.rows
+        self._start = start
+        self._arrivals = count()
+        self._changed = False  # anything that could let a waiting sequence start, since they were last priced
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self.waiting.append(sequence)
+        self._changed = True
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._kv.release(sequence)
+        self._changed = True
+
+    def note_prefill(self) -> None:
+        """Has the waiting sequences priced again, since the pages that a prefill fills may be theirs too."""
+        self._changed = True
+
+    def update(self) -> None:
+        """Preempts until every running sequence has pages for its next chunk, and then starts those that fit."""
+        while self.spare_pages(self._chunk_rows) < 0:
+            self._preempt(self.running[-1])
+        if self._changed:
+            self._admit_waiting()
+            self._changed = False
+
+    def spare_pages(self, ahead: int = MAX_TOKENS) -> int:
+        """Counts the pages left once each running sequence has those for its tokens, or for the next `ahead`."""
+        spare = self._kv.available
+        for sequence in self.running:
+            length = min(len(sequence.tokens), sequence.computed + ahead)
+            missing = pages_for(length) - len(sequence.page_table.pages)
+            if missing > 0:
+                spare -= missing
+        return spare
+
+    def _admit_waiting(self) -> None:
+        """Starts the waiting sequences that fit. They overtake one that does not only while older ones hold it up."""
+        blocked = None
+        for sequence in self.waiting.copy():
+            displaced = None
+            if len(self.running) == self._parallel:
+                displaced = self._spare_prefill()
+                if displaced is None:
+                    return
+            if not self._can_start(sequence):
+                blocked = blocked or sequence
+                continue
+            if blocked and self._only_overtakers_block(blocked):
+                return
+            if displaced:
+                self._preempt(displaced)
+            self.waiting.remove(sequence)
+            insort(self.running, sequence, key=_ARRIVAL)
+            self._start(sequence)
+
+    def _can_start(self, sequence: Sequence) -> bool:
+        """Says whether a sequence fits. A short one may borrow pages from a long prompt, or take its place."""
+        pages = self._kv.pages_to_admit(sequence)
+        if pages <= self.spare_pages() and len(self.running) < self._parallel:
+            return True
+        if pages > self.spare_pages(self._chunk_rows):
+            return False
+        return sequence.pending - self._kv.match(sequence).position <= self._chunk_rows
+
+    def _spare_prefill(self) -> Sequence | None:
+        """Returns the newest long prefill, if there are several. They run in turn, so it loses nothing by waiting."""
+        long = [sequence for sequence in self.running if sequence.pending > self._chunk_rows]
+        return long[-1] if len(long) > 1 else None
+
+    def _only_overtakers_block(self, sequence: Sequence) -> bool:
+        newer = [other for other in self.running if other.arrival > sequence.arrival]
+        their_pages = sum(pages_for(len(other.tokens)) for other in newer)
+        has_place = len(self.running) - len(newer) < self._parallel
+        return has_place and self._kv.pages_to_admit(sequence) <= self.spare_pages() + their_pages
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        insort(self.waiting, sequence, key=_ARRIVAL)
+        sequence.preemptions += 1
+        self.preemptions += 1
