@@ -15,8 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from hotset.backends.base import Backend, Capacity
+from hotset.backends.cuda.driver import Driver
 from hotset.backends.cuda.gpus import choose_gpu
-from hotset.backends.gpu.backend import CudaBackend
+from hotset.backends.cuda.lowering.kernels import CudaKernels
+from hotset.backends.gpu.backend import GpuBackend
 from hotset.backends.gpu.layout import plan_gpu
 from hotset.backends.reference.backend import ReferenceBackend
 from hotset.host.placement import place_threads
@@ -73,7 +75,9 @@ def main() -> None:
     for name, (cached, pcie_frac) in SETTINGS.items():
         budget = None if cached == 1 else int(cached * plan.expert_bytes)
         layout = plan_gpu(plan, gpu, model_context=ROWS, expert_cache=budget)
-        with closing(CudaBackend(plan, gpu, layout, place_threads(None, "auto"), pcie_frac=pcie_frac)) as backend:
+        placement = place_threads(None, "auto")
+        backend = GpuBackend(plan, layout, placement, device=Driver(gpu), kernels=CudaKernels(), pcie_frac=pcie_frac)
+        with closing(backend):
             for rows, width in ((DECODED, 1), (DECODED, 8), (ROWS, ROWS)):
                 got, counters = outputs(backend, plan, inputs, rows, width)
                 errors = np.linalg.norm(got - wanted[:rows], axis=2) / np.linalg.norm(wanted[:rows], axis=2)

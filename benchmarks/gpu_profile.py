@@ -15,8 +15,10 @@ from pathlib import Path
 import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
+from hotset.backends.cuda.driver import Driver
 from hotset.backends.cuda.gpus import choose_gpu
-from hotset.backends.gpu.backend import CudaBackend
+from hotset.backends.cuda.lowering.kernels import CudaKernels
+from hotset.backends.gpu.backend import GpuBackend
 from hotset.backends.gpu.layout import plan_gpu
 from hotset.host.placement import place_threads
 from hotset.models import load_model
@@ -65,7 +67,8 @@ def main() -> None:
     layout = plan_gpu(plan, gpu, model_context=8192, expert_cache=args.cache and args.cache << 20)
     pages, position = np.arange(layout.capacity.pages, dtype=np.int32), 0
 
-    with closing(CudaBackend(plan, gpu, layout, place_threads(None, "auto"))) as backend:
+    backend = GpuBackend(plan, layout, place_threads(None, "auto"), device=Driver(gpu), kernels=CudaKernels())
+    with closing(backend):
         backend.claim_thread()
 
         def step(rows: int, outputs: int, restart: bool = False) -> Outcome:

@@ -5,35 +5,43 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotset.experts.hot_set import EMPTY, HALF_LIFE, HotSet, share_slots
+from hotset.experts.cache import ExpertCache, Policy, SlotState
+from hotset.experts.hot_set import EMPTY, HALF_LIFE, share_slots
 from hotset.experts.split import Rate, balanced_pulls, pool_cost, pooled_count, streams_ahead
-from hotset.experts.streaming import admit
 
 
-def make_hot_set(sizes, experts, budget, least=2):
+def make_cache(sizes, experts, budget, least=2, pcie_frac=None):
     classes = share_slots(sizes, experts, budget, least)
-    hot_set = HotSet(classes, experts, np.empty(classes[-1].slots.stop, np.int32))
-    hot_set.spread()
-    return hot_set
+    cache = ExpertCache(classes, experts, np.empty(classes[-1].slots.stop, np.int32), pcie_frac)
+    cache.assign_best()
+    cache.mark_ready()
+    return cache
+
+
+def published(cache):
+    victims = [np.zeros(len(size_class.slots), np.int32) for size_class in cache.classes]
+    policy = Policy(np.zeros_like(cache.scores), np.zeros(5, np.float32), victims)
+    cache.publish(policy)
+    return policy
 
 
 def test_each_size_class_holds_the_same_share():
     classes = share_slots([10, 30, 10, 10], experts=8, budget=240, least=2)
-    assert [(each.layers, len(each.slots)) for each in classes] == [((0, 2, 3), 12), ((1,), 4)]
+    assert [(size_class.layers, len(size_class.slots)) for size_class in classes] == [((0, 2, 3), 12), ((1,), 4)]
 
 
 def test_unused_and_stale_experts_are_given_up_first():
-    hot_set = make_hot_set([1], experts=8, budget=4)
-    hot_set.observe(np.array([0, 0, 0, 3]), tokens=1)
-    hot_set.observe(np.array([1]), tokens=3 * HALF_LIFE)
-    assert hot_set.victims(hot_set.classes[0], 4).tolist() == [2, 3, 0, 1]
+    cache = make_cache([1], experts=8, budget=4)
+    cache.observe(np.array([0, 0, 0, 3]), tokens=1)
+    cache.observe(np.array([1]), tokens=3 * HALF_LIFE)
+    assert published(cache).victims[0].tolist() == [2, 3, 0, 1]
 
 
 def test_scores_stay_finite_and_ordered_for_ever():
-    hot_set = make_hot_set([1], experts=4, budget=4)
+    cache = make_cache([1], experts=4, budget=4)
     for _ in range(500):
-        hot_set.observe(np.array([2, 2, 1]), tokens=HALF_LIFE)
-    assert 0 == hot_set.scores[0] < hot_set.scores[1] < hot_set.scores[2] < np.inf
+        cache.observe(np.array([2, 2, 1]), tokens=HALF_LIFE)
+    assert 0 == cache.scores[0] < cache.scores[1] < cache.scores[2] < np.inf
 
 
 @pytest.mark.parametrize("share", [0.2, 0.4, 0.5, 0.75])
@@ -57,7 +65,7 @@ def test_only_longer_prompts_stream_ahead():
 
 
 @pytest.mark.parametrize("pool_rate", [1e-3, 0.5, 2, 1e3])
-def test_pool_and_link_end_a_wide_layer_together(pool_rate):
+def test_pool_and_pcie_end_a_prefill_layer_together(pool_rate):
     uses = np.sort(np.random.default_rng(0).geometric(0.2, 60))
     times = [max(pool_cost(uses[:count]).sum() / pool_rate, len(uses) - count) for count in range(len(uses) + 1)]
     assert times[pooled_count(uses, 1, pool_rate)] <= min(times) + 1
@@ -66,22 +74,60 @@ def test_pool_and_link_end_a_wide_layer_together(pool_rate):
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.sampled_from([1, 2]), min_size=1, max_size=6), st.integers(2, 12), st.integers(0, 150), st.data())
 def test_arrivals_take_the_worst_slots_that_are_not_busy(sizes, experts, budget, data):
-    hot_set, layer = make_hot_set(sizes, experts, budget), data.draw(st.integers(0, len(sizes) - 1))
-    hot_set.observe(np.array(data.draw(st.lists(st.integers(0, len(sizes) * experts - 1))), int), 1)
-    [size_class] = [each for each in hot_set.classes if layer in each.layers]
-    table, before = hot_set.slot_table()[layer], hot_set.owner.copy()
+    cache, layer = make_cache(sizes, experts, budget), data.draw(st.integers(0, len(sizes) - 1))
+    cache.observe(np.array(data.draw(st.lists(st.integers(0, len(sizes) * experts - 1))), int), 1)
+    [size_class] = [size_class for size_class in cache.classes if layer in size_class.layers]
+    table, before = cache.slot_table()[layer], cache.owner.copy()
     wanted = np.flatnonzero(table == EMPTY)
-    taken = admit(hot_set, size_class, layer, wanted, table, ahead=False)
+    taken = cache.admit(size_class, layer, wanted, table, ahead=False)
     spared = sorted(set(size_class.slots) - set(table) - set(taken))
     assert set(taken) <= set(size_class.slots) - set(table)
-    assert hot_set.slot_table()[layer, wanted[: len(taken)]].tolist() == taken.tolist()
+    assert cache.slot_table()[layer, wanted[: len(taken)]].tolist() == taken.tolist()
     assert len(taken) == len(wanted) or not spared
-    assert all(hot_set.scores[before[taken]] <= hot_set.scores[before[spared]].min(initial=np.inf))
+    assert all(cache.scores[before[taken]] <= cache.scores[before[spared]].min(initial=np.inf))
 
 
 def test_streaming_ahead_spares_the_layers_still_to_come():
-    hot_set = make_hot_set([1] * 3, 8, 12)
-    hot_set.observe(np.arange(8), 1)
-    table = hot_set.slot_table()
-    taken = admit(hot_set, hot_set.classes[0], 1, np.arange(4, 8), table[1], ahead=True)
+    cache = make_cache([1] * 3, 8, 12)
+    cache.observe(np.arange(8), 1)
+    table = cache.slot_table()
+    taken = cache.admit(cache.classes[0], 1, np.arange(4, 8), table[1], ahead=True)
     assert sorted(taken) == table[0, :4].tolist()
+
+
+def test_a_lost_batch_empties_the_slots_that_were_on_their_way_and_those_named():
+    cache = make_cache([1], experts=8, budget=4)
+    [size_class] = cache.classes
+    assert cache.admit(size_class, 0, np.array([6]), np.int32([1, 2, 3]), ahead=False).tolist() == [0]
+    cache.mark_ready()
+    assert cache.admit(size_class, 0, np.array([7]), np.int32([0, 2, 3]), ahead=False).tolist() == [1]
+    assert cache.states().tolist() == [SlotState.READY, SlotState.ARRIVING, SlotState.READY, SlotState.READY]
+    cache.invalidate([3])
+    assert cache.owner.tolist() == [6, EMPTY, 2, EMPTY]
+    assert cache.states().tolist() == [SlotState.READY, SlotState.EMPTY, SlotState.READY, SlotState.EMPTY]
+
+
+def test_only_the_cache_writes_owners_and_scores():
+    cache = make_cache([1], experts=4, budget=2)
+    for array in (cache.owner, cache.scores):
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 1
+    cache.observe_by(lambda scores, gain: np.add.at(scores, 3, gain), tokens=HALF_LIFE)
+    assert published(cache).scores.tolist() == [0, 0, 0, 2]
+
+
+def test_decode_and_prefill_split_their_misses_by_their_own_rates():
+    cache = make_cache([1], experts=8, budget=4)
+    uses = np.ones(10, np.int32)
+    before = cache.pooled_count(uses)
+    for _ in range(200):
+        cache.decode_rates.pcie.observe(60e6, 1e-3)
+    assert cache.pcie_share == pytest.approx(0.75, abs=1e-3)
+    assert published(cache).pull_counts[4] == 3
+    assert cache.pooled_count(uses) == before == 4
+
+
+def test_a_fixed_share_overrides_the_rates():
+    cache = make_cache([1], experts=8, budget=4, pcie_frac=0.25)
+    assert published(cache).pull_counts.tolist() == [0, 0.25, 0.5, 0.75, 1]
+    assert cache.pooled_count(np.ones(8, np.int32)) == 6

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from hotset.backends.cuda.gpus import choose_gpu
-from hotset.backends.gpu.backend import CudaBackend
+from hotset.backends.cuda.lowering.kernels import CudaKernels
+from hotset.backends.gpu.backend import GpuBackend
 from hotset.backends.gpu.device import OutOfMemoryError
 from hotset.backends.gpu.layout import plan_gpu
 from hotset.host.errors import HotsetError
@@ -60,7 +61,8 @@ def open_cuda(kind, plan, capacity, *, cached=1.0, workers=1, refuse=None, deter
     budget = None if cached == 1 else int(cached * plan.expert_bytes)
     layout = plan_gpu(plan, gpu, model_context=64, expert_cache=budget, deterministic=deterministic)
     layout = replace(layout, capacity=capacity)
-    return CudaBackend(plan, gpu, layout, Placement(None, (None,) * workers), device=device, **options)
+    placement = Placement(None, (None,) * workers)
+    return GpuBackend(plan, layout, placement, device=device, kernels=CudaKernels(), **options)
 
 
 def feed(backend, plan, tokens, widths):

@@ -81,11 +81,6 @@ class HotSet:
         keys = np.add.outer(np.arange(self.experts), self.experts * np.array(size_class.layers)).ravel()
         return np.sort(keys[np.argsort(-self.scores[keys], kind="stable")[: len(size_class.slots)]])
 
-    def spread(self) -> None:
-        """Give the slots to the best experts, so that each layer has one run of its class's."""
-        for size_class in self.classes:
-            self.owner[size_class.slots.start : size_class.slots.stop] = self.best(size_class)
-
     def observe(self, keys: NDArray[np.integer], tokens: int) -> None:
         """Note that `tokens` more tokens have used these experts, once for each time that a key is given."""
         np.add.at(self.scores, keys, np.float32(self.age(tokens)))

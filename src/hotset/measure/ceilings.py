@@ -91,12 +91,12 @@ def measure_ceilings(path: Path, gpu: "Gpu | None") -> Ceilings:
             found = Ceilings(ram.best() / 1e9, ram.pool.threads, disk and disk / 1e9)
             if gpu is None or device is None:
                 return found
-            from hotset.backends.gpu.probes import Link
+            from hotset.backends.gpu.probes import PcieLink
 
             try:
-                link = Link(device)
+                link = PcieLink(device)
             except HotsetError:  # little may be pinned under WSL
-                link = Link(device, pieces=2)
+                link = PcieLink(device, pieces=2)
             alone = link.alone()
             shared, beside = max((link.beside(ram.sustained, alone) for _ in range(2)), key=sum)
             # Each can do alone at least what it did beside the other.

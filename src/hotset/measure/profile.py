@@ -73,9 +73,9 @@ def take_profile(session: Session, number: int) -> Profile:
 
 
 def _probe(backend: Backend) -> "Probe | None":
-    from hotset.backends.gpu.backend import CudaBackend
+    from hotset.backends.gpu.backend import GpuBackend
 
-    return backend.probe() if isinstance(backend, CudaBackend) else None
+    return backend.probe() if isinstance(backend, GpuBackend) else None
 
 
 def _native_spans(records: list[tuple[str, int, float, float]]) -> list[Span]:

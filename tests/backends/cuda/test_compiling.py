@@ -77,14 +77,14 @@ def test_a_damaged_cached_kernel_is_compiled_again(tmp_path, monkeypatch):
 def test_no_request_waits_for_the_compiler(tmp_path, family, shape):
     plan = load_model(ModelFile.open(write_hollow(tmp_path / "m.gguf", family, **shape)), mtp=True).plan
     with closing(open_cuda("emulated", plan, Capacity(600, 32, 1, 1, 2), cached=0.5)) as backend:
-        on, launches = backend._on, []
+        model, launches = backend._model, []
         for rows in range(1, 9):
             for outputs, steps in product(range(rows + 1), (0, 1, 3) if plan.draft else (0,)):
                 if outputs or steps < 3:
-                    launches += chain(*backend._narrow.segments(on.shape(rows, outputs), steps))
+                    launches += chain(*backend._decode.parts(model.shape(rows, outputs), steps))
         for rows in (*range(1, 34), *range(40, 601, 20)):
-            shape = on.shape(rows, min(rows, 32), (range(rows),))
-            launches += [launch for op in plan.all_ops for launch in backend._wide.launches(op, shape)]
+            shape = model.shape(rows, min(rows, 32), (range(rows),))
+            launches += [launch for op in plan.all_ops for launch in model.prefill_launches(op, shape)]
         assert {launch.kernel for launch in launches} <= backend.kernels()
 
 

@@ -58,7 +58,7 @@ def test_a_failed_read_loses_one_batch_and_leaves_no_false_hit(kind, case, tmp_p
         with pytest.raises(ReadError, match="moved or deleted"):
             feed(backend, plan, case.tokens, [rows])
         (tmp_path / "away").rename(path)
-        assert (backend._on.slots.hot_set.owner != EMPTY).sum() >= 36 - 12  # all but those that the batch was filling
+        assert (backend._mode.cache.owner != EMPTY).sum() >= 36 - 12  # all but those that the batch was filling
         logits, _ = feed(backend, plan, case.tokens, [rows, 1])
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
 
@@ -83,15 +83,15 @@ def test_the_saved_hot_set_warms_both_caches(kind, case, tmp_path):
     assert read == 0
 
 
-def test_a_trace_has_the_routing_of_narrow_and_wide_batches(kind, case, tmp_path):
+def test_a_trace_has_the_routing_of_decode_and_prefill_batches(kind, case, tmp_path):
     plan = with_routing_kept(case.plan)
     with closing(open_cuda(kind, plan, case.capacity, cached=0.25)) as backend:
         backend.trace = TraceWriter(tmp_path / "trace", plan)
         feed(backend, plan, case.tokens, [12])
         feed(backend, plan, case.tokens, [1, 3, 8])
-    wide, *narrow = read_trace(tmp_path / "trace").batches
-    assert len({layer.tobytes() for layer in wide}) == 3
-    np.testing.assert_array_equal(np.sort(wide), np.sort(np.concatenate(narrow, axis=1)))
+    prefill, *decode = read_trace(tmp_path / "trace").batches
+    assert len({layer.tobytes() for layer in prefill}) == 3
+    np.testing.assert_array_equal(np.sort(prefill), np.sort(np.concatenate(decode, axis=1)))
 
 
 def test_the_memory_plan_puts_the_disk_beneath_a_gpu(tmp_path):

@@ -33,7 +33,7 @@ def test_python_and_native_code_agree_on_the_mailbox():
 @pytest.mark.parametrize(
     "options", [{"pcie_frac": 0.5}, {"pcie_frac": 1, "transport": "plain"}, {"deterministic": True}]
 )
-def test_unpinned_experts_go_through_the_ring(kind, case, options, caplog):
+def test_unpinned_experts_go_through_the_staging_buffer(kind, case, options, caplog):
     allowed = iter([True])
 
     def refuse(call, size):
@@ -88,7 +88,7 @@ def test_a_hot_set_that_shrinks_keeps_to_the_ram_that_is_free_or_asked_for(
     monkeypatch.setattr("hotset.backends.gpu.ram.wave_bytes", lambda plan, rows: 0)
     with open_shrunk(case, monkeypatch, expert_ram=asked and int(asked * size)) as llm:
         assert llm.device.memory.gpu.host_expert_bytes == 0
-        disk = llm.engine.visit(lambda backend: backend._on.disk)
+        disk = llm.engine.visit(lambda backend: backend._model.disk)
         held = len(disk.hot_set.owner) / len(disk.hot_set.scores) if disk else 1
         assert 0.75 * most < held <= most
         assert row_errors(llm.logits(case.tokens[:4].tolist()), case.logits).max() < FLOAT_ERROR
@@ -101,7 +101,7 @@ def test_a_hot_set_that_shrinks_with_no_ram_left_is_refused(gpu_in_use, case, mo
         open_shrunk(case, monkeypatch)
 
 
-def test_whatever_the_driver_answers_to_pinning_the_ring_is_used(kind, case, caplog):
+def test_whatever_the_driver_answers_to_pinning_the_staging_buffer_is_used(kind, case, caplog):
     def refuse(call, size):
         if call == "pin":
             raise CudaError("The GPU failed (cuMemHostRegister: CUDA_ERROR_NOT_SUPPORTED).")
@@ -129,7 +129,7 @@ def test_a_record_that_asks_for_nothing_is_fenced_and_tallied_too(kind, case):
         steps = 2 if kind == "emulated" else 2000
         for step in range(steps):
             _, counters = feed(backend, case.plan, case.tokens[step % 48 :], [1])
-            mail = backend._on.offload.mail
+            mail = backend._mode.mail
             assert not (mail["asked"] & 3).any()
             assert (counters["expert_uses"], counters["expert_hits"]) == (12, 12 - mail["pulls"].sum())
     assert kind == "real" or emulator.system_fences() - fences == 3 * steps
@@ -144,12 +144,12 @@ def test_no_room_at_all_is_an_error(kind, case):
 def stalls(monkeypatch):
     """While `stalls.left` is positive, the host oversleeps the GPU's patience before it serves a whole step."""
     monkeypatch.setattr(offload, "PATIENCE_SECONDS", 0.2)
-    state, real = SimpleNamespace(left=0, whole_rounds=0), _native.Doorbell
+    state, real = SimpleNamespace(left=0, whole_steps=0), _native.Doorbell
 
     class Sleepy(real):
         def serve(self, number, rows, first, stop, patience):
             if stop - first > 1:
-                state.whole_rounds += 1
+                state.whole_steps += 1
                 state.left -= 1
                 time.sleep(0.6 * (state.left >= 0))
             return super().serve(number, rows, first, stop, patience)
@@ -159,7 +159,7 @@ def stalls(monkeypatch):
 
 
 @pytest.mark.parametrize("pinned", [True, False])
-def test_a_stalled_round_is_void_and_is_run_again(kind, case, stalls, pinned):
+def test_a_stalled_step_is_void_and_is_run_again(kind, case, stalls, pinned):
     def refuse(call, size):
         return call == "pin" and not pinned
 
@@ -168,7 +168,7 @@ def test_a_stalled_round_is_void_and_is_run_again(kind, case, stalls, pinned):
         stalls.left = 1
         logits, _ = feed(backend, case.plan, case.tokens, [1])
         later, _ = feed(backend, case.plan, case.tokens, [1, 1, 1])
-    assert stalls.whole_rounds == 4  # the doorbell is still in use
+    assert stalls.whole_steps == 4  # the doorbell is still in use
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
     assert row_errors(later, case.logits).max() < FLOAT_ERROR
 
@@ -177,7 +177,7 @@ def test_a_stalled_round_is_void_and_is_run_again(kind, case, stalls, pinned):
 def test_a_stall_is_reported_and_costs_only_the_slots_that_the_step_was_filling(kind, case, stalls, tier, caplog):
     options = {"expert_ram": 0} if tier == "disk" else {"refuse": lambda call, size: call == "pin"}
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.75, pcie_frac=1, **options)) as backend:
-        owner = backend._on.slots.hot_set.owner
+        owner = backend._mode.cache.owner
         stalls.left = 1
         logits, _ = feed(backend, case.plan, case.tokens, [1])
         assert (owner != EMPTY).sum() >= len(owner) - 12 == 24
@@ -191,13 +191,13 @@ def test_a_doorbell_that_keeps_failing_gives_way_to_the_plain_transport(kind, ca
     stalls.left = 100
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25, pcie_frac=0)) as backend:
         logits, _ = feed(backend, case.plan, case.tokens, [1] * 4)
-    assert stalls.whole_rounds == 2
+    assert stalls.whole_steps == 2
     assert "plain transport" in caplog.text
     assert row_errors(logits, case.logits).max() < FLOAT_ERROR
 
 
 @pytest.mark.parametrize("rows", [1, 30])
-def test_a_chore_is_done_once_and_a_narrow_batch_launches_nothing_after_it(kind, case, rows):
+def test_submit_launches_all_of_a_decode_batch_and_none_of_a_prefill_batch(kind, case, rows):
     calls, ids = [], np.arange(rows, dtype=np.int32)
     batch = Batch(ids, ids, 0 * ids, ids[:1], ids[-1:], greedy_params(1))
 
@@ -209,6 +209,9 @@ def test_a_chore_is_done_once_and_a_narrow_batch_launches_nothing_after_it(kind,
         device = backend._device
         for name in ("replay", "launch"):
             setattr(device, name, partial(noted, getattr(device, name)))
-        backend.run_with(batch, lambda: calls.append("chore"))
-    assert calls.count("chore") == 1
-    assert calls.index("chore") == (len(calls) - 1 if rows == 1 else 0)
+        backend.submit(batch)
+        calls.append("between")
+        outcome = backend.wait()
+    assert len(outcome.tokens) == 1
+    assert "driver" in calls
+    assert calls.index("between") == (len(calls) - 1 if rows == 1 else 0)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hotset.backends.base import Capacity
-from hotset.backends.gpu.probes import Floor, Link, Probe
+from hotset.backends.gpu.probes import Floor, PcieLink, Probe
 from hotset.cli import invoke
 from hotset.cli.bench import print_markdown, print_plain
 from hotset.measure.ceilings import Ceilings
@@ -26,7 +26,7 @@ STAGES = {"other ops", "projections", "attention", "routing", "experts", "sum", 
 @pytest.fixture(autouse=True)
 def small_probes(monkeypatch):
     monkeypatch.setattr("hotset.backends.gpu.probes._REPEATS", 2)
-    monkeypatch.setattr(Link, "PIECE", 4 << 20)
+    monkeypatch.setattr(PcieLink, "PIECE", 4 << 20)
 
 
 def batch(case, rows):
@@ -64,10 +64,10 @@ def test_the_floor_never_reads_an_expert_in_another_format_of_its_size(kind, tmp
     plan, one = load_model(ModelFile.open(path)).plan, np.zeros(1, np.int32)
     assert len({op.experts[0].nbytes for op in plan.expert_layers}) == 1
     with closing(open_cuda(kind, plan, Capacity(8, 8, 1), cached=cached, pcie_frac=0.0)) as backend:
-        scores = backend._on.slots.hot_set.scores.copy()
+        scores = backend._mode.cache.scores.copy()
         floor = backend.probe().floor(Batch(one, one, one, one, one, greedy_params(1)))
         assert np.isfinite(backend.read(plan.sample.logits, 1)).all()
-        np.testing.assert_array_equal(backend._on.slots.hot_set.scores, scores)
+        np.testing.assert_array_equal(backend._mode.cache.scores, scores)
     assert floor.misses == 0 if cached else floor is None
 
 
@@ -110,7 +110,7 @@ def test_the_link_is_timed_alone_and_beside_a_rival(kind):
         return 7.0
 
     with closing(open_device(kind)[1]) as device:
-        link = Link(device, pieces=2)
+        link = PcieLink(device, pieces=2)
         alone = link.alone()
         shared, other = link.beside(rival, alone, seconds=0.01)
     assert (asked, other) == ([0.01], 7.0)

@@ -12,5 +12,5 @@ if __name__ == "__main__":
     gpus.choose_gpu = lambda index=None: emulator.GPU
     sys.modules["hotset.backends.cuda.driver"] = SimpleNamespace(Driver=lambda gpu: emulator.EmulatedDevice())
     probes._REPEATS = 2
-    probes.Link.PIECE = 4 << 20
+    probes.PcieLink.PIECE = 4 << 20
     main()

@@ -37,18 +37,21 @@ class CudaProvider(Provider):
     def open(
         self, plan: Plan, device: DeviceChoice, options: Options, placement: Placement, saved: SavedHotSet | None
     ) -> Backend:
-        from hotset.backends.gpu.backend import CudaBackend
+        from hotset.backends.cuda.driver import Driver
+        from hotset.backends.cuda.lowering.kernels import CudaKernels
+        from hotset.backends.gpu.backend import GpuBackend
         from hotset.backends.gpu.ram import replan_expert_ram
 
         gpu, layout = device.gpu, device.memory.gpu
         assert gpu is not None
         assert layout is not None
-        return CudaBackend(
+        return GpuBackend(
             plan,
-            gpu,
             layout,
             placement,
             device.isa,
+            device=Driver(gpu),
+            kernels=CudaKernels(),
             pcie_frac=options.pcie_frac,
             transport=options.transport,
             expert_ram=device.memory.expert_ram,

@@ -1,4 +1,4 @@
-"""The CUDA backend: chooses how a batch runs, and owns the GPU for as long as it is open."""
+"""The GPU backend: chooses how a batch runs, and owns the GPU for as long as it is open."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,16 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.backends.base import Backend, Drafts
-from hotset.backends.gpu.decode import DecodeRunner
+from hotset.backends.gpu.decode import DecodeRunner, Launched
 from hotset.backends.gpu.device import Device
+from hotset.backends.gpu.kernels import Kernels
 from hotset.backends.gpu.launch import Kernel, Launch
 from hotset.backends.gpu.layout import GpuLayout
 from hotset.backends.gpu.meter import Meter
 from hotset.backends.gpu.model import GpuModel
+from hotset.backends.gpu.offload import Offloaded
 from hotset.backends.gpu.prefill import PrefillRunner
 from hotset.backends.gpu.probes import Probe
-from hotset.backends.hardware import Gpu
+from hotset.experts.host import HostExperts
 from hotset.experts.saved import SavedHotSet
+from hotset.host.errors import ReadError
+from hotset.host.isa import choose_isa
 from hotset.host.placement import Placement
 from hotset.plan.batch import Batch
 from hotset.plan.limits import MAX_DECODE_ROWS
@@ -24,162 +28,187 @@ from hotset.plan.ops import Buffer, CacheKind, Embed, Linear, Plan, Route
 from hotset.plan.outcome import Outcome
 
 
-class CudaBackend(Backend):
-    """`device` stands in for the GPU's driver, and is closed with the backend.
+class GpuBackend(Backend):
+    """Runs a plan on any GPU for which there is a `Device` and `Kernels`. The device is closed with the backend.
 
-    To be `deterministic`, the GPU computes every expert itself, so its layout must have been planned for that.
+    With a `deterministic` layout, the GPU computes every expert itself.
 
-    A layout with every expert on the GPU plans no RAM for them. If the GPU then has too little room, `replan_ram` is
+    A layout with every expert on the GPU plans no RAM for them. If the GPU then has too little memory, `replan_ram` is
     asked for `expert_ram`.
     """
 
     def __init__(
         self,
         plan: Plan,
-        gpu: Gpu,
         layout: GpuLayout,
         placement: Placement,
         isa: str | None = None,
         *,
+        device: Device,
+        kernels: Kernels,
         pcie_frac: float | None = None,
         transport: str = "auto",
         expert_ram: int | None = None,
         replan_ram: Callable[[], int | None] | None = None,
         saved: SavedHotSet | None = None,
-        device: Device | None = None,
     ) -> None:
-        if device is None:
-            from hotset.backends.cuda.driver import Driver
+        def open_host() -> HostExperts:
+            ram = replan_ram() if replan_ram and not layout.host_expert_bytes else expert_ram
+            return HostExperts(plan, placement, choose_isa(isa), ram)
 
-            device = Driver(gpu)
-        self.capacity, self._plan, self._device = layout.capacity, plan, device
-        link_share = 1.0 if layout.deterministic else pcie_frac
+        self.capacity = layout.capacity
+        self._plan = plan
+        self._device = device
         self._deterministic = layout.deterministic
-        self._on: GpuModel
-        self._saved: SavedHotSet | None = None
+        self._saved = saved
+        if layout.deterministic:
+            pcie_frac = 1.0
+        self._model = GpuModel(device, kernels, plan, layout, open_host=open_host, pcie_frac=pcie_frac, saved=saved)
+        self._addresses = self._model.addresses
+        self._mode = self._model.mode
+        self._pending: tuple[Batch, Meter, Launched | None] | None = None  # between `submit` and `wait`
         try:
-            self._on = GpuModel(device, plan, layout)
-            if replan_ram and not layout.host_expert_bytes and self._on.slots and not self._on.slots.complete:
-                expert_ram = replan_ram()
-            self._on.load_experts(placement, isa, expert_ram, saved)
-            self._narrow = DecodeRunner(self._on, link_share=link_share, transport=transport)
-            self._wide = PrefillRunner(self._on, link_share=link_share)
-            self._on.pin()
+            self._decode = DecodeRunner(self._model, transport=transport)
+            self._prefill = PrefillRunner(self._model)
+            if isinstance(self._mode, Offloaded):
+                self._mode.pin()  # last: once the system has refused to pin, other allocations may fail too
             if plan.sample and isinstance(plan.ops[0], Embed):
                 device.prepare(self.kernels())
             device.finish()
-            self._saved = saved
         except BaseException:
-            self.close()
+            self._model.close()
             raise
 
     def kernels(self) -> set[Kernel]:
         """All the kernels that any batch can need."""
-        on, launches = self._on, list[Launch]()
+        model = self._model
+        launches: list[Launch] = []
         for rows in range(1, MAX_DECODE_ROWS + 1):
-            for steps in (0, 2) if self._plan.draft else (0,):
-                launches += [each for part in self._narrow.segments(on.shape(rows, rows), steps) for each in part]
-        shape = on.shape(self.capacity.rows, 1, (range(self.capacity.rows),))
-        launches += [launch for op in self._plan.all_ops for launch in self._wide.launches(op, shape)]
+            for depth in (0, 2) if self._plan.draft else (0,):
+                for part in self._decode.parts(model.shape(rows, rows), depth):
+                    launches += part
+        shape = model.shape(self.capacity.rows, 1, (range(self.capacity.rows),))
+        for op in self._plan.all_ops:
+            launches += model.prefill_launches(op, shape)
         # A product's variant depends on its rows, and changes at most once each time that they double.
         products = [op for op in self._plan.all_ops if isinstance(op, Linear | Route)]
         for power in range(MAX_DECODE_ROWS.bit_length(), self.capacity.rows.bit_length() + 1):
             rows = min(2**power, self.capacity.rows)
-            shape = on.shape(rows, min(rows, self.capacity.outputs), (range(rows),))
-            launches += [launch for op in products for launch in self._wide.launches(op, shape)]
-        return {launch.kernel for launch in launches + on.sampling(self._plan.sample, shape)}
+            shape = model.shape(rows, min(rows, self.capacity.outputs), (range(rows),))
+            for op in products:
+                launches += model.prefill_launches(op, shape)
+        launches += model.sampling_launches(self._plan.sample, shape)
+        return {launch.kernel for launch in launches}
 
     def run(self, batch: Batch) -> Outcome:
-        return self._run(batch, None)
+        self.submit(batch)
+        return self.wait()
 
-    def run_with(self, batch: Batch, chore: Callable[[], None]) -> Outcome:
-        return self._run(batch, chore)
+    def submit(self, batch: Batch) -> None:
+        """Sends a decode batch's inputs and launches its CUDA graphs.
 
-    def _is_narrow(self, batch: Batch) -> bool:
-        """Whether it runs as a graph, in int8. For the same bits, a prompt is read in f16 however little is left."""
-        return len(batch) <= MAX_DECODE_ROWS and not (self._deterministic and batch.prompt)
-
-    def _run(self, batch: Batch, chore: Callable[[], None] | None) -> Outcome:
+        A prefill batch keeps the host busy from its first launch to its last, so all of it is left to `wait`.
+        """
         meter = Meter()
-        with self._on.reading():
-            if narrow := self._is_narrow(batch):
-                self._narrow.run(batch, meter, chore)
+        try:
+            launched = self._decode.launch(batch, meter) if self._is_decode(batch) else None
+        except ReadError:
+            self._model.recover()
+            raise
+        self._pending = batch, meter, launched
+
+    def wait(self) -> Outcome:
+        """Serves the doorbell and finishes the step, or runs a prefill batch."""
+        assert self._pending is not None, "no batch was submitted"
+        batch, meter, launched = self._pending
+        self._pending = None
+        try:
+            if launched:
+                self._decode.finish(launched, meter)
             else:
-                self._wide.run(batch, meter)
+                self._prefill.run(batch, meter)
+        except ReadError:
+            self._model.recover()
+            raise
         self.record_routing(len(batch))
-        tokens = self._on.tokens[0, : len(batch.outputs) if self._plan.sample else 0].copy()
+        tokens = self._model.tokens[0, : len(batch.outputs) if self._plan.sample else 0].copy()
         meter.lap("python")
         outcome = Outcome(tokens, meter.seconds, meter.counters)
-        if (disk := self._on.disk) and self._on.slots:
-            disk.publish(self._on.slots.hot_set.probs_below())
+
+        disk = self._model.disk
+        if disk and isinstance(self._mode, Offloaded):
+            disk.publish(self._mode.cache.probs_below())
             meter.lap("commit")
-            outcome = disk.take_cost().added_to(outcome, "commit" if narrow else "python")
+            return disk.take_cost().added_to(outcome, copying_term="commit" if launched else "python")
         return outcome
 
     def draft(self, batch: Batch, steps: int, least: float = 0.0) -> Drafts:
-        """A decode batch's chain is one graph, which runs to its end whatever the chances are."""
+        """Drafts a decode batch's chain as one CUDA graph, which runs to its end whatever the probs are."""
         if len(batch) > MAX_DECODE_ROWS:
             return super().draft(batch, steps, least)
-        with self._on.reading():
-            self._narrow.run(batch, Meter(), steps=steps if len(batch.outputs) else 1)
-        return self._drafts(len(batch.outputs), steps)
+        meter = Meter()
+        try:
+            self._decode.finish(self._decode.launch(batch, meter, depth=steps if len(batch.outputs) else 1), meter)
+        except ReadError:
+            self._model.recover()
+            raise
+        return self._take_drafts(len(batch.outputs), steps)
 
     def draft_once(self, batch: Batch) -> Drafts:
         if len(batch) <= MAX_DECODE_ROWS:
             return self.draft(batch, 1)
-        with self._on.reading():
-            self._wide.run(batch, Meter(), draft=True)
-        return self._drafts(len(batch.outputs), 1)
-
-    def _drafts(self, outputs: int, steps: int) -> Drafts:
-        if self._on.disk:
-            self._on.disk.carry_over()
-        return Drafts(self._on.tokens[:steps, :outputs].T.copy(), self._on.probs[:steps, :outputs].T.copy())
+        try:
+            self._prefill.run(batch, Meter(), draft=True)
+        except ReadError:
+            self._model.recover()
+            raise
+        return self._take_drafts(len(batch.outputs), depth=1)
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
         values = np.empty((rows, buffer.width), np.int32 if buffer.integer else np.float32)
-        self._device.download(values, self._on.storage[buffer])
+        self._device.download(values, self._addresses[buffer])
         return values
 
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        self._device.upload(
-            self._on.storage[buffer], np.ascontiguousarray(values, np.int32 if buffer.integer else np.float32)
-        )
+        values = np.ascontiguousarray(values, np.int32 if buffer.integer else np.float32)
+        self._device.upload(self._addresses[buffer], values)
 
-    def read_page(self, page: int, pool: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
-        data = np.empty(self._on.storage.page_bytes[pool], np.uint8)
-        self._device.download(data, self._on.storage.page(page, pool))
+    def read_page(self, page: int, kind: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
+        data = np.empty(self._addresses.page_bytes[kind], np.uint8)
+        self._device.download(data, self._addresses.page(page, kind))
         return data
 
     def read_pages(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
         if len(pages) < 2:
             return super().read_pages(pages)
-        storage = self._on.storage
-        return self._on.staging_buffer.fetch(
-            [storage.page(page, CacheKind.FULL) for page in pages], storage.page_bytes[CacheKind.FULL]
-        )
+        sources = [self._addresses.page(page, CacheKind.FULL) for page in pages]
+        return self._model.staging_buffer.fetch(sources, self._addresses.page_bytes[CacheKind.FULL])
 
-    def write_page(self, page: int, data: NDArray[np.uint8], pool: CacheKind = CacheKind.FULL) -> None:
-        self._device.upload(self._on.storage.page(page, pool), np.ascontiguousarray(data))
-
-    def copy_page(self, source: int, target: int, pool: CacheKind = CacheKind.FULL) -> None:
-        storage = self._on.storage
-        self._device.copy(storage.page(target, pool), storage.page(source, pool), storage.page_bytes[pool])
+    def write_page(self, page: int, data: NDArray[np.uint8], kind: CacheKind = CacheKind.FULL) -> None:
+        self._device.upload(self._addresses.page(page, kind), np.ascontiguousarray(data))
 
     def probe(self) -> Probe:
-        return Probe(self._on, self._narrow, self._wide, self.run)
+        return Probe(self._model, self._decode, self._prefill, self.run)
 
     def claim_thread(self) -> None:
-        if self._on.offload:
-            self._on.offload.pool.pin_host()
+        if isinstance(self._mode, Offloaded):
+            self._mode.host.pin_host()
 
     def rest(self) -> None:
-        if self._on.offload:
-            self._on.offload.pool.rest()
+        if isinstance(self._mode, Offloaded):
+            self._mode.host.rest()
 
     def close(self) -> None:
-        self._device.close()
-        if hasattr(self, "_on") and self._on.offload:
-            if self._saved and self._on.slots:
-                self._saved.save(self._on.slots.hot_set.probs())
-            self._on.offload.close()
+        self._model.close()
+        if self._saved and isinstance(self._mode, Offloaded):
+            self._saved.save(self._mode.cache.probs())
+
+    def _is_decode(self, batch: Batch) -> bool:
+        """Whether it runs as a CUDA graph, in int8. To be deterministic, a prompt is read in f16 however short."""
+        return len(batch) <= MAX_DECODE_ROWS and not (self._deterministic and batch.prompt)
+
+    def _take_drafts(self, outputs: int, depth: int) -> Drafts:
+        model = self._model
+        if model.disk:
+            model.disk.carry_over()
+        return Drafts(model.tokens[:depth, :outputs].T.copy(), model.probs[:depth, :outputs].T.copy())

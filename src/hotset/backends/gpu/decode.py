@@ -1,24 +1,19 @@
-"""Runs batches of up to eight rows, as captured graphs, with the pool and the link sharing the misses."""
+"""Runs decode batches, of up to eight rows, as CUDA graphs. The pool and PCIe share the misses."""
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
-import numpy as np
-
-from hotset.backends.cuda.lowering.dense import dense_launches
-from hotset.backends.cuda.lowering.experts import decode_launches
 from hotset.backends.gpu.inputs import Shape
 from hotset.backends.gpu.launch import Launch
-from hotset.backends.gpu.mailbox import LAST_STEP, MAX_PAIRS
+from hotset.backends.gpu.mailbox import LAST_STEP
 from hotset.backends.gpu.meter import Meter
-from hotset.backends.gpu.model import GpuModel
-from hotset.backends.gpu.offload import Offload
-from hotset.backends.gpu.slots import Slots
+from hotset.backends.gpu.model import GpuModel, Resident
+from hotset.backends.gpu.offload import Offloaded, Records
 from hotset.backends.gpu.timeline import Stamps, Timeline
-from hotset.experts.split import Rate, balanced_pulls, fixed_pulls
 from hotset.plan.batch import Batch
 from hotset.plan.ops import Experts, Op, Route
 
@@ -29,180 +24,178 @@ _VOIDS_BEFORE_GIVING_UP = 2
 
 @dataclass(frozen=True)
 class Captured:
-    """The doorbell has one graph. The plain transport has one up to each layer's hand-over, and one for the rest."""
+    """The CUDA graphs for one shape of batch.
 
-    graphs: list[object]
+    With the doorbell the pass is all in `body`. The plain transport has a graph up to each layer's hand-over, which the
+    host serves once that graph has ended, and `body` is the rest.
+    """
+
+    early: list[tuple[object, Records]]
+    body: object
     sampling: object | None  # a graph of its own, so that it can be timed
-    requests: list[tuple[int, int, int]]  # what the host is to serve, in order: rows, and a range of mail records
-    runs: list[tuple[int, int, int]]  # the same, with neighbours joined
+    records: list[Records]  # all that the host serves, in order
     stamps: Stamps | None
 
 
-class DecodeRunner:
-    """`steps` is 0 for a pass of the model, or else the length of a chain of drafts."""
+class Launched(NamedTuple):
+    """A step that the GPU is running."""
 
-    def __init__(self, on: GpuModel, *, link_share: float | None, transport: str) -> None:
-        self._on, self._device = on, on.device
+    batch: Batch
+    depth: int
+    plain: bool
+    captured: Captured
+
+
+class DecodeRunner:
+    """`launch` starts a step and `finish` ends it. `depth` is 0 for a pass of the model, or a draft chain's length."""
+
+    def __init__(self, model: GpuModel, *, transport: str) -> None:
+        self.timeline: Timeline | None = None  # set while steps are being timed
+        self._model = model
+        self._device = model.device
+        self._mode = model.mode
         self._captured: dict[tuple[int, int, int, bool, Timeline | None], Captured] = {}
-        self.timeline: Timeline | None = None  # an instrument's
         self._body_done = self._device.event()
-        self._round, self._voids = 0, 0
-        self._pairs = sum(op.ids.width for op in on.plan.ops if isinstance(op, Experts))  # a row
+        self._step = 0
+        self._voids = 0  # in a row
+        self._uses_per_row = sum(op.ids.width for op in model.plan.ops if isinstance(op, Experts))
         self._may_give_up = transport == "auto"
         # A launch that blocks would wait for a graph that is waiting for its caller.
         blocking = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0")
         self.plain = transport == "plain" or (transport == "auto" and blocking)
-        self._link, self._pool = Rate(), Rate()
-        self._pool_seconds, self._link_bytes = 0.0, 0  # in this step
-        self._fixed_share, self._published_share = link_share, -1.0
-        if on.slots and on.offload:
-            self._publish(on.slots)
+        if isinstance(self._mode, Offloaded):
+            self._mode.slots.publish()
 
-    @property
-    def link_share(self) -> float:
-        """Of the misses."""
-        if self._fixed_share is not None:
-            return self._fixed_share
-        return self._link.value / (self._link.value + self._pool.value)
+    def parts(self, shape: Shape, depth: int = 0) -> list[list[Launch]]:
+        """A step's launches, cut after each one that rings the doorbell."""
+        model = self._model
+        parts: list[list[Launch]] = [[]]
+        if not depth:
+            self._extend(parts, model.plan.ops, shape)
+        for index in range(depth):
+            if index:
+                launch, shape = model.next_draft(shape)
+                parts[-1].append(launch)
+            self._extend(parts, model.draft_ops(shape), shape)
+            parts[-1] += model.sampling_launches(model.plan.draft_sample, shape)
+        return parts
 
-    def segments(self, shape: Shape, steps: int = 0) -> list[list[Launch]]:
-        """The launches, cut after each one that rings the doorbell."""
-        on, segments = self._on, [list[Launch]()]
-        if not steps:
-            self._extend(segments, on.plan.ops, shape)
-        for step in range(steps):
-            if step:
-                launch, shape = on.next_draft(shape)
-                segments[-1].append(launch)
-            self._extend(segments, on.draft_ops(shape), shape)
-            segments[-1] += on.sampling(on.plan.draft_sample, shape)
-        return segments
+    def launch(self, batch: Batch, meter: Meter, depth: int = 0) -> Launched:
+        """Sends the inputs and launches every graph. The GPU gives up unless `finish` follows within its patience."""
+        return self._launch(batch, meter, depth, plain=self.plain)
 
-    def _extend(self, segments: list[list[Launch]], ops: Sequence[Op], shape: Shape) -> None:
-        on, routed = self._on, len(segments[-1])
-        for op in ops:
-            if isinstance(op, Experts) and on.slots:
-                # The bell rings as soon as the routing is known, so that the pool works beside a shared expert.
-                dispatch, *rest = decode_launches(op, on.storage, shape, on.slots, on.offload)
-                segments[-1:] = [*segments[-1][:routed], dispatch], segments[-1][routed:] + rest
-                routed = len(segments[-1])
-            else:
-                segments[-1] += dense_launches(op, on.storage, shape)
-                if isinstance(op, Route):
-                    routed = len(segments[-1])
-
-    def run(self, batch: Batch, meter: Meter, chore: Callable[[], None] | None = None, steps: int = 0) -> None:
-        """`chore` is called after the last launch, since every call to the driver lets other threads take the GIL."""
-        if self._attempt(batch, steps, meter, self.plain, chore):
+    def finish(self, launched: Launched, meter: Meter) -> None:
+        """Serves the doorbell and waits for the GPU. A void step is run again."""
+        if self._finish(launched, meter):
             self._voids = 0
             return
         # A void step wrote only what running it again rewrites, but a slot may lack the bytes that were to be staged.
-        self._on.drop_staged_pulls()
+        self._model.recover()
         log.warning(
             "The GPU and the host lost each other for over a second, and %s. Is the machine or its disk busy?",
-            "a draft was spoilt" if steps else "the step is run again",
+            "a draft was spoilt" if launched.depth else "the step is run again",
         )
         self._voids += 1
         if self._may_give_up and self._voids >= _VOIDS_BEFORE_GIVING_UP:
             log.warning("The GPU's doorbell keeps timing out, as it does under a profiler. Using the plain transport.")
             self.plain = True
-        if not steps:  # a draft has overwritten its input, and may be as wrong as it likes
-            self._attempt(batch, steps, meter, plain=True)
+        if not launched.depth:  # a draft has overwritten its input, and may be as wrong as it likes
+            self._finish(self._launch(launched.batch, meter, depth=0, plain=True), meter)
 
-    def _attempt(
-        self, batch: Batch, steps: int, meter: Meter, plain: bool, chore: Callable[[], None] | None = None
-    ) -> bool:
-        """False if the step was void, which it never is on the plain transport."""
-        on, device = self._on, self._device
-        captured = self._capture(len(batch), len(batch.outputs), steps, plain and on.offload is not None)
-        self._round, self._pool_seconds = self._round % LAST_STEP + 1, 0.0
-        on.send(batch, self._round)
+    def _launch(self, batch: Batch, meter: Meter, depth: int, *, plain: bool) -> Launched:
+        device = self._device
+        mode = self._mode
+        key = (len(batch), len(batch.outputs), depth, plain and isinstance(mode, Offloaded), self.timeline)
+        if key not in self._captured:
+            self._captured[key] = self._capture(len(batch), len(batch.outputs), depth, plain=key[3])
+        captured = self._captured[key]
+        self._step = self._step % LAST_STEP + 1
+        self._model.send(batch, self._step)
 
-        *early, last = captured.graphs
-        for graph, request in zip(early, captured.requests, strict=False):
-            device.replay(graph)
-            meter.lap("python")
-            device.finish()
-            meter.lap("gpu_wait")
-            self._serve(*request, meter)
-        device.replay(last)
+        if isinstance(mode, Offloaded):
+            mode.begin_step()
+            for graph, records in captured.early:
+                device.replay(graph)
+                meter.lap("python")
+                device.finish()
+                meter.lap("gpu_wait")
+                mode.serve(self._step, records, meter)
+        device.replay(captured.body)
         device.record(self._body_done)
         if captured.sampling is not None:
             device.replay(captured.sampling)
-        if chore:
-            chore()
+        return Launched(batch, depth, plain, captured)
+
+    def _finish(self, launched: Launched, meter: Meter) -> bool:
+        """False if the step was void, which it never is on the plain transport."""
+        batch, depth, plain, captured = launched
+        mode = self._mode
         meter.lap("python")
-        served = plain or all([self._serve(*request, meter) for request in captured.requests])  # noqa: C419
-        if served and on.slots and on.offload:  # while the GPU runs the head
-            self._learn(on.slots, on.offload, captured, 0 if steps else len(batch), meter)
-            meter.lap("commit")
-        device.await_event(self._body_done)
+        served = True
+        if isinstance(mode, Offloaded):
+            # No call goes to the driver until the GPU has had its last answer.
+            for records in () if plain else captured.records:
+                served &= mode.serve(self._step, records, meter)
+            if served:  # while the GPU runs the head
+                mode.learn(captured.records, 0 if depth else len(batch), meter)
+                meter.lap("commit")
+        self._device.await_event(self._body_done)
         meter.lap("gpu_wait")
-        device.finish()
+        self._device.finish()
         meter.lap("sampling")
         if self.timeline and captured.stamps:
             self.timeline.read(captured.stamps)
 
-        if on.offload:
-            if not served or on.offload.voided.view(np.uint32)[0] == self._round:
-                return False
-            self._time_link(on.offload, meter)
-        elif on.slots:
-            meter.count(expert_uses=len(batch) * self._pairs, expert_hits=len(batch) * self._pairs)
+        if isinstance(mode, Offloaded):
+            return served and mode.end_step(self._step, meter)
+        if isinstance(mode, Resident):
+            uses = len(batch) * self._uses_per_row
+            meter.count(expert_uses=uses, expert_hits=uses)
         return True
 
-    def _capture(self, rows: int, outputs: int, steps: int, plain: bool) -> Captured:
-        if (key := (rows, outputs, steps, plain, self.timeline)) not in self._captured:
-            on, shape = self._on, self._on.shape(rows, outputs)
-            segments, sampling = self.segments(shape, steps), [] if steps else on.sampling(on.plan.sample, shape)
-            first = len(on.plan.expert_layers) - 1 if steps else 0
-            if stamps := self.timeline.stamp(shape, segments, first, bool(steps)) if self.timeline else None:
-                segments = stamps.segments
-            whole = [launch for segment in segments for launch in segment]
-            self._device.load(launch.kernel for launch in whole + sampling)
-            graphs = [self._device.capture(part) for part in (segments if plain else [whole])]
-            drawing = self._device.capture(sampling) if sampling else None
-            rings = range(first, first + len(segments) - 1) if on.offload else ()
-            requests = [(outputs if steps and record > first else rows, record, record + 1) for record in rings]
-            runs = _joined(requests)
-            self._captured[key] = Captured(graphs, drawing, requests if plain else runs, runs, stamps)
-        return self._captured[key]
+    def _extend(self, parts: list[list[Launch]], ops: Sequence[Op], shape: Shape) -> None:
+        routed = len(parts[-1])  # how many launches of the last part come before the routing is known
+        for op in ops:
+            launches = self._model.decode_launches(op, shape)
+            if isinstance(op, Experts):
+                # The doorbell rings as soon as the routing is known, so that the pool works beside a shared expert.
+                dispatch, *rest = launches
+                last = parts.pop()
+                parts.append([*last[:routed], dispatch])
+                parts.append(last[routed:] + rest)
+            else:
+                parts[-1] += launches
+            if isinstance(op, Experts | Route):
+                routed = len(parts[-1])
 
-    def _serve(self, rows: int, first: int, stop: int, meter: Meter) -> bool:
-        """No CUDA call is made until the GPU has had its last answer."""
-        offload = self._on.offload
-        assert offload is not None
-        served, waiting, computing, staging = offload.doorbell.serve(
-            self._round, rows, first, stop, 2 * offload.patience_ns
-        )
-        meter.timed_elsewhere(gpu_wait=waiting, expert_pool=computing, commit=staging)
-        self._pool_seconds += computing
-        return served
+    def _capture(self, rows: int, outputs: int, depth: int, *, plain: bool) -> Captured:
+        model = self._model
+        shape = model.shape(rows, outputs)
+        parts = self.parts(shape, depth)
+        sampling = [] if depth else model.sampling_launches(model.plan.sample, shape)
+        first_record = len(model.plan.expert_layers) - 1 if depth else 0
+        stamps = None
+        if self.timeline:
+            stamps = self.timeline.stamp(shape, parts, first_record, drafts=depth > 0)
+            parts = stamps.parts
 
-    def _learn(self, slots: Slots, offload: Offload, captured: Captured, tokens: int, meter: Meter) -> None:
-        """The last layer's pulls may not show in `hot_set.owner` yet, which can only make for a worse victim."""
-        scores, worth, self._link_bytes, pool_bytes = slots.hot_set.scores, slots.hot_set.age(tokens), 0, 0
-        for run in captured.runs:
-            experts, (on_gpu, pulled, pooled) = offload.doorbell.tally(*run, scores, worth)
-            meter.count(expert_uses=sum(experts), expert_hits=experts[0], card_bytes=on_gpu, pool_bytes=pooled)
-            self._link_bytes += pulled
-            pool_bytes += pooled
-        self._pool.observe(pool_bytes, self._pool_seconds)
-        self._publish(slots)
+        whole = [launch for part in parts for launch in part]
+        self._device.load(launch.kernel for launch in whole + sampling)
+        *early, body = [self._device.capture(part) for part in (parts if plain else [whole])]
+        sampling_graph = self._device.capture(sampling) if sampling else None
 
-    def _time_link(self, offload: Offload, meter: Meter) -> None:
-        seconds = offload.doorbell.take_pcie_ns(len(offload.mail)) * 1e-9
-        self._link.observe(self._link_bytes, seconds)
-        meter.count(link_bytes=self._link_bytes, link_seconds=seconds)
-
-    def _publish(self, slots: Slots) -> None:
-        if abs((share := self.link_share) - self._published_share) > 0.01:
-            slots.pull_counts[:] = (balanced_pulls if self._fixed_share is None else fixed_pulls)(share, MAX_PAIRS)
-            self._published_share = share
-        slots.publish()
+        records = []
+        if isinstance(self._mode, Offloaded):
+            for record in range(first_record, first_record + len(parts) - 1):
+                later_draft = depth and record > first_record
+                records.append(Records(outputs if later_draft else rows, record, record + 1))
+        return Captured(list(zip(early, records, strict=False)), body, sampling_graph, _joined(records), stamps)
 
 
-def _joined(requests: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Neighbours with as many rows become one."""
-    groups = (list(group) for _, group in groupby(requests, lambda request: request[0]))
-    return [(*group[0][:2], group[-1][2]) for group in groups]
+def _joined(records: list[Records]) -> list[Records]:
+    """Makes one of neighbours with equally many rows."""
+    joined = []
+    for rows, group in groupby(records, lambda one: one.rows):
+        neighbours = list(group)
+        joined.append(Records(rows, neighbours[0].first, neighbours[-1].stop))
+    return joined

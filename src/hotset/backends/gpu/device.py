@@ -71,3 +71,10 @@ class Device(Protocol):
     def seconds_between(self, first: object, second: object) -> float: ...
     def finish(self) -> None: ...
     def close(self) -> None: ...
+
+
+def launch_all(device: Device, launches: Iterable[Launch]) -> None:
+    """Launches each in turn, and loads its kernel first if need be."""
+    for launch in launches:
+        device.load([launch.kernel])
+        device.launch(launch)

@@ -82,7 +82,7 @@ class Shape:
     outputs: int
     fields: Fields
     sequences: tuple[range, ...] | None = None  # the rows of each, in a prefill batch; None in a decode batch
-    step: int = 0  # of a chain of drafts
+    depth: int = 0  # of a chain of drafts
 
     def rows_of(self, buffer: Buffer) -> int:
         return self.outputs if buffer.outputs_only else self.rows

@@ -1,110 +1,171 @@
-"""A plan made resident: everything that both kinds of batch run on."""
+"""A plan loaded onto a GPU: everything that decode and prefill batches both run on."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu import sizes
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.device import Device
 from hotset.backends.gpu.inputs import Inputs, Shape, fields_at
+from hotset.backends.gpu.kernels import HostAddresses, Kernels
 from hotset.backends.gpu.launch import Launch
 from hotset.backends.gpu.layout import GpuLayout
-from hotset.backends.gpu.offload import Offload
+from hotset.backends.gpu.offload import Offloaded
 from hotset.backends.gpu.slots import Slots
 from hotset.backends.gpu.staging import StagingBuffer
 from hotset.experts.disk import DiskTier
+from hotset.experts.host import HostExperts
 from hotset.experts.saved import SavedHotSet
-from hotset.host.errors import ReadError
-from hotset.host.placement import Placement
 from hotset.plan.batch import Batch
 from hotset.plan.limits import MAX_DRAFTS
-from hotset.plan.ops import NgramEmbed, Op, Plan, RopeStore, Sample
+from hotset.plan.ops import Experts, NgramEmbed, Op, Plan, RopeStore, Sample
+
+
+@dataclass(frozen=True)
+class Dense:
+    """The mode of a model with no experts."""
+
+
+@dataclass(frozen=True)
+class Resident:
+    """The mode in which every expert is on the GPU. They have no home in RAM, and there is no pool."""
+
+    slots: Slots
+
+
+Mode = Dense | Resident | Offloaded
 
 
 class GpuModel:
-    def __init__(self, device: Device, plan: Plan, layout: GpuLayout) -> None:
-        self.device, self.plan = device, plan
-        self.staging_buffer = StagingBuffer(device, layout.staging_bytes)
-        self.storage = Addresses(device, plan, layout, self.staging_buffer)
-        self._inputs = Inputs(device, self.storage.inputs, sizes.input_bytes(plan, layout.capacity))
-        self._ngrams = [self.storage[op.target] for op in plan.ops if isinstance(op, NgramEmbed)]
-        self._drawn = device.allocate_mapped(8 * MAX_DRAFTS * layout.capacity.outputs)
-        tokens, probs = self._drawn.array.reshape(2, MAX_DRAFTS, -1)
-        self.tokens, self.probs = tokens.view(np.int32), probs.view(np.float32)  # [step, output], of the last pass
-        self.slots = Slots(device, plan, layout) if plan.expert_layers else None
-        self.offload: Offload | None = None
-        self._step = 0  # the number of the last batch sent; 0 if it was wide
+    """Owns the device and all that is loaded for it, and closes them, even if loading fails.
 
-    def load_experts(
-        self, placement: Placement, isa: str | None, expert_ram: int | None, saved: SavedHotSet | None
+    `open_host` is called only if some experts turn out not to fit. `saved` then warms the GPU's cache and the disk's.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        kernels: Kernels,
+        plan: Plan,
+        layout: GpuLayout,
+        *,
+        open_host: Callable[[], HostExperts],
+        pcie_frac: float | None,
+        saved: SavedHotSet | None,
     ) -> None:
-        """If all fit on the GPU they have no home in RAM, and there is no pool. `saved` warms both caches."""
-        if self.slots is None:
-            return
-        if not self.slots.complete:
-            self.offload = Offload(self.device, self.plan, self.staging_buffer, placement, isa, expert_ram)
-            if saved and (probs := saved.load()) is not None:
-                self.slots.hot_set.restore(probs)
-        self.slots.fill(self.staging_buffer, self.offload.experts.native if self.offload else None)
-        if self.disk:
-            self.disk.warm(self.slots.hot_set.probs_below())
+        self.device = device
+        self.kernels = kernels
+        self.plan = plan
+        self._host: HostExperts | None = None
+        self._step = 0  # the number of the last batch sent; 0 for a prefill batch
+        try:
+            self.staging_buffer = StagingBuffer(device, layout.staging_bytes)
+            self.addresses = Addresses(device, plan, layout, self.staging_buffer)
+            self._inputs = Inputs(device, self.addresses.inputs, sizes.input_bytes(plan, layout.capacity))
+            self._ngram_targets = [self.addresses[op.target] for op in plan.ops if isinstance(op, NgramEmbed)]
+            self._sampled = device.allocate_mapped(8 * MAX_DRAFTS * layout.capacity.outputs)
+            tokens, probs = self._sampled.array.reshape(2, MAX_DRAFTS, -1)
+            self.tokens = tokens.view(np.int32)  # [depth, output], of the last pass
+            self.probs = probs.view(np.float32)
+            self.mode = self._load_experts(layout, open_host, pcie_frac, saved)
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def disk(self) -> DiskTier | None:
-        return self.offload.experts.disk if self.offload else None
+        return self._host.disk if self._host else None
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Around a pass. If a read from disk fails, some slots have been promised bytes that never came."""
-        try:
-            yield
-        except ReadError:
-            self.drop_staged_pulls()
-            raise
-
-    def drop_staged_pulls(self) -> None:
-        """Empty the slots that the last step filled through the ring. Call it if that step was void or lost."""
-        self.device.finish()
-        if self.slots and self.offload:
-            self.slots.drop(self.offload.staged_pulls(self._step))
-            self.offload.doorbell.take_pcie_ns(len(self.offload.mail))  # or the next step would count them
-
-    def pin(self) -> None:
-        if self.offload:
-            self.offload.pin()
-
-    def send(self, batch: Batch, step_number: int) -> None:
-        self._step = step_number
-        self._inputs.send(batch, step_number)
+    def send(self, batch: Batch, step: int) -> None:
+        """Uploads a batch's inputs. The GPU must have finished with the last."""
+        self._step = step
+        self._inputs.send(batch, step)
         if len(batch.ngrams):
-            for target in self._ngrams:
+            for target in self._ngram_targets:
                 self.device.upload(target, np.ascontiguousarray(batch.ngrams))
 
-    def shape(self, rows: int, outputs: int, sequences: tuple[range, ...] | None = None) -> Shape:
-        return Shape(rows, outputs, fields_at(self.storage.inputs, rows, outputs), sequences)
+    def recover(self) -> None:
+        """Sets the expert cache right after a step that was void, or was lost to a failed read."""
+        self.device.finish()
+        if isinstance(self.mode, Offloaded):
+            self.mode.recover(self._step)
 
-    def sampling(self, op: Sample | None, shape: Shape) -> list[Launch]:
+    def shape(self, rows: int, outputs: int, sequences: tuple[range, ...] | None = None) -> Shape:
+        return Shape(rows, outputs, fields_at(self.addresses.inputs, rows, outputs), sequences)
+
+    def decode_launches(self, op: Op, shape: Shape) -> Iterable[Launch]:
+        """The op's launches in a decode batch. Of an Experts op's, the first rings the doorbell."""
+        mode = self.mode
+        if isinstance(mode, Dense) or not isinstance(op, Experts):
+            return self.kernels.lower(op, self.addresses, shape)
+        host = mode.addresses(op.layer, shape.depth) if isinstance(mode, Offloaded) else HostAddresses()
+        return self.kernels.decode_experts(op, self.addresses, shape, mode.slots.addresses(op.layer), host)
+
+    def prefill_launches(self, op: Op, shape: Shape) -> Iterable[Launch]:
+        """The op's launches in a prefill batch, as they are when no expert is absent."""
+        mode = self.mode
+        if isinstance(mode, Dense) or not isinstance(op, Experts):
+            return self.kernels.lower(op, self.addresses, shape)
+        base = mode.slots.addresses(op.layer).base
+        table = mode.slots.table_address(op.layer)
+        return [
+            *self.kernels.prefill_opening(op, self.addresses, shape.rows),
+            *self.kernels.prefill_wave(op, self.addresses, shape.rows, base=base, table=table),
+            self.kernels.prefill_closing(op, self.addresses, shape.rows),
+        ]
+
+    def sampling_launches(self, op: Sample | None, shape: Shape) -> list[Launch]:
         if not (op and shape.outputs):
             return []
-        at, fields = self.storage, shape.fields
-        tokens, probs = (self._drawn.address_of(array[shape.step]) for array in (self.tokens, self.probs))
-        inputs = (at[op.logits], op.logits.width, fields.params, fields.extras, *at.temporaries(op))
-        return [Launch(kernel("sample"), (shape.outputs,), 1024, (*inputs, at[op.tokens], tokens, at[op.probs], probs))]
+        tokens = self._sampled.address_of(self.tokens[shape.depth])
+        probs = self._sampled.address_of(self.probs[shape.depth])
+        return [self.kernels.sample(op, self.addresses, shape, tokens=tokens, probs=probs)]
 
     def draft_ops(self, shape: Shape) -> Sequence[Op]:
-        """With no outputs, a draft is only there to fill its KV."""
+        """The ops of one draft. With no outputs, it is only there to fill its KV cache."""
         ops = self.plan.draft
-        return ops if shape.outputs else ops[: 1 + max(i for i, op in enumerate(ops) if isinstance(op, RopeStore))]
+        if shape.outputs:
+            return ops
+        last_store = max(index for index, op in enumerate(ops) if isinstance(op, RopeStore))
+        return ops[: last_store + 1]
 
     def next_draft(self, last: Shape) -> tuple[Launch, Shape]:
-        """The launch that makes the batch of a draft's next step, and that batch's shape."""
-        sample, count, old = self.plan.draft_sample, last.outputs, last.fields
+        """The launch that makes the next batch in a chain of drafts, and that batch's shape."""
+        sample = self.plan.draft_sample
         assert sample is not None
-        new = fields_at(self.storage.chain, count, count)._replace(step_number=old.step_number, pages=old.pages)
-        reads = (self.storage[sample.tokens], old.params, old.outputs, old.positions, old.first_page)
-        writes = (new.params, new.outputs, new.tokens, new.positions, new.first_page, new.sources)
-        launch = Launch(kernel("next_draft"), (1,), 32, (count, *reads, *writes))
-        return launch, Shape(count, count, new, step=last.step + 1)
+        count = last.outputs
+        fields = fields_at(self.addresses.chain, count, count)
+        fields = fields._replace(step_number=last.fields.step_number, pages=last.fields.pages)
+        launch = self.kernels.next_draft(count, self.addresses[sample.tokens], last.fields, fields)
+        return launch, Shape(count, count, fields, depth=last.depth + 1)
+
+    def close(self) -> None:
+        self.device.close()  # first, since it has the host's experts pinned
+        if self._host:
+            self._host.close()
+
+    def _load_experts(
+        self,
+        layout: GpuLayout,
+        open_host: Callable[[], HostExperts],
+        pcie_frac: float | None,
+        saved: SavedHotSet | None,
+    ) -> Mode:
+        if not self.plan.expert_layers:
+            return Dense()
+        slots = Slots(self.device, self.plan, layout, pcie_frac)
+        if slots.complete:
+            slots.fill(self.staging_buffer, host=None)
+            return Resident(slots)
+
+        self._host = open_host()
+        offloaded = Offloaded(self.device, self.plan, slots, self._host, self.staging_buffer)
+        probs = saved.load() if saved else None
+        if probs is not None:
+            slots.cache.restore(probs)
+        slots.fill(self.staging_buffer, self._host)
+        if self.disk:
+            self.disk.warm(slots.cache.probs_below())
+        return offloaded

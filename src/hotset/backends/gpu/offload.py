@@ -1,20 +1,22 @@
-"""The host's side of experts that are not on the GPU: their home in RAM, the pool, and the doorbell."""
+"""The mode in which only some experts are on the GPU: the mailbox, the doorbell, and what crosses PCIe."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotset import _native
 from hotset.backends.gpu.device import CudaError, Device, Mapped, Stream
+from hotset.backends.gpu.kernels import HostAddresses
 from hotset.backends.gpu.mailbox import MAIL, WANT_BITS
+from hotset.backends.gpu.meter import Meter
 from hotset.backends.gpu.sizes import POOL_ROWS
+from hotset.backends.gpu.slots import Slots
 from hotset.backends.gpu.staging import StagingBuffer
 from hotset.experts.host import HostExperts, blob_layout
-from hotset.host.isa import choose_isa
-from hotset.host.placement import Placement
 from hotset.plan.limits import MAX_DECODE_ROWS, MAX_DRAFTS
 from hotset.plan.ops import Experts, Plan
 
@@ -23,93 +25,166 @@ log = logging.getLogger(__name__)
 # How long the GPU waits for the host before it voids the step. Windows resets a GPU that is stuck for two seconds.
 PATIENCE_SECONDS = 1.0
 
+_FLAG_BYTES = 128  # the void flag has a cache line to itself
 
-class Offload:
+
+class Records(NamedTuple):
+    """Consecutive mail records of a decode step, whose batches have equally many rows."""
+
+    rows: int
+    first: int
+    stop: int
+
+
+class Offloaded:
+    """Serves the GPU's misses from `host`: some cross PCIe into slots, and the pool computes the others."""
+
     def __init__(
-        self,
-        device: Device,
-        plan: Plan,
-        staging_buffer: StagingBuffer,
-        placement: Placement,
-        isa: str | None,
-        expert_ram: int | None,
+        self, device: Device, plan: Plan, slots: Slots, host: HostExperts, staging_buffer: StagingBuffer
     ) -> None:
         layers = plan.expert_layers
-        self._device, self._staging_buffer = device, staging_buffer
-        self.experts = HostExperts(plan, placement, choose_isa(isa), expert_ram)
-        self.pool = self.experts.pool
-        self.pinned: list[Mapped] = []  # the first layers' experts; the others' go through the ring
-        self.patience_ns = int(PATIENCE_SECONDS * 1e9)
-
-        # Mail by layer, a line for the void flag, the pool's inputs, its answer, and what prefill batches chose.
-        row_bytes = 4 * MAX_DECODE_ROWS * layers[0].source.width
-        records = len(layers) + (MAX_DRAFTS - 1) * any(isinstance(op, Experts) for op in plan.draft)
-        ends = np.cumsum([records * MAIL.itemsize, 128, row_bytes, row_bytes, 8 * len(layers) * len(layers[0].experts)])
-        self.mailbox = device.allocate_mapped(int(ends[-1]))
-        mail, self.voided, self.inputs, self.answer, uses = np.split(self.mailbox.array, ends[:-1])
-        self.mail = mail.view(MAIL)
-        self.uses = uses.view(np.int32).reshape(len(layers), -1, 2)  # [layer, expert, all rows and the last few]
-        wide = device.allocate_mapped(2 * POOL_ROWS * row_bytes // MAX_DECODE_ROWS).array
-        self.prefill_rows = wide.view(np.float32).reshape(2, POOL_ROWS, -1)  # the pool's inputs and answer, when wide
+        self.slots = slots
+        self.cache = slots.cache
+        self.host = host
+        self._device = device
+        self._staging_buffer = staging_buffer
+        self._pinned: list[Mapped] = []  # the first layers' experts; the others' go through the staging buffer
+        self._patience_ns = int(PATIENCE_SECONDS * 1e9)
         self._strides = [blob_layout(op).stride for op in layers]
-        self.doorbell = _native.Doorbell(
-            self.experts.native,
+        self._pool_seconds = 0.0  # of the decode step under way
+        self._pcie_bytes = 0
+
+        # A mail record for each layer and each later draft, the void flag, the pool's inputs and answer, and `uses`.
+        hidden = layers[0].source.width
+        batch_bytes = 4 * MAX_DECODE_ROWS * hidden
+        n_records = len(layers) + (MAX_DRAFTS - 1) * any(isinstance(op, Experts) for op in plan.draft)
+        uses_bytes = 8 * len(layers) * self.cache.n_experts
+        ends = np.cumsum([n_records * MAIL.itemsize, _FLAG_BYTES, batch_bytes, batch_bytes, uses_bytes])
+        self._mailbox = device.allocate_mapped(int(ends[-1]))
+        mail, voided, self._inputs, self._answer, uses = np.split(self._mailbox.array, ends[:-1])
+        self.mail = mail.view(MAIL)
+        self._voided = voided.view(np.uint32)
+        # [layer, expert, 2]: how many of a prefill batch's rows chose it, and how many of its recent rows
+        self.uses = uses.view(np.int32).reshape(len(layers), -1, 2)
+        prefill_rows = device.allocate_mapped(2 * 4 * POOL_ROWS * hidden).array.view(np.float32)
+        self.prefill_inputs, self.prefill_answer = prefill_rows.reshape(2, POOL_ROWS, hidden)  # the pool's
+
+        self._doorbell = _native.Doorbell(
+            host.native,
             mail=mail.ctypes.data,
-            voided=self.voided.ctypes.data,
-            inputs=self.inputs.ctypes.data,
-            answer=self.answer.ctypes.data,
+            voided=voided.ctypes.data,
+            inputs=self._inputs.ctypes.data,
+            answer=self._answer.ctypes.data,
             staging_buffer=staging_buffer.memory.array.ctypes.data,
             top_k=layers[0].ids.width,
             strides=self._strides,
         )
 
     def pin(self) -> None:
-        """Pin as many layers as the system allows. Do it last: once it has refused, other allocations may fail too."""
+        """Pins as many layers as the system allows."""
         try:
-            for blobs in self.experts.layers:
-                self.pinned.append(self._device.pin(blobs))
+            for blobs in self.host.layers:
+                self._pinned.append(self._device.pin(blobs))
         except CudaError as error:  # the driver also refuses with INVALID_VALUE and NOT_SUPPORTED
             log.debug("Pinning failed. %s", error)
             log.warning(
                 "Only %d of %d layers' experts could be pinned in RAM. The others reach the GPU through a staging "
-                "ring, which is slower.",
-                len(self.pinned),
-                len(self.experts.layers),
+                "buffer, which is slower.",
+                len(self._pinned),
+                len(self.host.layers),
             )
 
-    def staged(self, layer: int) -> bool:
-        return layer >= len(self.pinned)
+    def addresses(self, layer: int, depth: int) -> HostAddresses:
+        """For a layer's decode kernels, `depth` drafts into a chain."""
+        staged = self._is_staged(layer)
+        source = self._staging_buffer.memory if staged else self._pinned[layer]
+        return HostAddresses(
+            mail=self._mailbox.address_of(self.mail[layer + depth :]),
+            voided=self._mailbox.address_of(self._voided),
+            inputs=self._mailbox.address_of(self._inputs),
+            answer=self._mailbox.address_of(self._answer),
+            experts=source.address,
+            staged=staged,
+            most_pulls=len(source.array) // self._strides[layer] if staged else self.cache.n_experts,
+            patience_ns=self._patience_ns,
+        )
 
-    def staged_pulls(self, step: int) -> list[int]:
-        """The keys of the experts that this step pulled through the ring. The GPU must be idle."""
-        layers, experts, _ = self.uses.shape
-        keys = []
-        for record, mail in enumerate(self.mail):
-            layer = min(record, layers - 1)
-            if mail["asked"] >> WANT_BITS == step and self.staged(layer):
-                keys += (layer * experts + mail["pulled"][: mail["pulls"]]).tolist()
-        return keys
-
-    def source(self, layer: int) -> int:
-        """Where the GPU reads this layer's pulls."""
-        return (self._staging_buffer.memory if self.staged(layer) else self.pinned[layer]).address
-
-    def most_pulls(self, layer: int, stride: int) -> int:
-        return len(self._staging_buffer.memory.array) // stride if self.staged(layer) else self.uses.shape[1]
+    def uses_address(self, layer: int) -> int:
+        return self._mailbox.address_of(self.uses[layer])
 
     def send(self, layer: int, experts: list[int], targets: list[int]) -> None:
-        """Queue these experts on the copy stream."""
+        """Queues these experts on the copy stream."""
         stride = self._strides[layer]
-        if self.staged(layer):
-            self._staging_buffer.scatter(experts, targets, stride, partial(self.experts.native.copy, layer))
+        if self._is_staged(layer):
+            self._staging_buffer.scatter(experts, targets, stride, partial(self.host.native.copy, layer))
             return
-        blobs = self.experts.layers[layer]
+        blobs = self.host.layers[layer]
         for expert, target in zip(experts, targets, strict=True):
             self._device.upload(target, blobs[expert * stride : (expert + 1) * stride], Stream.COPY)
 
-    def address(self, view: NDArray[Any]) -> int:
-        return self.mailbox.address_of(view)
+    def begin_step(self) -> None:
+        self._pool_seconds = 0.0
 
-    def close(self) -> None:
-        """After the device, which has this memory pinned."""
-        self.experts.close()
+    def serve(self, step: int, records: Records, meter: Meter) -> bool:
+        """Answers the doorbell for these records, and makes no call to the driver. False if the GPU fell silent."""
+        served, waiting, computing, staging = self._doorbell.serve(step, *records, 2 * self._patience_ns)
+        meter.timed_elsewhere(gpu_wait=waiting, expert_pool=computing, commit=staging)
+        self._pool_seconds += computing
+        return served
+
+    def learn(self, served: Sequence[Records], tokens: int, meter: Meter) -> None:
+        """Scores what a decode step chose, and sends the policy for the next.
+
+        The last layer's pulls may not show in `cache.owner` yet, which can only make for a worse victim.
+        """
+        self._pcie_bytes, pool_bytes = self.cache.observe_by(partial(self._tally, served, meter), tokens)
+        self.cache.decode_rates.pool.observe(pool_bytes, self._pool_seconds)
+        self.slots.publish()
+
+    def end_step(self, step: int, meter: Meter) -> bool:
+        """Times the step's pulls, once the GPU is idle. False if the GPU voided the step."""
+        if self._voided[0] == step:
+            return False
+        seconds = self._take_pcie_seconds()
+        self.cache.decode_rates.pcie.observe(self._pcie_bytes, seconds)
+        meter.count(link_bytes=self._pcie_bytes, link_seconds=seconds)
+        return True
+
+    def pcie_ns(self) -> list[int]:
+        """By mail record, how long its pulls took. Valid until `end_step`."""
+        times: list[int] = self.mail["link_ns"].sum(axis=1).tolist()
+        return times
+
+    def recover(self, step: int) -> None:
+        """Empties the slots whose bytes may never have arrived, after a void or lost step. The GPU must be idle."""
+        self.cache.invalidate(self._staged_pulls(step))
+        self.slots.send_owners()
+        self.slots.publish()
+        self._take_pcie_seconds()  # or the next step would count them
+
+    def _tally(
+        self, served: Sequence[Records], meter: Meter, scores: NDArray[np.float32], gain: float
+    ) -> tuple[int, int]:
+        """Returns the bytes that crossed PCIe, and those that the pool read."""
+        pcie_bytes = pool_bytes = 0
+        for records in served:
+            experts, (resident, pulled, pooled) = self._doorbell.tally(*records, scores, gain)
+            meter.count(expert_uses=sum(experts), expert_hits=experts[0], card_bytes=resident, pool_bytes=pooled)
+            pcie_bytes += pulled
+            pool_bytes += pooled
+        return pcie_bytes, pool_bytes
+
+    def _take_pcie_seconds(self) -> float:
+        return self._doorbell.take_pcie_ns(len(self.mail)) * 1e-9
+
+    def _is_staged(self, layer: int) -> bool:
+        return layer >= len(self._pinned)
+
+    def _staged_pulls(self, step: int) -> list[int]:
+        """The keys of the experts that this step pulled through the staging buffer."""
+        keys = []
+        for record, mail in enumerate(self.mail):
+            layer = min(record, len(self._strides) - 1)
+            if mail["asked"] >> WANT_BITS == step and self._is_staged(layer):
+                keys += (layer * self.cache.n_experts + mail["pulled"][: mail["pulls"]]).tolist()
+        return keys

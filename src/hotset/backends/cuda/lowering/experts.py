@@ -1,4 +1,4 @@
-"""The launches of the Experts op. `offload` is None when every expert is on the GPU."""
+"""The launches of the Experts op. The `Kernels` protocol says what each function is for."""
 
 from collections.abc import Iterator
 
@@ -6,104 +6,242 @@ from hotset.backends.cuda.lowering.products import (
     MATVEC_THREADS,
     MATVEC_WARPS,
     batch_for,
-    matmul,
+    gemm,
+    gemm_input,
     preparation,
     span_for,
-    to_halves,
 )
 from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu import sizes
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
+from hotset.backends.gpu.kernels import RECENT_ROWS, HostAddresses, SlotAddresses
 from hotset.backends.gpu.launch import Launch, blocks
 from hotset.backends.gpu.mailbox import GPU_IDS_OFFSET, MAX_EXPERTS
-from hotset.backends.gpu.offload import Offload
-from hotset.backends.gpu.slots import Slots
 from hotset.experts.host import blob_layout
 from hotset.plan.ops import Experts
 
 PULL_BLOCKS = 16  # with 16 KiB in flight each, enough to fill PCIe 5
-RECENT_ROWS = 32  # the last rows of a prefill batch, whose choices the hot set learns from
 
 
-def decode_launches(
-    op: Experts, at: Addresses, shape: Shape, slots: Slots, offload: Offload | None
+def decode_experts(
+    op: Experts, addresses: Addresses, shape: Shape, slots: SlotAddresses, host: HostAddresses
 ) -> Iterator[Launch]:
-    """The first launch rings the doorbell, and the last waits for the answer."""
-    (gate, up, down), blob, layer = op.experts[0], blob_layout(op), op.layer
-    (width, hidden), rows, top_k = gate.shape, shape.rows, op.ids.width
-    inner, results, *_ = at.temporaries(op)
-    gate_bias, up_bias, down_bias = at.three(op.biases)
-    mail = voided = inputs = answer = host = staged = most_pulls = patience = 0
-    if offload:
-        regions = (offload.mail[layer + shape.step :], offload.voided, offload.inputs, offload.answer)
-        mail, voided, inputs, answer = map(offload.address, regions)
-        host, staged, patience = offload.source(layer), offload.staged(layer), offload.patience_ns
-        most_pulls = offload.most_pulls(layer, blob.stride)
-    ringing = (shape.fields.step_number, mail)
-
-    routing = (at[op.ids], at[op.weights], at[op.source], rows, top_k, hidden, slots.jobs)
-    directory = (layer * slots.experts, slots.slot_of, slots.owner, slots.owner_mirror)
-    policy = (*slots.policy_arguments(layer), most_pulls, staged)
-    yield Launch(kernel("dispatch"), (1,), 256, (*routing, *directory, *policy, *ringing, inputs))
-
-    jobs, batch = min(len(op.experts), rows * top_k), batch_for(rows)
-    span = span_for(2 * width * top_k, (gate, up))
-    variant = kernel("experts_up", GATE=gate.format.name, UP=up.format.name, WIDTH=hidden, BATCH=batch, SPAN=span)
-    pull_blocks = PULL_BLOCKS if offload else 0
-    grid = (pull_blocks + jobs * 2 * blocks(width, MATVEC_WARPS * span),)
-    weights = (slots.address(layer), blob.stride, blob.up, blob.down, width, gate_bias, up_bias)
-    for phase in range(2 if offload else 1):
-        arguments = (slots.jobs, phase, *weights, at[op.source], top_k, inner, pull_blocks, host, staged)
-        yield Launch(variant, grid, MATVEC_THREADS, (*arguments, *ringing, voided, patience))
-
-    span, activation = span_for(hidden * top_k, (down,)), preparation(op)
-    variant = kernel("experts_down", FORMAT=down.format.name, WIDTH=width, BATCH=batch, SPAN=span, **activation)
-    downs = (slots.jobs, slots.address(layer) + blob.down, blob.stride, hidden, down_bias, inner, results)
-    yield Launch(variant, (blocks(hidden, MATVEC_WARPS * span), jobs), MATVEC_THREADS, downs)
-    yield _sum(op, at, rows, slots.jobs + GPU_IDS_OFFSET, 0, slots.jobs, *ringing, answer, voided, patience)
+    yield _dispatch(op, addresses, shape, slots, host)
+    yield from _gate_and_up(op, addresses, shape, slots, host)
+    yield _down(op, addresses, shape.rows, slots)
+    yield _sum(
+        op,
+        addresses,
+        shape.rows,
+        ids=slots.jobs + GPU_IDS_OFFSET,
+        on_gpu=0,
+        jobs=slots.jobs,
+        step_number=shape.fields.step_number,
+        mail=host.mail,
+        answer=host.answer,
+        voided=host.voided,
+        patience_ns=host.patience_ns,
+    )
 
 
-def prefill_opening(op: Experts, at: Addresses, rows: int, offload: Offload | None) -> list[Launch]:
-    """Before a layer's first wave."""
-    _, _, halves, factors, _, _, order, tiles, _ = at.temporaries(op)
-    top_k, hidden, uses = op.ids.width, op.source.width, offload.address(offload.uses[op.layer]) if offload else 0
-    grouping = (at[op.ids], rows * top_k, len(op.experts), order, tiles, sizes.tile_count(op, rows))
+def prefill_opening(op: Experts, addresses: Addresses, rows: int, *, uses: int = 0) -> list[Launch]:
+    scratch = addresses.temporaries(op)
+    top_k = op.ids.width
+    grouping = kernel("group_pairs").launch(
+        (1,),
+        MAX_EXPERTS,
+        ids=addresses[op.ids],
+        pairs=rows * top_k,
+        experts=len(op.experts),
+        order=scratch.order,
+        tiles=scratch.tiles,
+        tile_count=sizes.tile_count(op, rows),
+        recent_pairs=RECENT_ROWS * top_k,
+        uses=uses,
+    )
+    conversion = gemm_input(
+        None,
+        rows,
+        source=addresses[op.source],
+        source_width=op.source.width,
+        halves=scratch.halves,
+        factors=scratch.factors,
+        width=op.source.width,
+        norm=0,
+        eps=0.0,
+        ids=0,
+        slot_of=0,
+    )
+    return [grouping, conversion]
+
+
+def prefill_wave(op: Experts, addresses: Addresses, rows: int, *, base: int, table: int) -> list[Launch]:
+    scratch = addresses.temporaries(op)
+    gate, up, down = op.experts[0]
+    gate_bias, up_bias, down_bias = addresses.three(op.biases)
+    blob = blob_layout(op)
+    width, hidden = gate.shape
+    top_k = op.ids.width
+    n_tiles = sizes.tile_count(op, rows)
+
+    grouped: dict[str, int | float] = {
+        "tiles": scratch.tiles,
+        "order": scratch.order,
+        "slot_of": table,
+        "slot_bytes": blob.stride,
+        "rows": 0,
+        "scale": 1.0,
+        "accumulate": 0,
+        "row_scales": 0,
+    }
+    # Gate and up read a row for every top_k pairs, and write side by side. Down reads a row for each pair.
+    first = grouped | {"halves": scratch.halves, "factors": scratch.factors, "share": top_k, "stride": 2 * width}
+    second = grouped | {"halves": scratch.inner_halves, "factors": scratch.inner_factors, "share": 1, "stride": hidden}
+    activation = gemm_input(
+        op,
+        rows * top_k,
+        source=scratch.inner,
+        source_width=2 * width,
+        halves=scratch.inner_halves,
+        factors=scratch.inner_factors,
+        width=width,
+        norm=0,
+        eps=0.0,
+        ids=addresses[op.ids],
+        slot_of=table,
+    )
     return [
-        Launch(kernel("group_pairs"), (1,), MAX_EXPERTS, (*grouping, RECENT_ROWS * top_k, uses)),
-        to_halves(None, rows, at[op.source], hidden, halves, factors, hidden, 0, 0.0, 0, 0),
+        gemm(gate, n_tiles, matrix=base, bias=gate_bias, target=scratch.inner, **first),
+        gemm(up, n_tiles, matrix=base + blob.up, bias=up_bias, target=scratch.inner + 4 * width, **first),
+        activation,
+        gemm(down, n_tiles, matrix=base + blob.down, bias=down_bias, target=scratch.results, **second),
     ]
 
 
-def prefill_wave(op: Experts, at: Addresses, rows: int, slots: Slots, table: int) -> list[Launch]:
-    """All three matrices of the experts that have a slot in `table`."""
-    inner, results, halves, factors, inner_halves, inner_factors, order, tiles, _ = at.temporaries(op)
-    (gate, up, down), blob, top_k = op.experts[0], blob_layout(op), op.ids.width
-    (width, hidden), first, count = gate.shape, slots.address(op.layer), sizes.tile_count(op, rows)
-    gate_bias, up_bias, down_bias = at.three(op.biases)
-
-    def grouped(bias: int, share: int) -> tuple[int | float, ...]:
-        return 1.0, 0, bias, 0, tiles, order, share, table, blob.stride
-
-    activation = (inner, 2 * width, inner_halves, inner_factors, width, 0, 0.0, at[op.ids], table)
-    return [
-        matmul(gate, first, count, halves, factors, 0, inner, 2 * width, *grouped(gate_bias, top_k)),
-        matmul(up, first + blob.up, count, halves, factors, 0, inner + 4 * width, 2 * width, *grouped(up_bias, top_k)),
-        to_halves(op, rows * top_k, *activation),
-        matmul(down, first + blob.down, count, inner_halves, inner_factors, 0, results, hidden, *grouped(down_bias, 1)),
-    ]
+def prefill_closing(op: Experts, addresses: Addresses, rows: int, *, pooled: int = 0) -> Launch:
+    return _sum(
+        op,
+        addresses,
+        rows,
+        ids=addresses[op.ids],
+        on_gpu=pooled,
+        answer=addresses.temporaries(op).answer if pooled else 0,
+        jobs=0,
+        step_number=0,
+        mail=0,
+        voided=0,
+        patience_ns=0,
+    )
 
 
-def prefill_closing(op: Experts, at: Addresses, rows: int, table: int = 0) -> Launch:
-    """With a `table`, the experts that it marks -1 were the pool's, and their sum is at `prefill_answer`."""
-    return _sum(op, at, rows, at[op.ids], table, 0, 0, 0, prefill_answer(op, at) if table else 0, 0, 0)
+def _dispatch(op: Experts, addresses: Addresses, shape: Shape, slots: SlotAddresses, host: HostAddresses) -> Launch:
+    return kernel("dispatch").launch(
+        (1,),
+        256,
+        ids=addresses[op.ids],
+        weights=addresses[op.weights],
+        source=addresses[op.source],
+        rows=shape.rows,
+        top_k=op.ids.width,
+        width=op.experts[0].gate.shape[1],
+        jobs=slots.jobs,
+        first_key=op.layer * len(op.experts),
+        slot_of=slots.slot_of,
+        owner=slots.owner,
+        owner_mirror=slots.owner_mirror,
+        scores=slots.scores,
+        pull_counts=slots.pull_counts,
+        victims=slots.victims,
+        victim_count=slots.victim_count,
+        cursor=slots.cursor,
+        most_pulls=host.most_pulls,
+        staging=host.staged,
+        step_number=shape.fields.step_number,
+        mail=host.mail,
+        host_inputs=host.inputs,
+    )
 
 
-def prefill_answer(op: Experts, at: Addresses) -> int:
-    return at.temporaries(op)[-1]
+def _gate_and_up(
+    op: Experts, addresses: Addresses, shape: Shape, slots: SlotAddresses, host: HostAddresses
+) -> Iterator[Launch]:
+    """One launch for the hits and, if experts can be absent, a second for those that are pulled."""
+    gate, up, _ = op.experts[0]
+    gate_bias, up_bias, _ = addresses.three(op.biases)
+    blob = blob_layout(op)
+    width, hidden = gate.shape
+    span = span_for(2 * width * op.ids.width, (gate, up))
+    variant = kernel(
+        "experts_up", GATE=gate.format.name, UP=up.format.name, WIDTH=hidden, BATCH=batch_for(shape.rows), SPAN=span
+    )
+    pull_blocks = PULL_BLOCKS if host.mail else 0
+    grid = (pull_blocks + _most_jobs(op, shape.rows) * 2 * blocks(width, MATVEC_WARPS * span),)
+    for phase in range(2 if host.mail else 1):
+        yield variant.launch(
+            grid,
+            MATVEC_THREADS,
+            jobs=slots.jobs,
+            phase=phase,
+            slots=slots.base,
+            slot_bytes=blob.stride,
+            up_offset=blob.up,
+            down_offset=blob.down,
+            height=width,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            source=addresses[op.source],
+            top_k=op.ids.width,
+            inner=addresses.temporaries(op).inner,
+            pull_blocks=pull_blocks,
+            host=host.experts,
+            staging=host.staged,
+            step_number=shape.fields.step_number,
+            mail=host.mail,
+            voided=host.voided,
+            patience_ns=host.patience_ns,
+        )
 
 
-def _sum(op: Experts, at: Addresses, rows: int, ids: int, *more: int) -> Launch:
-    results, hidden = at.temporaries(op)[1], op.target.width
-    arguments = (results, ids, at[op.weights], op.ids.width, hidden, float(op.scale), at[op.target], *more)
-    return Launch(kernel("experts_sum"), (blocks(hidden, 512), rows), 128, arguments)
+def _down(op: Experts, addresses: Addresses, rows: int, slots: SlotAddresses) -> Launch:
+    scratch = addresses.temporaries(op)
+    gate, _, down = op.experts[0]
+    _, _, down_bias = addresses.three(op.biases)
+    blob = blob_layout(op)
+    width, hidden = gate.shape
+    span = span_for(hidden * op.ids.width, (down,))
+    variant = kernel(
+        "experts_down", FORMAT=down.format.name, WIDTH=width, BATCH=batch_for(rows), SPAN=span, **preparation(op)
+    )
+    return variant.launch(
+        (blocks(hidden, MATVEC_WARPS * span), _most_jobs(op, rows)),
+        MATVEC_THREADS,
+        jobs=slots.jobs,
+        first_down=slots.base + blob.down,
+        slot_bytes=blob.stride,
+        height=hidden,
+        bias=down_bias,
+        inner=scratch.inner,
+        results=scratch.results,
+    )
+
+
+def _most_jobs(op: Experts, rows: int) -> int:
+    """The most distinct experts that the rows can choose."""
+    return min(len(op.experts), rows * op.ids.width)
+
+
+def _sum(op: Experts, addresses: Addresses, rows: int, **named: int) -> Launch:
+    """Adds up each row's weighted results. `named` are experts_sum.cu's other parameters."""
+    hidden = op.target.width
+    return kernel("experts_sum").launch(
+        (blocks(hidden, 512), rows),
+        128,
+        results=addresses.temporaries(op).results,
+        weights=addresses[op.weights],
+        top_k=op.ids.width,
+        width=hidden,
+        scale=float(op.scale),
+        target=addresses[op.target],
+        **named,
+    )

@@ -1,0 +1,69 @@
+"""What the backend asks of a GPU's kernels: the launches that compute each thing. It runs them itself."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from hotset.backends.gpu.addresses import Addresses
+from hotset.backends.gpu.inputs import Fields, Shape
+from hotset.backends.gpu.launch import Launch
+from hotset.plan.ops import Experts, Op, Sample
+
+RECENT_ROWS = 32  # the last rows of a prefill batch, whose choices the hot set learns from
+
+
+class SlotAddresses(NamedTuple):
+    """Where one layer's kernels find the expert cache on the GPU."""
+
+    base: int  # where slot 0 would be, were all slots of this layer's size
+    jobs: int  # what the dispatch kernel leaves for the others
+    slot_of: int  # by key
+    owner: int  # by slot
+    owner_mirror: int  # the host's copy of that
+    scores: int  # these three are the `Policy`
+    pull_counts: int
+    victims: int
+    victim_count: int
+    cursor: int  # into the victims
+
+
+class HostAddresses(NamedTuple):
+    """Where one layer's decode kernels find the host. All are zero if every expert is on the GPU."""
+
+    mail: int = 0
+    voided: int = 0  # the number of the last step that the GPU gave up
+    inputs: int = 0  # for the pool
+    answer: int = 0  # from the pool
+    experts: int = 0  # from which pulls are read
+    staged: bool = False  # whether that is the staging buffer
+    most_pulls: int = 0
+    patience_ns: int = 0
+
+
+class Kernels(Protocol):
+    """`backends/cuda/lowering/kernels.py` has those for CUDA."""
+
+    def lower(self, op: Op, addresses: Addresses, shape: Shape, /) -> Iterable[Launch]:
+        """Computes any op but Experts. Sample gives no launch here."""
+
+    def decode_experts(
+        self, op: Experts, addresses: Addresses, shape: Shape, slots: SlotAddresses, host: HostAddresses
+    ) -> Iterable[Launch]:
+        """Computes a decode batch's experts. The first launch rings the doorbell, and the last waits for the answer."""
+
+    def prefill_opening(self, op: Experts, addresses: Addresses, rows: int, *, uses: int = 0) -> list[Launch]:
+        """Groups the rows by expert. `uses` is given [expert, 2]: how many rows chose it, and how many recent ones."""
+
+    def prefill_wave(self, op: Experts, addresses: Addresses, rows: int, *, base: int, table: int) -> list[Launch]:
+        """Computes the experts that have a slot in `table`. `base` is that of `SlotAddresses`."""
+
+    def prefill_closing(self, op: Experts, addresses: Addresses, rows: int, *, pooled: int = 0) -> Launch:
+        """Adds up the waves' results. Experts marked -1 in `pooled` were the pool's, and its sum is in `answer`."""
+
+    def sample(self, op: Sample, addresses: Addresses, shape: Shape, *, tokens: int, probs: int) -> Launch:
+        """Draws a token for each output. `tokens` and `probs` are the host's copies of the op's results."""
+
+    def next_draft(self, count: int, drafted: int, old: Fields, new: Fields) -> Launch:
+        """Makes the batch that follows `old` in a chain of drafts, from the `count` tokens at `drafted`."""
+
+    def stamp(self, address: int) -> Launch:
+        """Writes the GPU's clock, as 64 bits of nanoseconds."""

@@ -1,0 +1,151 @@
+"""A GPU's cache of experts, as the host sees it. Nothing here calls a GPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.experts.hot_set import EMPTY, HotSet, SizeClass
+from hotset.experts.split import Rate, balanced_pulls, fixed_pulls, pooled_count
+from hotset.experts.streaming import choose_slots
+
+T = TypeVar("T")
+
+_SHARE_TOLERANCE = 0.01  # by which PCIe's share must move before the pull counts are worked out again
+
+
+class SlotState(IntEnum):
+    EMPTY = 0
+    ARRIVING = 1  # given to an expert whose bytes have not all been sent
+    READY = 2  # any kernel launched from here on finds the expert's bytes
+
+
+@dataclass(frozen=True)
+class Rates:
+    """How fast each of the two ways of serving a miss gets through experts."""
+
+    pcie: Rate = field(default_factory=Rate)
+    pool: Rate = field(default_factory=Rate)
+
+
+class Policy(NamedTuple):
+    """The tables from which the GPU decides, within a decode step, which misses to pull and into which slots."""
+
+    scores: NDArray[np.float32]  # by key
+    pull_counts: NDArray[np.float32]  # by the number of a layer's misses
+    victims: list[NDArray[np.int32]]  # by size class: slots, the first to give up first
+
+
+class ExpertCache:
+    """Owns the slots, their states, the experts' scores, and the rates of PCIe and the pool.
+
+    `owner` is memory for each slot's key. During a decode step the GPU writes its pulls there, and native code adds to
+    the scores inside `observe_by`. All else goes through these methods: `owner` and `scores` are read-only views.
+    `pcie_frac` fixes the share of misses that cross PCIe; without it, the share follows the rates.
+    """
+
+    def __init__(
+        self, classes: Sequence[SizeClass], n_experts: int, owner: NDArray[np.int32], pcie_frac: float | None = None
+    ) -> None:
+        self.classes = classes
+        self.n_experts = n_experts  # in a layer
+        self._hot_set = HotSet(classes, n_experts, owner)
+        self._arriving = np.zeros(len(owner), bool)
+        self.owner = _read_only(owner)
+        self.scores = _read_only(self._hot_set.scores)
+        # Decode and prefill use both PCIe and the pool in different ways, so each has its own estimates.
+        self.decode_rates = Rates()
+        self.prefill_rates = Rates()
+        self._pcie_frac = pcie_frac
+        self._published_share = -1.0
+
+    def states(self) -> NDArray[np.intp]:
+        """Each slot's `SlotState`."""
+        filled = np.where(self._arriving, SlotState.ARRIVING, SlotState.READY)
+        return np.where(self.owner == EMPTY, SlotState.EMPTY, filled)
+
+    def slot_table(self) -> NDArray[np.int32]:
+        """A new table of [layer, expert]: its slot, or EMPTY."""
+        return self._hot_set.slot_table()
+
+    def assign_best(self) -> None:
+        """Gives all slots to the best experts, each layer's side by side. They are ARRIVING."""
+        for size_class in self.classes:
+            self._hot_set.owner[size_class.slots.start : size_class.slots.stop] = self._hot_set.best(size_class)
+        self._arriving[:] = True
+
+    def admit(
+        self, size_class: SizeClass, layer: int, experts: NDArray[np.intp], busy: NDArray[np.int32], *, ahead: bool
+    ) -> NDArray[np.intp]:
+        """Gives slots outside `busy` to as many of the layer's `experts` as it can. Returns them; they are ARRIVING."""
+        slots = choose_slots(self._hot_set, size_class, layer, len(experts), busy, ahead=ahead)
+        self._hot_set.owner[slots] = layer * self.n_experts + experts[: len(slots)]
+        self._arriving[slots] = True
+        return slots
+
+    def mark_ready(self) -> None:
+        """Notes that the bytes of every ARRIVING slot have been sent."""
+        self._arriving[:] = False
+
+    def invalidate(self, keys: Sequence[int] = ()) -> None:
+        """Empties every ARRIVING slot, and those of these experts. For when a batch is lost."""
+        self._hot_set.owner[self._arriving | np.isin(self.owner, keys)] = EMPTY
+        self._arriving[:] = False
+
+    def age(self, tokens: int) -> None:
+        """Lets that many tokens pass, so that earlier uses count for less."""
+        self._hot_set.age(tokens)
+
+    def observe(self, keys: NDArray[np.integer], tokens: int = 0) -> None:
+        """Lets `tokens` pass, and scores one use for each time that a key is given."""
+        self._hot_set.observe(keys, tokens)
+
+    def observe_by(self, tally: Callable[[NDArray[np.float32], float], T], tokens: int) -> T:
+        """The same for uses that native code has: `tally(scores, gain)` adds `gain` for each. Returns its result."""
+        return tally(self._hot_set.scores, self._hot_set.age(tokens))
+
+    def probs(self) -> NDArray[np.float32]:
+        """By key, an estimate of how likely the next token is to use it."""
+        return self._hot_set.probs()
+
+    def probs_below(self) -> NDArray[np.float32]:
+        """The same for the disk tier, which need not keep what is safely here."""
+        return self._hot_set.probs_below()
+
+    def restore(self, probs: NDArray[np.float32]) -> None:
+        """Sets the scores to what `probs` once gave."""
+        self._hot_set.restore(probs)
+
+    @property
+    def pcie_share(self) -> float:
+        """The share of a decode step's misses that should cross PCIe."""
+        if self._pcie_frac is not None:
+            return self._pcie_frac
+        pcie_rate = self.decode_rates.pcie.value
+        return pcie_rate / (pcie_rate + self.decode_rates.pool.value)
+
+    def pooled_count(self, uses: NDArray[np.integer]) -> int:
+        """How many of a prefill layer's misses go to the pool. `uses` has the rows that chose each, in rising order."""
+        if self._pcie_frac is not None:
+            return round((1 - self._pcie_frac) * len(uses))
+        return pooled_count(uses, self.prefill_rates.pcie.value, self.prefill_rates.pool.value)
+
+    def publish(self, policy: Policy) -> None:
+        """Brings the tables up to date for the next decode step. They must be the same ones each time."""
+        share = self.pcie_share
+        if abs(share - self._published_share) > _SHARE_TOLERANCE:
+            pulls = balanced_pulls if self._pcie_frac is None else fixed_pulls
+            policy.pull_counts[:] = pulls(share, len(policy.pull_counts) - 1)
+            self._published_share = share
+        policy.scores[:] = self.scores
+        for size_class, victims in zip(self.classes, policy.victims, strict=True):
+            victims[:] = self._hot_set.victims(size_class, len(victims))
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.flags.writeable = False
+    return view
