@@ -1,6 +1,7 @@
 """The CPU backend: a batch is one native call, with the GIL released."""
 
 import math
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from hotset import _native
 from hotset.backends.base import Backend, Capacity, Drafts, StepAbandonedError
 from hotset.backends.cpu.program import Program, buffer_shape
+from hotset.backends.pipeline import PipelineBackend
 from hotset.experts.host import HostExperts
 from hotset.experts.saved import SavedHotSet
 from hotset.host.errors import HotsetError
@@ -18,87 +20,61 @@ from hotset.host.placement import Placement
 from hotset.plan.batch import Batch
 from hotset.plan.ops import Buffer, CacheKind, Linear, Plan
 from hotset.plan.outcome import Outcome
+from hotset.plan.segments import split
 
 _ACTIVATION_BYTES = 7  # a value, if it is held as a float and in both sizes of int8 block
 _ATTENTION_BYTES = 32 << 20  # the most that a long context's partial results take
 
 
 def scratch_bytes(plan: Plan, capacity: Capacity) -> int:
-    """A bound on the RAM that the backend takes besides weights and KV."""
-    buffers = sum(4 * math.prod(buffer_shape(buffer, capacity)) for buffer in plan.buffers)
-    projects = [op for op in plan.all_ops if isinstance(op, Linear)]
-    columns = max((op.hc_copies * op.weights[0].shape[1] for op in projects), default=0)
-    experts = 0
+    """Bounds the RAM that the backend takes besides weights and the KV cache."""
+    buffer_bytes = sum(4 * math.prod(buffer_shape(buffer, capacity)) for buffer in plan.buffers)
+    linears = [op for op in plan.all_ops if isinstance(op, Linear)]
+    columns = max((op.hc_copies * op.weights[0].shape[1] for op in linears), default=0)
+    expert_bytes = 0
     for op in plan.expert_layers:
         width, hidden = op.experts[0].gate.shape
-        rows = min(capacity.rows, _native.Experts.SLAB_USES // op.ids.width + 1)
-        use = 4 * max(width, hidden) + _ACTIVATION_BYTES * width
-        experts = max(experts, rows * (_ACTIVATION_BYTES * hidden + op.ids.width * use))
-    return buffers + _ACTIVATION_BYTES * capacity.rows * columns + experts + _ATTENTION_BYTES
+        top_k = op.ids.width
+        rows = min(capacity.rows, _native.Experts.SLAB_USES // top_k + 1)
+        use_bytes = 4 * max(width, hidden) + _ACTIVATION_BYTES * width
+        expert_bytes = max(expert_bytes, rows * (_ACTIVATION_BYTES * hidden + top_k * use_bytes))
+    return buffer_bytes + _ACTIVATION_BYTES * capacity.rows * columns + expert_bytes + _ATTENTION_BYTES
 
 
-def _arguments(batch: Batch, *, draft: bool) -> tuple[Any, ...]:
-    """In the order that the runner takes them, with records as bytes."""
-    params, adjustments, runs = (
-        np.ascontiguousarray(part).view(np.uint8) for part in (batch.params, batch.adjustments, batch.runs)
-    )
-    rows = batch.tokens, batch.positions, batch.first_page, batch.pages, batch.outputs
-    return *rows, params, adjustments, batch.masks, batch.sliding_pages, runs, batch.ngrams, batch.sources, draft
+class CpuSegment(Backend):
+    """Runs a plan, or a segment of one, on the pool and the experts of a `HostExperts` that it does not own."""
 
-
-class CpuBackend(Backend):
-    def __init__(
-        self,
-        plan: Plan,
-        capacity: Capacity,
-        placement: Placement,
-        isa: str | None = None,
-        *,
-        expert_ram: int | None = None,
-        saved: SavedHotSet | None = None,
-    ) -> None:
-        """With `expert_ram`, experts are read from disk as they are needed, and `saved` says which to start with."""
-        self._saved = saved
+    def __init__(self, plan: Plan, capacity: Capacity, host: HostExperts, isa: str) -> None:
         self.capacity = capacity
-        self.isa = choose_isa(isa)
-        self._sample, self._draft_sample = plan.sample, plan.draft_sample
-        self._host = HostExperts(plan, placement, self.isa, expert_ram)
-        try:
-            self._loaded: Program | None = Program(plan, capacity, self._host, self.isa)
-            self._host.interleave()
-            if self._host.disk and saved and (probs := saved.load()) is not None:
-                self._host.disk.warm(probs)
-        except BaseException:
-            self._host.close()
-            raise
+        self.isa = isa
+        self._host = host
+        self._sample = plan.sample
+        self._draft_sample = plan.draft_sample
+        self._loaded: Program | None = Program(plan, capacity, host, isa)
 
     def run(self, batch: Batch) -> Outcome:
         start = perf_counter()
         arguments = _arguments(batch, draft=False)
         called = perf_counter()
-        experts, dense, sampling, pool_bytes = self._call(arguments)
+        expert_seconds, dense_seconds, sampling_seconds, pool_bytes = self._call(arguments)
         returned = perf_counter()
         self.record_routing(len(batch))
         tokens = self.read(self._sample.tokens, len(batch.outputs))[:, 0] if self._sample else np.empty(0, np.int32)
-        seconds = {"cpu_dense": dense, "sampling": sampling} | ({"expert_pool": experts} if experts else {})
-        seconds["python"] = called - start + perf_counter() - returned
-        outcome = Outcome(tokens, seconds, {"pool_bytes": pool_bytes} if experts else {})
-        if disk := self._host.disk:
-            began = perf_counter()
-            disk.learn(len(batch))
-            outcome = disk.take_cost().added_to(outcome)
-            counters = outcome.counters  # RAM is the only cache of experts here
-            counters |= {"expert_uses": counters["ram_uses"], "expert_hits": counters["ram_hits"]}
-            outcome.seconds["commit"] = perf_counter() - began
+        outcome = Outcome(tokens, seconds={"cpu_dense": dense_seconds, "sampling": sampling_seconds})
+        if expert_seconds:
+            outcome.seconds["expert_pool"] = expert_seconds
+            outcome.counters["pool_bytes"] = pool_bytes
+        outcome.seconds["python"] = called - start + perf_counter() - returned
         return outcome
 
     def draft_once(self, batch: Batch) -> Drafts:
-        sample, outputs = self._draft_sample, len(batch.outputs)
+        sample = self._draft_sample
         if sample is None or sample.probs is None:
             return super().draft_once(batch)
         self._call(_arguments(batch, draft=True))
-        if disk := self._host.disk:
-            disk.carry_over()
+        if self._host.disk:
+            self._host.disk.carry_over()
+        outputs = len(batch.outputs)
         return Drafts(self.read(sample.tokens, outputs), self.read(sample.probs, outputs))
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
@@ -107,11 +83,11 @@ class CpuBackend(Backend):
     def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
         self._program.arrays[buffer][: len(values)] = values
 
-    def read_page(self, page: int, pool: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
-        return np.array(self._program.caches[pool][page])
+    def read_page(self, page: int, kind: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
+        return np.array(self._program.caches[kind][page])
 
-    def write_page(self, page: int, data: NDArray[np.uint8], pool: CacheKind = CacheKind.FULL) -> None:
-        self._program.caches[pool][page] = data
+    def write_page(self, page: int, data: NDArray[np.uint8], kind: CacheKind = CacheKind.FULL) -> None:
+        self._program.caches[kind][page] = data
 
     def set_patience(self, seconds: float) -> None:
         self._program.runner.set_patience(seconds)
@@ -123,19 +99,17 @@ class CpuBackend(Backend):
         self._host.rest()
 
     def close(self) -> None:
-        if self._loaded and self._host.disk and self._saved:
-            self._saved.save(self._host.disk.hot_set.probs())
         self._loaded = None
-        self._host.close()
 
     def _call(self, arguments: tuple[Any, ...]) -> tuple[float, float, float, int]:
+        """Runs one pass. Returns the seconds of experts, dense ops and sampling, and the bytes of experts read."""
         try:
             cost = self._program.runner.run(*arguments)
         except ValueError as error:
             raise HotsetError(f"The CPU backend refused a batch: {error}.") from error
         if cost is None:
-            if disk := self._host.disk:
-                disk.carry_over()
+            if self._host.disk:
+                self._host.disk.carry_over()
             raise StepAbandonedError
         return cost
 
@@ -144,3 +118,104 @@ class CpuBackend(Backend):
         if self._loaded is None:
             raise HotsetError("The CPU backend is closed. Open the model again.")
         return self._loaded
+
+
+class CpuBackend(CpuSegment):
+    """Runs a whole plan, and owns its `HostExperts`.
+
+    With `expert_ram`, experts are read from disk as they are needed, and `saved` says which to start with.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        capacity: Capacity,
+        placement: Placement,
+        isa: str | None = None,
+        *,
+        expert_ram: int | None = None,
+        saved: SavedHotSet | None = None,
+    ) -> None:
+        isa = choose_isa(isa)
+        self._saved = saved
+        host = HostExperts(plan, placement, isa, expert_ram)
+        try:
+            super().__init__(plan, capacity, host, isa)
+            host.interleave()
+            if host.disk and saved and (probs := saved.load()) is not None:
+                host.disk.warm(probs)
+        except BaseException:
+            host.close()
+            raise
+
+    def run(self, batch: Batch) -> Outcome:
+        return _settle_disk(self._host, super().run(batch), len(batch))
+
+    def close(self) -> None:
+        if self._loaded and self._host.disk and self._saved:
+            self._saved.save(self._host.disk.hot_set.probs())
+        super().close()
+        self._host.close()
+
+
+class CpuPipeline(PipelineBackend):
+    """Runs a plan as CPU segments, cut before each layer of `cuts`. It owns the one `HostExperts` that they share."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        cuts: Sequence[int],
+        capacity: Capacity,
+        placement: Placement,
+        *,
+        expert_ram: int | None = None,
+    ) -> None:
+        segments = split(plan, cuts)
+        isa = choose_isa(None)
+        self._host = HostExperts(plan, placement, isa, expert_ram)
+        try:
+            super().__init__(segments, [CpuSegment(segment.plan, capacity, self._host, isa) for segment in segments])
+            self._host.interleave()
+        except BaseException:
+            self._host.close()
+            raise
+
+    def wait(self) -> Outcome:
+        return _settle_disk(self._host, super().wait(), len(self._submitted))
+
+    def close(self) -> None:
+        super().close()
+        self._host.close()
+
+
+def _settle_disk(host: HostExperts, outcome: Outcome, rows: int) -> Outcome:
+    """Lets any disk tier learn from a whole step, and adds what the tier cost to the step's outcome."""
+    if not host.disk:
+        return outcome
+    began = perf_counter()
+    host.disk.learn(rows)
+    outcome = host.disk.take_cost().added_to(outcome)
+    counters = outcome.counters  # RAM is the only cache of experts here
+    counters["expert_uses"] = counters["ram_uses"]
+    counters["expert_hits"] = counters["ram_hits"]
+    outcome.seconds["commit"] = perf_counter() - began
+    return outcome
+
+
+def _arguments(batch: Batch, *, draft: bool) -> tuple[Any, ...]:
+    """Lists a batch's arrays in the order that the runner takes them, with records as bytes."""
+    return (
+        batch.tokens,
+        batch.positions,
+        batch.first_page,
+        batch.pages,
+        batch.outputs,
+        np.ascontiguousarray(batch.params).view(np.uint8),
+        np.ascontiguousarray(batch.adjustments).view(np.uint8),
+        batch.masks,
+        batch.sliding_pages,
+        np.ascontiguousarray(batch.runs).view(np.uint8),
+        batch.ngrams,
+        batch.sources,
+        draft,
+    )
