@@ -82,7 +82,7 @@ Doorbell::Tally Doorbell::tally(int rows, int first, int stop, std::span<float> 
 std::chrono::nanoseconds Doorbell::take_pcie_time(int records) {
   int64_t total = 0;
   for (Mail& mail : std::span(box_.mail, records)) {
-    for (unsigned& time : mail.link_ns) total += std::exchange(time, 0);
+    for (unsigned& time : mail.pcie_ns) total += std::exchange(time, 0);
   }
   return std::chrono::nanoseconds(total);
 }

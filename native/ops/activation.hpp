@@ -1,4 +1,4 @@
-// The activation functions of Linear and of experts, as plan/ops.py defines them.
+// The activation functions of Linear and of experts, as plan/ops/ defines them.
 #pragma once
 
 namespace hotset {

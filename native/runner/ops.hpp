@@ -1,4 +1,4 @@
-// The ops of plan/ops.py over raw memory, which Python owns and has sized for the backend's capacity.
+// The ops of plan/ops/ over raw memory, which Python owns and has sized for the backend's capacity.
 #pragma once
 
 #include <cmath>

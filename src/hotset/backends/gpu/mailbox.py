@@ -48,7 +48,7 @@ MAIL = _on_cache_lines(
         ("hits", "<i4"),  # distinct experts of each kind
         ("pulls", "<i4"),
         ("pooled", "<i4"),
-        ("link_ns", "<u4", 2),  # how long the two phases of the pulls took
+        ("pcie_ns", "<u4", 2),  # how long the two phases of the pulls took
     ],
     [("staged", "<u4")],  # the host's flag: pulled[i] lies in place i of the staging buffer
     [("answered", "<u4")],  # the host's flag: the pool's sum is ready

@@ -152,7 +152,7 @@ class Offloaded:
 
     def pcie_ns(self) -> list[int]:
         """By mail record, how long its pulls took. Valid until `end_step`."""
-        times: list[int] = self.mail["link_ns"].sum(axis=1).tolist()
+        times: list[int] = self.mail["pcie_ns"].sum(axis=1).tolist()
         return times
 
     def recover(self, step: int) -> None:

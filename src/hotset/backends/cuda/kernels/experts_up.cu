@@ -43,7 +43,7 @@ experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 
     pull(jobs, host, staging, slots, slot_bytes, phase ? down_offset : 0, phase ? slot_bytes : down_offset,
          pull_blocks);
     __syncthreads();
-    if (int(blockIdx.x) == pull_blocks - 1 && threadIdx.x == 0) mail->link_ns[phase] = now_ns() - start;
+    if (int(blockIdx.x) == pull_blocks - 1 && threadIdx.x == 0) mail->pcie_ns[phase] = now_ns() - start;
     return;
   }
 

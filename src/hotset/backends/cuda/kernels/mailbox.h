@@ -14,7 +14,7 @@ struct Mail {
   int hits;
   int pulls;
   int pooled;
-  unsigned link_ns[2];
+  unsigned pcie_ns[2];
   alignas(128) unsigned staged;
   alignas(128) unsigned answered;
   alignas(128) int routed[128];
