@@ -1,1 +1,1 @@
-"""Pure policies: which experts stay on the GPU, and who computes a miss."""
+"""Where experts live: a GPU's cache, RAM and the disk, and the policies that move them."""

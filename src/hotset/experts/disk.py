@@ -86,7 +86,7 @@ class DiskTier:
         self.publish(probs)
         for size_class in self.hot_set.classes:
             keys = self.hot_set.best(size_class)
-            layers, experts = np.divmod(keys[probs[keys] > 0], self.hot_set.experts)
+            layers, experts = np.divmod(keys[probs[keys] > 0], self.hot_set.n_experts)
             for layer in size_class.layers:
                 self._native.load(layer, experts[layers == layer].tolist())
         self._native.take_counters()

@@ -12,7 +12,7 @@ from hotset.experts.hot_set import GAIN, HALF_LIFE, LEAST_PROB, HotSet, SizeClas
 from hotset.experts.trace import Trace
 
 SHARES = (0.05, 0.125, 0.25, 0.375, 0.5, 0.75)
-DECODING_ROWS = 8  # a wider batch is a prompt's: it fills the cache, and is not scored
+DECODING_ROWS = 8  # a larger batch is a prompt's: it fills the cache, and is not scored
 WAVE = 16  # up to so many experts of a layer are needed in the cache together
 
 Keys = NDArray[np.intp]
@@ -21,8 +21,8 @@ Ranks = Iterator[NDArray[np.floating]]  # for each layer of each batch, a number
 
 def _lru(trace: Trace) -> Ranks:
     ages = np.zeros(_key_count(trace))
-    for step, keys in enumerate(_steps(trace), 1):
-        ages[keys] = -step
+    for visit, keys in enumerate(_visits(trace), 1):
+        ages[keys] = -visit
         yield ages
 
 
@@ -32,7 +32,7 @@ def _frequency(trace: Trace) -> Ranks:
 
 
 def _default(trace: Trace) -> Ranks:
-    """The layers that should pass before an expert is next used. native/experts/disk.cpp has the same rule."""
+    """Ranks an expert by the layers that should pass before its next use. native/experts/disk.cpp has the same rule."""
     layers = len(trace.expert_bytes)
     layer_of = np.arange(_key_count(trace)) // trace.experts
     ahead = np.arange(1, layers + 1, dtype=np.float32)
@@ -47,38 +47,38 @@ def _default(trace: Trace) -> Ranks:
 
 
 def _optimal(trace: Trace) -> Ranks:
-    """Belady's: the step of an expert's next use, which only hindsight knows."""
-    steps, upcoming, following = list(_steps(trace)), np.full(_key_count(trace), np.inf), []
-    for step in reversed(range(len(steps))):
-        following.append(upcoming[steps[step]])
-        upcoming[steps[step]] = step
-    for keys in steps:
-        upcoming[keys] = following.pop()
-        yield upcoming
+    """Ranks an expert by the visit of its next use, which only hindsight knows: Belady's policy."""
+    visits = list(_visits(trace))
+    next_use = np.full(_key_count(trace), np.inf)
+    following = []  # for each visit, from the last: when its experts are used again
+    for visit in reversed(range(len(visits))):
+        following.append(next_use[visits[visit]])
+        next_use[visits[visit]] = visit
+    for keys in visits:
+        next_use[keys] = following.pop()
+        yield next_use
 
 
 POLICIES = {"lru": _lru, "frequency": _frequency, "default": _default, "belady": _optimal}
 
 
 def hit_rates(trace: Trace, policy: str, shares: Sequence[float] = SHARES) -> list[float]:
-    """For caches that start empty and have room for these shares of the experts' bytes."""
-    layers, whole = len(trace.expert_bytes), sum(trace.expert_bytes) * trace.experts
-    caches = [fit_slots(trace.expert_bytes, trace.experts, round(share * whole)) for share in shares]
-    class_of: dict[int, tuple[Keys, Keys]] = {}  # by layer: its class's keys, and each cache's slots for them
-    for index, each in enumerate(caches[0]):
-        members = np.add.outer(np.array(each.layers) * trace.experts, np.arange(trace.experts)).ravel()
-        class_of |= dict.fromkeys(each.layers, (members, np.array([[len(cache[index].slots)] for cache in caches])))
-    widths = [batch.shape[1] for batch in trace.batches]
-    scored = max(DECODING_ROWS, min(widths))
+    """The hit rates of caches that start empty and hold these shares of the experts' bytes."""
+    n_layers = len(trace.expert_bytes)
+    class_of = _classes_by_layer(trace, shares)
+    batch_rows = [batch.shape[1] for batch in trace.batches]
+    most_scored_rows = max(DECODING_ROWS, min(batch_rows))
 
-    held = np.zeros((len(shares), _key_count(trace)), bool)
-    hits, uses = np.zeros(len(shares)), 0
-    for step, (keys, ranks) in enumerate(zip(_steps(trace), POLICIES[policy](trace), strict=True)):
-        if widths[step // layers] <= scored:
+    held = np.zeros((len(shares), _key_count(trace)), bool)  # [cache, key]
+    hits = np.zeros(len(shares))
+    uses = 0
+    for visit, (keys, ranks) in enumerate(zip(_visits(trace), POLICIES[policy](trace), strict=True)):
+        batch, layer = divmod(visit, n_layers)
+        if batch_rows[batch] <= most_scored_rows:
             hits += held[:, keys].sum(axis=1)
             uses += len(keys)
         held[:, keys] = True
-        members, slots = class_of[step % layers]
+        members, slots = class_of[layer]
         order = members[np.argsort(ranks[members])]
         if len(keys) <= WAVE:
             needed = np.zeros(held.shape[1], bool)
@@ -89,12 +89,24 @@ def hit_rates(trace: Trace, policy: str, shares: Sequence[float] = SHARES) -> li
     return [float(count) / max(uses, 1) for count in hits]
 
 
+def _classes_by_layer(trace: Trace, shares: Sequence[float]) -> dict[int, tuple[Keys, NDArray[np.intp]]]:
+    """For each layer, the keys of its size class, and [cache, 1]: the slots that each cache has for them."""
+    total_bytes = sum(trace.expert_bytes) * trace.experts
+    caches = [fit_slots(trace.expert_bytes, trace.experts, round(share * total_bytes)) for share in shares]
+    class_of: dict[int, tuple[Keys, NDArray[np.intp]]] = {}
+    for index, size_class in enumerate(caches[0]):
+        members = np.add.outer(np.array(size_class.layers) * trace.experts, np.arange(trace.experts)).ravel()
+        slots = np.array([[len(cache[index].slots)] for cache in caches])
+        class_of |= dict.fromkeys(size_class.layers, (members, slots))
+    return class_of
+
+
 def _key_count(trace: Trace) -> int:
     return len(trace.expert_bytes) * trace.experts
 
 
-def _steps(trace: Trace) -> Iterator[Keys]:
-    """The distinct experts of each layer of each batch."""
+def _visits(trace: Trace) -> Iterator[Keys]:
+    """The distinct experts of each visit, which is one layer of one batch."""
     for batch in trace.batches:
         for layer, ids in enumerate(batch):
             yield layer * trace.experts + np.flatnonzero(np.bincount(ids[ids >= 0]))

@@ -1,4 +1,4 @@
-"""A model's hot set between runs: each expert's chance of use, from which caches of any size can be filled."""
+"""A model's hot set between runs: each expert's probability of use, from which caches of any size can be filled."""
 
 import hashlib
 import logging
@@ -15,28 +15,36 @@ from hotset.weights.storage import whole_file
 
 log = logging.getLogger(__name__)
 
-MAGIC, VERSION = b"hotset\0H", 1
-_HEADER = struct.Struct("<8sI16sI")  # magic, version, the model's key, and a CRC-32 of the float32 chances that follow
+MAGIC = b"hotset\0H"
+VERSION = 1
+_HEADER = struct.Struct("<8sI16sI")  # magic, version, the model's key, and a CRC-32 of the float32 probs that follow
 _SAMPLE_BYTES = 1 << 16
 
 
 class SavedHotSet:
-    """Keyed by the model's shape and a sample of its routers, so it follows a file that is moved or requantised."""
+    """The file in the user's cache folder that keeps one model's hot set.
+
+    It is keyed by the model's shape and a sample of its routers, so it follows a file that is moved or requantised.
+    """
 
     def __init__(self, plan: Plan) -> None:
         counts = [len(op.experts) for op in plan.expert_layers]
         routers = [op.router for op in plan.ops if isinstance(op, Route)]
         digest = hashlib.sha256(repr(counts).encode())
         for router in routers[:1] + routers[-1:]:
-            router.read_into(sample := np.empty(min(router.nbytes, _SAMPLE_BYTES), np.uint8))
+            sample = np.empty(min(router.nbytes, _SAMPLE_BYTES), np.uint8)
+            router.read_into(sample)
             digest.update(sample.data)
-        self._key, self._count = digest.digest()[:16], sum(counts)
+        self._key = digest.digest()[:16]
+        self._count = sum(counts)
         self.path: Path = user_cache_path("hotset") / "hot-sets" / f"{self._key.hex()}.bin"
 
     def load(self) -> NDArray[np.float32] | None:
+        """The saved probs, by key. None if there are none, or with a warning if they cannot be used."""
         try:
             with self.path.open("rb") as file:
-                header, body = file.read(_HEADER.size), file.read(4 * self._count + 1)
+                header = file.read(_HEADER.size)
+                body = file.read(4 * self._count + 1)  # one byte more shows a file that is too long
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:

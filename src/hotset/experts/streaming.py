@@ -30,7 +30,7 @@ def choose_slots(
     if count >= len(slots):
         return slots
     keys = hot_set.owner[slots]
-    later = ahead & (keys >= (layer + 1) * hot_set.experts)
+    later = ahead & (keys >= (layer + 1) * hot_set.n_experts)
     # No score is negative, so their bits order as they do.
     priority = np.where(keys == EMPTY, -1, hot_set.scores[keys].view(np.int32) + later * (1 << 31))
     return slots[np.argpartition(priority, count)[:count]]

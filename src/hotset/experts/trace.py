@@ -18,7 +18,8 @@ from hotset.plan.ops import Buffer, Experts, Op, Plan, Route
 
 log = logging.getLogger(__name__)
 
-FORMAT, VERSION = "hotset-routing", 1
+FORMAT = "hotset-routing"
+VERSION = 1
 MOST_EXPERTS = 1 << 20  # over all layers
 _OPENING = json.dumps({"format": FORMAT})[:-1].encode()
 
@@ -36,13 +37,16 @@ def with_routing_kept(plan: Plan) -> Plan:
     ops: list[Op] = []
     layer = 0
     for op in plan.ops:
-        ops.append(replace(op, ids=replace(op.ids, name=f"ids {layer}")) if isinstance(op, Route | Experts) else op)
+        if isinstance(op, Route | Experts):
+            ops.append(replace(op, ids=replace(op.ids, name=f"ids {layer}")))
+        else:
+            ops.append(op)
         layer += isinstance(op, Experts)
     return replace(plan, ops=tuple(ops))
 
 
 def check_traceable(path: Path, plan: Plan) -> None:
-    """Only an empty file or an earlier trace is ever replaced."""
+    """Refuses a dense model, and a path that holds anything but an empty file or an earlier trace."""
     if not plan.expert_layers:
         raise HotsetError("--trace-routing needs a mixture of experts, and this model is dense. Leave the flag out.")
     try:
@@ -55,12 +59,14 @@ def check_traceable(path: Path, plan: Plan) -> None:
 
 
 class TraceWriter:
-    """Each batch is written as it ends, so a process that is killed leaves a good trace."""
+    """Writes each batch as it ends, so a process that is killed leaves a good trace."""
 
     def __init__(self, path: Path, plan: Plan) -> None:
         """`plan` is from `with_routing_kept`."""
         layers = [op for op in plan.ops if isinstance(op, Experts)]
-        self._path, self._ids, self._broken = path, [op.ids for op in layers], False
+        self._path = path
+        self._ids = [op.ids for op in layers]
+        self._broken = False
         header = {"format": FORMAT, "version": VERSION, "model": layers[0].experts[0].gate.path.name}
         header |= {"experts": len(layers[0].experts), "expert_bytes": [op.experts[0].nbytes for op in layers]}
         try:
@@ -84,7 +90,8 @@ def read_trace(path: Path) -> Trace:
         with path.open("rb") as file:
             trace = _read_header(path, file.readline(1 << 20))
             for number, line in enumerate(file, 2):
-                if (batch := _read_batch(trace, line)) is not None:
+                batch = _read_batch(trace, line)
+                if batch is not None:
                     trace.batches.append(batch)
                 elif line.endswith(b"\n") and line.strip():  # the last line may have been cut short
                     raise HotsetError(f"{path}: line {number} of the trace is damaged. Record it again.")

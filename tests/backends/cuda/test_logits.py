@@ -11,7 +11,7 @@ from support.gpus import feed, open_cuda, row_errors
 
 # Float models differ from the reference only by f16 in attention and, in prefill batches, in the matrices.
 FLOAT_ERROR = 3e-3
-WIDTHS = [1, 1, 3, 8, 30, 1, 2, 1]  # narrow, wide, and narrow again with the slots that streaming left
+WIDTHS = [1, 1, 3, 8, 30, 1, 2, 1]  # decode, prefill, and decode again with the slots that streaming left
 
 
 @pytest.mark.parametrize("transport", ["doorbell", "plain"])

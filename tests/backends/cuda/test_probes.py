@@ -83,12 +83,12 @@ def test_a_trace_has_every_layer_in_order_and_changes_no_logit(kind, case, trans
         ended = time.perf_counter()
         plain, _ = feed(backend, case.plan, case.tokens, [1, 1])
     np.testing.assert_array_equal(traced, plain)
-    gpu, link = ([span for span in spans if span.track == track] for track in ("GPU", "link"))
+    gpu, pcie = ([span for span in spans if span.track == track] for track in ("GPU", "link"))
     names = Counter(span.name for span in gpu)
     assert (set(names), names["experts"], names["head"]) == (STAGES, 2 * 3, 2)
     assert all(began < one.begin <= one.end <= other.begin < ended for one, other in pairwise(gpu))
     assert counters["link_bytes"] > 0
-    assert sum(span.end - span.begin for span in link) == pytest.approx(counters["link_seconds"], rel=0.2)
+    assert sum(span.end - span.begin for span in pcie) == pytest.approx(counters["link_seconds"], rel=0.2)
 
 
 def test_a_prefill_chunk_is_on_both_tracks(kind, case):
@@ -110,9 +110,9 @@ def test_the_link_is_timed_alone_and_beside_a_rival(kind):
         return 7.0
 
     with closing(open_device(kind)[1]) as device:
-        link = PcieLink(device, pieces=2)
-        alone = link.alone()
-        shared, other = link.beside(rival, alone, seconds=0.01)
+        pcie = PcieLink(device, pieces=2)
+        alone = pcie.alone()
+        shared, other = pcie.beside(rival, alone, seconds=0.01)
     assert (asked, other) == ([0.01], 7.0)
     assert min(alone, shared) > 0
 

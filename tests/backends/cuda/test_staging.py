@@ -1,4 +1,4 @@
-"""Files reach the GPU, and pages come back from it, through a ring far smaller than they are."""
+"""Files reach the GPU, and pages come back from it, through a staging buffer far smaller than they are."""
 
 from contextlib import closing
 

@@ -28,6 +28,20 @@ from hotset.plan.ops import Buffer, CacheKind, Embed, Linear, Plan, Route
 from hotset.plan.outcome import Outcome
 
 
+class _Recovering:
+    """A context around any pass. If a read from disk fails, some slots have been promised bytes that never came."""
+
+    def __init__(self, model: GpuModel) -> None:
+        self._model = model
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ReadError):
+            self._model.recover()
+
+
 class GpuBackend(Backend):
     """Runs a plan on any GPU for which there is a `Device` and `Kernels`. The device is closed with the backend.
 
@@ -64,6 +78,7 @@ class GpuBackend(Backend):
         if layout.deterministic:
             pcie_frac = 1.0
         self._model = GpuModel(device, kernels, plan, layout, open_host=open_host, pcie_frac=pcie_frac, saved=saved)
+        self._recovering = _Recovering(self._model)
         self._addresses = self._model.addresses
         self._mode = self._model.mode
         self._pending: tuple[Batch, Meter, Launched | None] | None = None  # between `submit` and `wait`
@@ -110,11 +125,8 @@ class GpuBackend(Backend):
         A prefill batch keeps the host busy from its first launch to its last, so all of it is left to `wait`.
         """
         meter = Meter()
-        try:
+        with self._recovering:
             launched = self._decode.launch(batch, meter) if self._is_decode(batch) else None
-        except ReadError:
-            self._model.recover()
-            raise
         self._pending = batch, meter, launched
 
     def wait(self) -> Outcome:
@@ -122,14 +134,11 @@ class GpuBackend(Backend):
         assert self._pending is not None, "no batch was submitted"
         batch, meter, launched = self._pending
         self._pending = None
-        try:
+        with self._recovering:
             if launched:
                 self._decode.finish(launched, meter)
             else:
                 self._prefill.run(batch, meter)
-        except ReadError:
-            self._model.recover()
-            raise
         self.record_routing(len(batch))
         tokens = self._model.tokens[0, : len(batch.outputs) if self._plan.sample else 0].copy()
         meter.lap("python")
@@ -147,21 +156,15 @@ class GpuBackend(Backend):
         if len(batch) > MAX_DECODE_ROWS:
             return super().draft(batch, steps, least)
         meter = Meter()
-        try:
+        with self._recovering:
             self._decode.finish(self._decode.launch(batch, meter, depth=steps if len(batch.outputs) else 1), meter)
-        except ReadError:
-            self._model.recover()
-            raise
         return self._take_drafts(len(batch.outputs), steps)
 
     def draft_once(self, batch: Batch) -> Drafts:
         if len(batch) <= MAX_DECODE_ROWS:
             return self.draft(batch, 1)
-        try:
+        with self._recovering:
             self._prefill.run(batch, Meter(), draft=True)
-        except ReadError:
-            self._model.recover()
-            raise
         return self._take_drafts(len(batch.outputs), depth=1)
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:

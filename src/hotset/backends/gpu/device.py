@@ -1,4 +1,4 @@
-"""What the backend asks of a GPU. `driver.py` has the real one."""
+"""What the backend asks of a GPU. `backends/cuda/driver.py` has NVIDIA's."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class CudaError(HotsetError):
 
 
 class OutOfMemoryError(CudaError):
-    """No room on the GPU, or no more memory can be pinned."""
+    """The GPU's memory is full, or no more memory can be pinned."""
 
 
 class Stream(IntEnum):
@@ -37,28 +37,28 @@ class Mapped:
 
 
 class Device(Protocol):
-    """Belongs to the thread that opened it. Work is queued on a stream. Memory is zeros, and lives until `close`."""
+    """One GPU, for the thread that opened it. Work is queued on a stream. Memory is zeros, and lives until `close`."""
 
     def allocate(self, size: int) -> int: ...
     def free(self, address: int) -> None: ...
     def allocate_mapped(self, size: int) -> Mapped: ...
 
     def pin(self, array: NDArray[np.uint8]) -> Mapped:
-        """Pin and map whole pages that the caller owns, and keeps until `close`."""
+        """Pins and maps whole pages that the caller owns, and keeps until `close`."""
 
     def upload(self, target: int, source: NDArray[Any], stream: Stream = Stream.COMPUTE) -> None:
-        """A pinned source is read when the stream gets there; any other is read before this returns."""
+        """Queues a copy. A pinned source is read when the stream gets there, and any other before this returns."""
 
     def download(self, target: NDArray[Any], source: int) -> None:
-        """Waits for the compute stream."""
+        """Waits for the compute stream, and copies."""
 
     def copy(self, target: int, source: int, size: int) -> None: ...
 
     def prepare(self, kernels: Iterable[Kernel]) -> None:
-        """These may be loaded later: compile them now, together, so that no request waits for the compiler."""
+        """Compiles kernels that may be loaded later, together, so that no request waits for the compiler."""
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        """Loading waits for running kernels, so it must never be left until one is waiting for the host."""
+        """Makes kernels ready to launch. It waits for running ones, so none of those may be waiting for the host."""
 
     def launch(self, launch: Launch) -> None: ...
     def capture(self, launches: Sequence[Launch]) -> object: ...

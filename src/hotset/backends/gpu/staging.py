@@ -1,4 +1,4 @@
-"""The staging ring: a little pinned RAM through which any amount of unpinned data crosses the link."""
+"""The staging buffer: a little pinned RAM through which any amount of unpinned data crosses PCIe."""
 
 import os
 from collections import deque
@@ -16,7 +16,7 @@ from hotset.weights.tensor import Tensor
 
 Bytes = NDArray[np.uint8]
 
-_LANES = 8  # one thread copies RAM at a fraction of the link's rate
+_LANES = 8  # one thread copies RAM at a fraction of PCIe's rate
 
 
 @dataclass
@@ -28,38 +28,45 @@ class Stretch:
     size: int = 0
     parts: list[tuple[int, slice]] = field(default_factory=list)  # an address on the GPU, and its bytes among these
 
+    def ends_at(self, tensor: Tensor, start: int) -> bool:
+        """Whether byte `start` of `tensor` comes next, in the same tensor of the same file."""
+        same_tensor = (tensor.name, tensor.path) == (self.first.name, self.first.path)
+        return same_tensor and tensor.offset + start == self.first.offset + self.start + self.size
+
 
 class StagingBuffer:
-    """Only its owner's thread calls the device. Narrow batches use the memory whole, between these calls."""
+    """Moves data between the GPU and files or unpinned RAM, and calls the device only from its owner's thread.
+
+    Between these calls, decode steps use the memory whole.
+    """
 
     def __init__(self, device: Device, size: int) -> None:
         self.memory = device.allocate_mapped(size)
         self._device = device
-        self._halves, self._lanes = (
-            [(part, device.event()) for part in self.memory.array[: size // count * count].reshape(count, -1)]
-            for count in (2, _LANES)
-        )
+        self._halves = self._divide(2)
+        self._lanes = self._divide(_LANES)
 
     def scatter(
         self, items: list[int], targets: list[int], size: int, fill: Callable[[list[int], Bytes], object]
     ) -> None:
-        """Queue `size` bytes for each item, to its target. `fill(some, rows)` supplies those of some, a row each.
+        """Queues `size` bytes for each item, to its target. `fill(some, rows)` supplies those of some, a row each.
 
-        One half of the ring is filled while the other crosses the link.
+        One half of the buffer is filled while the other crosses PCIe.
         """
-        step = len(self._halves[0][0]) // size
-        for start in range(0, len(items), step):
+        per_half = len(self._halves[0][0]) // size
+        for start in range(0, len(items), per_half):
             self._halves.reverse()
             half, emptied = self._halves[0]
             self._device.await_event(emptied)
-            some = items[start : start + step]
-            fill(some, rows := half[: len(some) * size].reshape(-1, size))
+            some = items[start : start + per_half]
+            rows = half[: len(some) * size].reshape(-1, size)
+            fill(some, rows)
             for target, row in zip(targets[start:], rows, strict=False):
                 self._device.upload(target, row, Stream.COPY)
             self._device.record(emptied, Stream.COPY)
 
     def load(self, places: Iterable[tuple[Tensor, int]]) -> None:
-        """Bring each tensor from its file to its address. Those given in the file's order are read together."""
+        """Brings each tensor from its file to its address. Those given in the file's order are read together."""
         reading: deque[tuple[Future[None], Stretch, Bytes, object]] = deque()
 
         def send_oldest() -> None:
@@ -69,7 +76,7 @@ class StagingBuffer:
                 self._device.upload(target, lane[part], Stream.COPY)
             self._device.record(emptied, Stream.COPY)
 
-        with self._helpers() as threads:
+        with self._lane_threads() as threads:
             stretches = _stretches(places, len(self._lanes[0][0]))
             for stretch, (lane, emptied) in zip(stretches, cycle(self._lanes)):
                 self._device.await_event(emptied)
@@ -82,14 +89,15 @@ class StagingBuffer:
 
     def fetch(self, sources: Sequence[int], size: int) -> list[Bytes]:
         """Copies of `size` bytes from each address. Most of the time goes to the first touch of their new pages."""
-        copies, step = [np.empty(size, np.uint8) for _ in sources], len(self._lanes[0][0])
+        copies = [np.empty(size, np.uint8) for _ in sources]
+        lane_bytes = len(self._lanes[0][0])
         pieces = [
-            (source + start, copy[start : start + step])
+            (source + start, copy[start : start + lane_bytes])
             for source, copy in zip(sources, copies, strict=True)
-            for start in range(0, size, step)
+            for start in range(0, size, lane_bytes)
         ]
         copying: deque[Future[None]] = deque()
-        with self._helpers() as threads:
+        with self._lane_threads() as threads:
             for (source, piece), (lane, _) in zip(pieces, cycle(self._lanes)):
                 if len(copying) == _LANES:
                     copying.popleft().result()
@@ -97,27 +105,29 @@ class StagingBuffer:
                 copying.append(threads.submit(np.copyto, piece, lane[: len(piece)]))
         return copies
 
+    def _divide(self, count: int) -> list[tuple[Bytes, object]]:
+        """Equal parts of the memory, each with an event that marks when it has been emptied."""
+        usable = len(self.memory.array) // count * count
+        return [(part, self._device.event()) for part in self.memory.array[:usable].reshape(count, -1)]
+
     @contextmanager
-    def _helpers(self) -> Iterator[ThreadPoolExecutor]:
-        """A thread for each lane, with the whole ring to themselves. They would inherit a pinned caller's one CPU."""
+    def _lane_threads(self) -> Iterator[ThreadPoolExecutor]:
+        """A thread for each lane, with the whole buffer to themselves."""
         self._device.finish()
-        cpus = os.sched_getaffinity(os.getpid())
+        cpus = os.sched_getaffinity(os.getpid())  # or they would inherit a pinned caller's one CPU
         with ThreadPoolExecutor(_LANES, "hotset-copy", os.sched_setaffinity, (0, cpus)) as threads:
             yield threads
         self._device.finish()
 
 
 def _stretches(places: Iterable[tuple[Tensor, int]], most: int) -> Iterator[Stretch]:
-    """A stretch holds parts of only one of the file's tensors, so that an error can name it."""
+    """Cuts the tensors into reads of up to `most` bytes. Each lies in one named tensor, so an error can name it."""
     stretch = None
     for tensor, address in places:
-        done, size = 0, tensor.nbytes
+        size = tensor.nbytes
+        done = 0
         while done < size:
-            if stretch and not (
-                stretch.size < most
-                and (tensor.name, tensor.path) == (stretch.first.name, stretch.first.path)
-                and tensor.offset + done == stretch.first.offset + stretch.start + stretch.size
-            ):
+            if stretch and not (stretch.size < most and stretch.ends_at(tensor, done)):
                 yield stretch
                 stretch = None
             stretch = stretch or Stretch(tensor, done)
