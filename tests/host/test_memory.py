@@ -1,16 +1,16 @@
 import mmap
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from hotset.host.arena import HUGE_PAGE, Arena, huge_pages_are_cheap
 from hotset.host.errors import HotsetError
-from hotset.host.memory import available_memory
+from hotset.host.memory import available_memory, total_memory
 from support.machines import cgroup1, cgroup2, write_tree
 
 MIB, GIB = 1 << 20, 1 << 30
-MEMINFO = {"proc/meminfo": f"MemTotal: {32 * MIB} kB\nMemFree: 1024 kB\nMemAvailable:   {20 * MIB} kB"}
 
 
 @pytest.mark.parametrize(
@@ -52,11 +52,14 @@ MEMINFO = {"proc/meminfo": f"MemTotal: {32 * MIB} kB\nMemFree: 1024 kB\nMemAvail
         ),
     ],
 )
-def test_available_memory_obeys_control_groups(tmp_path, files, gibibytes):
-    assert available_memory(write_tree(tmp_path, MEMINFO | files)) == gibibytes * GIB
+def test_available_memory_obeys_control_groups(tmp_path, monkeypatch, files, gibibytes):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20 * GIB))
+    assert available_memory(write_tree(tmp_path, files)) == gibibytes * GIB
 
 
-def test_available_memory_without_proc(tmp_path):
+def test_available_memory_without_proc(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    assert total_memory() == os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     assert 0 < available_memory(tmp_path) <= os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 

@@ -15,8 +15,8 @@ GPU = {"device": "cuda:0", "cached_experts": 9}
 HITS, MISSES = {"expert_uses": 9, "expert_hits": 9}, {"expert_uses": 9, "expert_hits": 5, "pool_bytes": 1}
 
 
-def report_of(a, b, runner, rounds=8):
-    return compare_arms(Arm("m", a), Arm("m", b), Workload(), rounds, lambda arm, _, number: runner(arm.options))
+def report_of(a, b, runner, runs=8):
+    return compare_arms(Arm("m", a), Arm("m", b), Workload(), runs, lambda arm, _, number: runner(arm.options))
 
 
 def test_planted_pinning_a_pinned_thread_is_no_difference_and_is_said_to_do_nothing(tiny):

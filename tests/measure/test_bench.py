@@ -14,8 +14,8 @@ from hotset.cli.bench import print_markdown, print_plain
 from hotset.cli.output import markdown_table
 from hotset.engine.stats import Tally
 from hotset.host.spans import Span
-from hotset.measure.anatomy import Term, largest_term, round_terms
-from hotset.measure.ceilings import Ceilings, disk_rate, link_mode
+from hotset.measure.anatomy import Term, largest_term, step_terms
+from hotset.measure.ceilings import Ceilings, disk_rate, pcie_mode
 from hotset.measure.load import load_warnings
 from hotset.measure.profile import Profile, check_writable, write_trace
 from hotset.measure.session import Session, run_warnings
@@ -188,7 +188,7 @@ def test_each_term_is_set_against_the_ceiling_that_binds_it(tiny):
         10, 10, 0.1, seconds, {"pool_bytes": 6e8, "link_bytes": 1e8, "disk_bytes": 3e7, "disk_seconds": 0.025}
     )
     ceilings, plan = Ceilings(40, 8, 2, 20, 30, 15), load_model(ModelFile.open(tiny)).plan
-    pool, *others = round_terms(tally, plan, 0, {"gate/up": 3, "down": 1}, ceilings, {"attention": 2.5, "experts": 0.5})
+    pool, *others = step_terms(tally, plan, 0, {"gate/up": 3, "down": 1}, ceilings, {"attention": 2.5, "experts": 0.5})
     found = {term.name: (term.ms, term.ceiling_ms) for term in (pool, *pool.parts, *others)}
     wanted = {"expert pool": (4, 2), "gate/up": (3, 4 / 3), "down": (1, 2 / 3), "GPU wait": (3, 2.5)}
     wanted |= {"disk wait": (2, 1), "untimed": (1, None)}
@@ -205,11 +205,11 @@ def test_the_ram_probe_reads_every_line_once(streams):
 
 
 def test_what_cannot_be_measured_is_not_made_up(tmp_path):
-    assert disk_rate(tmp_path / "gone") is link_mode("0000:01:00.0", tmp_path) is None
+    assert disk_rate(tmp_path / "gone") is pcie_mode("0000:01:00.0", tmp_path) is None
     link = {"current_link_speed": "8.0 GT/s PCIe", "current_link_width": 4}
     link |= {"max_link_speed": "16.0 GT/s PCIe", "max_link_width": 16}
     write_tree(tmp_path / "sys/bus/pci/devices/0000:01:00.0", link)
-    assert link_mode("0000:01:00.0", tmp_path) == "8.0 GT/s x4 of a possible 16.0 GT/s x16"
+    assert pcie_mode("0000:01:00.0", tmp_path) == "8.0 GT/s x4 of a possible 16.0 GT/s x16"
 
 
 def test_a_models_name_stays_text_in_markdown():

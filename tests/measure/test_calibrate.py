@@ -12,7 +12,7 @@ import pytest
 from hotset import LLM
 from hotset.engine.loading import calibration
 from hotset.engine.loading.calibration import calibration_path, save_calibration
-from hotset.host import placement, topology
+from hotset.host import placement
 from hotset.measure import calibrate
 from hotset.measure.arm import Arm
 from hotset.measure.calibrate import Search, candidates
@@ -31,7 +31,7 @@ def hybrid(tmp_path, monkeypatch):
     """Four performance cores with two threads each, and four efficiency cores."""
     root = write_tree(tmp_path / "machine", intel_hybrid(4, 4))
     monkeypatch.setattr(calibrate, "place_threads", partial(placement.place_threads, allowed=range(12), root=root))
-    monkeypatch.setattr(calibrate, "find_cores", lambda _: topology.find_cores(range(12), root))
+    monkeypatch.setattr(calibrate, "allowed_cpus", lambda: set(range(12)))
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from hotset.backends.gpu.probes import Floor
 from hotset.engine.stats import Tally
 from hotset.measure import calibrate
 from hotset.measure.ab import compare_arms
-from hotset.measure.anatomy import Term, beaten_probes, largest_term, link_term, round_terms
-from hotset.measure.bench import _width_shares
+from hotset.measure.anatomy import Term, beaten_probes, largest_term, pcie_term, step_terms
+from hotset.measure.bench import _batch_size_shares
 from hotset.measure.ceilings import Ceilings
 from hotset.measure.effects import unused_settings
 from hotset.measure.verdict import Estimate
@@ -28,8 +28,8 @@ def test_a_probe_that_the_run_beat_is_no_ceiling(tiny):
     counters = {"pool_bytes": 1e8, "link_bytes": 1e8, "link_seconds": 0.002, "disk_bytes": 1e7, "disk_seconds": 0.002}
     tally, slow = Tally(1, 1, 0.0132, seconds, counters), Ceilings(0.1, 8, 0.1, 0.1, 0.1, 0.1)
     plan, floor = load_model(ModelFile.open(tiny)).plan, {"routing": 11.7, "projections": 6.3}
-    terms = round_terms(tally, plan, 0, {"gate/up": 3, "down": 1, "projections": 1}, slow, floor)
-    every = [link_term(tally, slow), *terms, *(part for term in terms for part in term.parts)]
+    terms = step_terms(tally, plan, 0, {"gate/up": 3, "down": 1, "projections": 1}, slow, floor)
+    every = [pcie_term(tally, slow), *terms, *(part for term in terms for part in term.parts)]
     assert [term.ceiling_ms for term in every] == [None] * 8
     assert str(largest_term(terms)).endswith("GPU wait 2x faster: at most +38%.")
     assert beaten_probes(terms)[0].startswith("No ceiling is given for GPU wait: the run beat the probe of GPU floor.")
@@ -44,10 +44,10 @@ def test_the_printed_report_says_that_a_probe_was_beaten(say, tiny, monkeypatch)
     assert "at its ceiling" not in printed
 
 
-def test_floors_are_weighted_by_the_widths_of_the_timed_runs():
+def test_floors_are_weighted_by_the_batch_sizes_of_the_timed_runs():
     tally = Tally(steps=100, drafted=[30, 20, 20, 5, 0, 0, 0])
     floors = [Floor(rows, 1.0, {}, 1.0, 0) for rows in (1, 4, 8)]
-    assert _width_shares(tally, floors) == {1: 0.8, 4: 0.2, 8: 0}
+    assert _batch_size_shares(tally, floors) == {1: 0.8, 4: 0.2, 8: 0}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,9 @@
 import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -7,8 +12,8 @@ from hotset.host.isa import available_isas
 from hotset.host.placement import Placement
 from hotset.host.topology import find_cores
 from hotset.measure.load import Rival, Snapshot, rivals
-from hotset.measure.tasks import Task, read_task
-from hotset.measure.threads import cpus_are_reported, placement_warnings, whereabouts
+from hotset.measure.tasks import Task, all_processes, all_threads, running_cpu
+from hotset.measure.threads import cpu_shares, cpus_are_reported, placement_warnings
 from support.machines import intel_hybrid, write_tree
 
 sampled = pytest.mark.skipif(not cpus_are_reported(), reason="this system does not say where threads run")
@@ -49,13 +54,13 @@ def test_hardware_threads_and_efficiency_cores_are_told_apart(tmp_path, sample, 
     cores = find_cores(range(6), write_tree(tmp_path, intel_hybrid(2, 2)))
     samples = [sample] * 9 + [{"host": 4, "worker 1": 5}]  # a rare accident is no cause
     assert [warning in text for text in placement_warnings(samples, cores)] == ([True] if warning else [])
-    assert whereabouts(samples, ["host", "worker 9"]) == {"host": {0: 0.9, 4: 0.1}, "worker 9": {}}
+    assert cpu_shares(samples, ["host", "worker 9"]) == {"host": {0: 0.9, 4: 0.1}, "worker 9": {}}
 
 
 def test_load_that_no_visible_process_explains_is_still_reported():
-    def snapshot(time):
-        processes = {os.getpid(): Task("python", True, 2 * time, 0), 1: Task("idle", False, 0.01 * time, 0)}
-        return Snapshot(time, {}, processes, busy=3 * time, stolen=0.5 * time)
+    def snapshot(now):
+        processes = {os.getpid(): Task("python", 2 * now), 1: Task("idle", 0.01 * now)}
+        return Snapshot(now, {}, processes, busy=3 * now, stolen=0.5 * now)
 
     assert rivals(snapshot(0), snapshot(2), ()) == [
         Rival("unseen", "other processes", 1.0),
@@ -64,10 +69,26 @@ def test_load_that_no_visible_process_explains_is_still_reported():
 
 
 def test_a_task_may_have_any_name(tmp_path):
-    fields = ["R", *["0"] * 10, "70", "30", *["0"] * 23, "5", "0"]
-    write_tree(tmp_path, {"stat": f"12 (a) (\x1bb) {' '.join(fields)}"})
-    assert read_task(tmp_path) == Task("a) (?b", True, 100 / os.sysconf("SC_CLK_TCK"), 5)
-    assert read_task(tmp_path / "ended") is None
+    program = tmp_path / "a) (\x1bb"
+    program.symlink_to(sys.executable)
+    command = [program, "-S", "-c", "print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        name = all_processes()[child.pid].name
+        child.communicate(b"\n")
+    assert name == "a) (?b"
+    assert child.pid not in all_processes()
+    assert running_cpu(child.pid) is None
+
+
+def test_a_thread_has_its_own_cpu_time():
+    def look():
+        before = time.thread_time()
+        seconds = all_threads()[threading.get_native_id()].seconds
+        assert before - 0.05 <= seconds <= time.thread_time() + 0.05
+
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(look).result()
 
 
 def test_cpus_are_listed_in_ranges():

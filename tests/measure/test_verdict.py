@@ -9,10 +9,10 @@ import pytest
 from hotset.measure.verdict import Estimate, compare, interleave, t_quantile
 
 
-def simulate(seed, rounds, gain=1.0, noise=0.2, noise_of_b=None, stalls=0.0):
+def simulate(seed, runs, gain=1.0, noise=0.2, noise_of_b=None, stalls=0.0):
     """Each run has its own noise, over a machine that slows steadily and also wanders, and prompts that differ."""
     generator, level = random.Random(seed), 0.0
-    prompts = [generator.gauss(0, 0.3) for _ in range(rounds + 1)]
+    prompts = [generator.gauss(0, 0.3) for _ in range(runs + 1)]
 
     def run(arm, number):
         nonlocal level
@@ -20,26 +20,26 @@ def simulate(seed, rounds, gain=1.0, noise=0.2, noise_of_b=None, stalls=0.0):
         own = generator.gauss(0, noise_of_b or noise if arm == "b" else noise) - (generator.random() < stalls)
         return math.exp(level + prompts[number] + own) * (gain if arm == "b" else 1)
 
-    return compare(*interleave(rounds, run).values())
+    return compare(*interleave(runs, run).values())
 
 
-def verdicts(rounds, trials=1000, **options):
-    return Counter(simulate(seed, rounds, **options).change.verdict for seed in range(trials))
+def verdicts(runs, trials=1000, **options):
+    return Counter(simulate(seed, runs, **options).change.verdict for seed in range(trials))
 
 
-@pytest.mark.parametrize("rounds", [2, 3, 5, 8, 20])
+@pytest.mark.parametrize("runs", [2, 3, 5, 8, 20])
 @pytest.mark.parametrize("stalls", [0, 0.05])
-def test_equal_arms_are_called_different_in_at_most_one_trial_of_twenty(rounds, stalls):
-    assert verdicts(rounds, stalls=stalls)["no difference"] >= 950
+def test_equal_arms_are_called_different_in_at_most_one_trial_of_twenty(runs, stalls):
+    assert verdicts(runs, stalls=stalls)["no difference"] >= 950
 
 
 def test_an_arm_that_is_only_noisier_is_seldom_called_different():
     assert verdicts(8, noise=0.1, noise_of_b=0.2)["no difference"] >= 935  # 950, give or take two standard errors
 
 
-@pytest.mark.parametrize(("noise", "rounds"), [(0.02, 4), (0.05, 7), (0.1, 17), (0.2, 60)])
-def test_the_documented_runs_see_ten_percent_four_times_in_five(noise, rounds):
-    found = verdicts(rounds, gain=1.1, noise=noise)
+@pytest.mark.parametrize(("noise", "runs"), [(0.02, 4), (0.05, 7), (0.1, 17), (0.2, 60)])
+def test_the_documented_runs_see_ten_percent_four_times_in_five(noise, runs):
+    found = verdicts(runs, gain=1.1, noise=noise)
     assert found["faster"] >= 800
     assert found["slower"] == 0
 

@@ -39,12 +39,13 @@ class Arena:
                 mapping.madvise(mmap.MADV_HUGEPAGE)
 
     def close(self) -> None:
-        """Give the memory back. Views of `array` keep it mapped until the last of them is gone."""
-        self.address, self.array = 0, np.empty(0, np.uint8)
+        """Gives the memory back. Views of `array` keep it mapped until the last of them is gone."""
+        self.address = 0
+        self.array = np.empty(0, np.uint8)
 
 
 def huge_pages_are_cheap(size: int, root: Path = ROOT) -> bool:
-    """Whether to ask for huge pages for `size` bytes.
+    """Says whether to ask for huge pages for `size` bytes.
 
     Asking makes each page fault compact memory until it has a huge page, which on a fragmented machine can turn
     seconds of loading into minutes. So free huge blocks must cover half the size, unless faults never compact.
@@ -56,6 +57,8 @@ def huge_pages_are_cheap(size: int, root: Path = ROOT) -> bool:
         return True
     free = 0
     for zone in read_text(root / "proc/buddyinfo").splitlines():
-        blocks = ((mmap.PAGESIZE << order, int(count)) for order, count in enumerate(zone.split()[4:]))
-        free += sum(block * count for block, count in blocks if block >= HUGE_PAGE)
+        for order, count in enumerate(zone.split()[4:]):  # its free blocks of 2**order pages
+            block_bytes = mmap.PAGESIZE << order
+            if block_bytes >= HUGE_PAGE:
+                free += block_bytes * int(count)
     return 2 * free >= size

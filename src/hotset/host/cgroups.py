@@ -7,19 +7,20 @@ from hotset.host.sysfs import ROOT, read_fields, read_number, read_text
 
 
 def cpu_quota(root: Path = ROOT) -> float | None:
-    """How many CPUs' worth of time the process may use, if that is limited."""
+    """Returns how many CPUs' worth of time the process may use, if that is limited."""
     quotas = []
     for group in _groups("cpu", root):
         quota, _, period = read_text(group / "cpu.max").partition(" ")
         if not quota:
-            quota, period = read_text(group / "cpu.cfs_quota_us"), read_text(group / "cpu.cfs_period_us")
+            quota = read_text(group / "cpu.cfs_quota_us")
+            period = read_text(group / "cpu.cfs_period_us")
         if quota.isdecimal() and period.isdecimal() and int(period):
             quotas.append(int(quota) / int(period))
     return min(quotas, default=None)
 
 
 def memory_headroom(root: Path = ROOT) -> int | None:
-    """Bytes left under the tightest memory limit, if there is one. Cached files count as free: they can be dropped."""
+    """Returns the bytes left under the tightest memory limit, if there is one. Cached files count as free."""
     headrooms = []
     for group in _groups("memory", root):
         stat = read_fields(group / "memory.stat")
@@ -31,7 +32,7 @@ def memory_headroom(root: Path = ROOT) -> int | None:
 
 
 def _groups(controller: str, root: Path) -> Iterator[Path]:
-    """The folders of the process's group and of every visible group above it."""
+    """Yields the folders of the process's group and of every visible group above it."""
     paths = {}  # by controller; version 2 has the empty name
     for line in read_text(root / "proc/self/cgroup").splitlines():
         match line.split(":", 2):

@@ -1,12 +1,11 @@
 """What this machine is, in the words that a report or a saved result uses."""
 
-import os
 import platform
-from pathlib import Path
 
 from hotset.host.cgroups import cpu_quota
-from hotset.host.sysfs import ROOT, read_fields, read_text
-from hotset.host.topology import find_cores
+from hotset.host.memory import total_memory
+from hotset.host.sysfs import ROOT, read_text
+from hotset.host.topology import allowed_cpus, find_cores
 
 
 def installed_version() -> str:
@@ -18,15 +17,14 @@ def installed_version() -> str:
         return "(not installed)"
 
 
-def describe_host(root: Path = ROOT) -> dict[str, str]:
-    """Only what stays the same from day to day. The cores are those that the process may use."""
-    info = (line.partition(":") for line in read_text(root / "proc/cpuinfo").splitlines())
+def describe_host() -> dict[str, str]:
+    """Describes what stays the same from day to day. The cores are those that the process may use."""
+    info = (line.partition(":") for line in read_text(ROOT / "proc/cpuinfo").splitlines())
     name = next((value.strip() for key, _, value in info if key.strip() == "model name"), platform.machine())
-    cores = find_cores(os.sched_getaffinity(os.getpid()), root)
+    cores = find_cores(allowed_cpus())
     layout = f"{len(cores)} with {sum(len(core.cpus) for core in cores)} threads"
     if efficient := sum(not core.performance for core in cores):
         layout += f", {efficient} of them efficiency cores"
-    if (quota := cpu_quota(root)) is not None:
+    if (quota := cpu_quota()) is not None:
         layout += f", under a quota of {quota:g}"
-    memory = read_fields(root / "proc/meminfo").get("MemTotal", 0)
-    return {"processor": name, "cores": layout, "RAM": f"{memory / 2**30:.0f} GiB"}
+    return {"processor": name, "cores": layout, "RAM": f"{total_memory() / 2**30:.0f} GiB"}

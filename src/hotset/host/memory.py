@@ -4,13 +4,29 @@ import os
 from pathlib import Path
 
 from hotset.host.cgroups import memory_headroom
-from hotset.host.sysfs import ROOT, read_fields
+from hotset.host.sysfs import ROOT
+
+
+def total_memory() -> int:
+    """Returns the bytes of RAM in the machine."""
+    import psutil  # type: ignore[import-untyped, unused-ignore]
+
+    try:
+        return int(psutil.virtual_memory().total)
+    except OSError:  # a sandbox may hide /proc
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def available_memory(root: Path = ROOT) -> int:
-    """Bytes that can be had without swapping or passing a control group's limit. Cached files count as free."""
-    available = read_fields(root / "proc/meminfo").get("MemAvailable")
-    if available is None:
+    """Returns the bytes that can be had without swapping or passing a control group's limit.
+
+    Cached files count as free. The control groups are looked for under `root`.
+    """
+    import psutil
+
+    try:
+        available = int(psutil.virtual_memory().available)
+    except OSError:
         available = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     headroom = memory_headroom(root)
     return available if headroom is None else min(available, headroom)

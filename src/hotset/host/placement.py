@@ -1,6 +1,5 @@
 """How many threads the pool gets, and the CPU of each."""
 
-import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +7,12 @@ from pathlib import Path
 from hotset.host.cgroups import cpu_quota
 from hotset.host.errors import HotsetError
 from hotset.host.sysfs import ROOT
-from hotset.host.topology import Core, find_cores
+from hotset.host.topology import Core, allowed_cpus, find_cores
 
 AFFINITIES = ("auto", "all", "p-cores", "none")
 MAX_WORKERS = 1023
 
-# Fewer performance cores than this cannot use the memory bus up, so efficiency cores are worth their longer tasks.
+# Fewer performance cores than this cannot saturate the memory bus, so efficiency cores help despite their longer tasks.
 _ENOUGH_PERFORMANCE_CORES = 6
 
 
@@ -30,23 +29,25 @@ class Placement:
 def place_threads(
     workers: int | None = None, affinity: str = "auto", *, allowed: Collection[int] | None = None, root: Path = ROOT
 ) -> Placement:
-    """Place the host thread and its workers: by default one thread a core, within the affinity mask and CPU quota."""
+    """Places the host thread and its workers: by default one thread a core, within the affinity mask and CPU quota."""
     if affinity not in AFFINITIES:
         raise HotsetError(f"--pool-affinity {affinity!r} is not a mode. Choose one of {', '.join(AFFINITIES)}.")
     if workers is not None and not 0 <= workers <= MAX_WORKERS:
         raise HotsetError(f"--pool-workers {workers} is out of range. Give 0 to {MAX_WORKERS}, or leave it out.")
 
-    # The process's mask, not this thread's: the caller may itself be pinned.
-    cores = find_cores(os.sched_getaffinity(os.getpid()) if allowed is None else allowed, root)
+    cores = find_cores(allowed_cpus() if allowed is None else allowed, root)
     fast = [core for core in cores if core.performance] or cores
     if affinity == "p-cores":
         cores = fast
     preferred = fast if affinity == "auto" and len(fast) >= _ENOUGH_PERFORMANCE_CORES else cores
     cpus = _in_order_of_use(cores)
 
-    allowance, limit = len(cpus), f"--pool-affinity {affinity} and the affinity mask leave {len(cpus)}"
-    if (quota := cpu_quota(root)) is not None and quota < allowance:
-        allowance, limit = max(int(quota), 1), f"the CPU quota is {quota:g}"
+    allowance = len(cpus)
+    limit = f"--pool-affinity {affinity} and the affinity mask leave {len(cpus)}"
+    quota = cpu_quota(root)
+    if quota is not None and quota < allowance:
+        allowance = max(int(quota), 1)
+        limit = f"the CPU quota is {quota:g}"
     if workers is None:
         workers = min(len(preferred), allowance) - 1
 
@@ -62,5 +63,5 @@ def place_threads(
 
 
 def _in_order_of_use(cores: list[Core]) -> list[int]:
-    """One CPU of every core, then the second hardware threads. The host's core is the last to be shared."""
+    """Lists one CPU of every core, then the second hardware threads. The host's core is the last to be shared."""
     return [core.cpus[0] for core in cores] + [cpu for core in reversed(cores) for cpu in core.cpus[1:]]

@@ -6,7 +6,7 @@ ROOT = Path("/")
 
 
 def read_text(path: Path) -> str:
-    """The file's text, or nothing if it cannot be read."""
+    """Returns the file's text, or nothing if it cannot be read."""
     try:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:
@@ -14,13 +14,13 @@ def read_text(path: Path) -> str:
 
 
 def read_number(path: Path) -> int | None:
-    """The file's one number. None also stands for "max" and -1, the kernel's words for no limit."""
+    """Returns the file's one number. None also stands for "max" and -1, the kernel's words for no limit."""
     text = read_text(path)
     return int(text) if text.isdecimal() else None
 
 
 def read_fields(path: Path) -> dict[str, int]:
-    """Lines such as "inactive_file 4096" or "MemFree: 4 kB", the latter in bytes."""
+    """Reads lines such as "inactive_file 4096" or "MemFree: 4 kB", the latter in bytes."""
     fields = {}
     for line in read_text(path).splitlines():
         match line.split():
@@ -30,7 +30,7 @@ def read_fields(path: Path) -> dict[str, int]:
 
 
 def read_cpus(path: Path) -> frozenset[int]:
-    """A list such as "0-3,8"."""
+    """Reads a list such as "0-3,8"."""
     cpus: set[int] = set()
     for part in read_text(path).split(","):
         first, _, last = part.partition("-")

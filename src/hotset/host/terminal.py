@@ -15,7 +15,7 @@ def escaped(text: str) -> str:
 
 
 def escaped_line(text: str) -> str:
-    """Like `escaped`, for a name or a cell, which must not begin another line."""
+    """Escapes a name or a cell, which also must not begin another line."""
     return escaped(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
@@ -36,11 +36,15 @@ class EscapingStream:
 def guard_terminal() -> None:
     """Escapes standard output and standard error from now on, where they are terminals."""
     for name in ("stdout", "stderr"):
-        if (stream := getattr(sys, name)).isatty():
+        stream = getattr(sys, name)
+        if stream.isatty():
             setattr(sys, name, EscapingStream(stream))
 
 
 def progress_stream() -> TextIO:
-    """Standard error for a progress bar, which must move the cursor. Pass its title through `escaped_line`."""
+    """Returns unescaped standard error for a progress bar, which must move the cursor.
+
+    Pass the bar's title through `escaped_line`.
+    """
     stream: TextIO = getattr(sys.stderr, "unescaped", sys.stderr)
     return stream

@@ -1,5 +1,6 @@
 """The physical cores that this process may use, and which of them are the fast kind."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +19,13 @@ class Core:
     performance: bool  # true of every core of a chip that has one kind
 
 
+def allowed_cpus() -> set[int]:
+    """Returns the process's affinity mask. That is not the calling thread's, which may itself be pinned."""
+    return os.sched_getaffinity(os.getpid())
+
+
 def find_cores(allowed: Collection[int], root: Path = ROOT) -> list[Core]:
-    """The cores behind the allowed CPUs, performance cores first. Where sysfs is silent, a CPU is a core."""
+    """Lists the cores behind the allowed CPUs, performance cores first. Where sysfs is silent, a CPU is a core."""
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in sorted(allowed)}
     efficient = _efficient_cpus(folders, root)
     threads: dict[int, list[int]] = {}
@@ -35,7 +41,7 @@ def _efficient_cpus(folders: dict[int, Path], root: Path) -> frozenset[int]:
         return atoms
     for name in _RATINGS:
         ratings = {cpu: rating for cpu, folder in folders.items() if (rating := read_number(folder / name))}
-        bar = _EFFICIENT_BELOW * max(ratings.values(), default=0)
-        if slow := frozenset(cpu for cpu, rating in ratings.items() if rating < bar):
+        threshold = _EFFICIENT_BELOW * max(ratings.values(), default=0)
+        if slow := frozenset(cpu for cpu, rating in ratings.items() if rating < threshold):
             return slow
     return frozenset()

@@ -21,18 +21,19 @@ def compare_speeds(trials: Trials, speed: str = "decode_tok_s") -> Comparison:
     return compare(*([getattr(trial.run, speed) for trial in trials[arm]] for arm in ARMS))
 
 
-def compare_arms(a: Arm, b: Arm, workload: Workload, rounds: int, runner: Runner = run_alone) -> dict[str, Any]:
-    """The report, as --json prints it. The arms of one round get the same prompt and seed."""
+def compare_arms(a: Arm, b: Arm, workload: Workload, n_runs: int, runner: Runner = run_alone) -> dict[str, Any]:
+    """Runs the arms and returns the report, as --json prints it. Runs of one number get the same prompt and seed."""
     listed = []
 
     def run(arm: str, number: int) -> Trial:
         trial = runner(b if arm == "b" else a, workload, number)
         listed.append({"round": number, "arm": arm} | trial.run.summary())
-        log.info("Round %d of %d, %s: %.1f tok/s", number, rounds, arm, trial.run.decode_tok_s)
+        log.info("Run %d of %d, %s: %.1f tok/s", number, n_runs, arm, trial.run.decode_tok_s)
         return trial
 
-    trials = interleave(rounds, run)
-    decode, prefill = compare_speeds(trials), compare_speeds(trials, "prefill_tok_s").change
+    trials = interleave(n_runs, run)
+    decode = compare_speeds(trials)
+    prefill = compare_speeds(trials, "prefill_tok_s").change
     setups = [trials[arm][0].setup for arm in ("a", "b")]
     runs = [trial.run for arm in ARMS for trial in trials[arm]]
     changed = [name for name in {**a.options, **b.options} if a.options.get(name) != b.options.get(name)]

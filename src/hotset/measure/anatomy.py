@@ -15,8 +15,10 @@ _DENSE_STAGES = ("projections", "attention", "recurrence", "routing", "head", "o
 
 @dataclass(frozen=True)
 class Term:
+    """A part of a step's time."""
+
     name: str
-    ms: float  # a step
+    ms: float  # per step
     ceiling_ms: float | None = None
     limit: str | None = None  # what sets the ceiling; with no `ceiling_ms`, a probe that the run beat
     gb_s: float | None = None
@@ -39,7 +41,7 @@ class Bound:
 
 
 def dense_bytes(plan: Plan, position: float) -> dict[str, float]:
-    """What each stage must read in a step, however many rows it has."""
+    """Returns the bytes that each stage must read in a step, however many rows it has."""
     sizes: dict[str, float] = {}
     for op, stage in zip(plan.ops, stages(type(op).__name__ for op in plan.ops), strict=True):
         match op:
@@ -59,7 +61,7 @@ def dense_bytes(plan: Plan, position: float) -> dict[str, float]:
     return sizes
 
 
-def round_terms(
+def step_terms(
     tally: Tally,
     plan: Plan,
     position: float,
@@ -67,48 +69,61 @@ def round_terms(
     ceilings: Ceilings,
     floor: Mapping[str, float],
 ) -> list[Term]:
-    """Largest first; they add up to the step.
+    """Splits a step into terms that add up to it, largest first.
 
     `split` has the traced run's seconds, which give parts their shares, and `floor` the GPU's milliseconds by stage.
     """
     ms = {name: 1e3 * seconds / tally.steps for name, seconds in tally.seconds.items() if seconds > 0}
-    moved = {name: amount / tally.steps for name, amount in tally.counters.items()}
+    per_step = {name: amount / tally.steps for name, amount in tally.counters.items()}
     terms = []
-    for name, spent in ms.items():
+    for name, term_ms in ms.items():
         label = LABELS.get(name, name.replace("_", " "))
         if name == "expert_pool":
-            shared = ceilings.ram_with_link if moved.get("link_bytes") else None
-            rate, limit = (shared, "RAM beside PCIe") if shared else (ceilings.ram, "RAM")
-            size = moved.get("pool_bytes", 0)
-            down = sum(op.experts[0].down.nbytes * len(op.experts) for op in plan.expert_layers) / plan.expert_bytes
-            sizes = {"gate/up": size * (1 - down), "down": size * down}
-            times = {part: split.get(part, 0.0) for part in sizes}
-            if "experts" in split:  # on the CPU, where the op is timed too
-                times["sort and sum"] = split["experts"] - split.get("disk wait", 0) - sum(times.values())
-            terms.append(_with_parts(label, spent, sizes, times, rate, limit))
+            terms.append(_pool_term(term_ms, per_step, plan, split, ceilings))
         elif name == "cpu_dense":
             times = {stage: split[stage] for stage in _DENSE_STAGES if stage in split}
-            terms.append(_with_parts(label, spent, dense_bytes(plan, position), times, ceilings.ram, "RAM"))
+            terms.append(_with_parts(label, term_ms, dense_bytes(plan, position), times, ceilings.ram, "RAM"))
         elif name == "disk_wait":
-            # Part of the reading is hidden behind the pool's work, and would still be.
-            reading = max(1e3 * moved.get("disk_seconds", 0), spent)
-            term = _reading(label, reading, moved.get("disk_bytes"), ceilings.disk, "disk")
-            least = None if term.ceiling_ms is None else max(term.ceiling_ms - (reading - spent), 0)
-            terms.append(replace(term, ms=spent, ceiling_ms=least))
+            terms.append(_disk_term(term_ms, per_step, ceilings))
         elif name == "gpu_wait" and floor:
             hidden = min(floor.get("experts", 0), ms.get("expert_pool", 0))  # the hits are computed beside the pool
-            least = sum(floor.values()) - hidden
-            terms.append(Term(label, spent, _unbeaten(least, spent), "GPU floor" + " beside the pool" * bool(hidden)))
+            limit = "GPU floor beside the pool" if hidden else "GPU floor"
+            terms.append(Term(label, term_ms, _unbeaten(sum(floor.values()) - hidden, term_ms), limit))
         else:
-            terms.append(Term(label, spent))
-    if (rest := 1e3 * tally.wall / tally.steps - sum(ms.values())) > 0.002 * sum(ms.values()):
-        terms.append(Term("untimed", rest))
+            terms.append(Term(label, term_ms))
+    timed = sum(ms.values())
+    untimed = 1e3 * tally.wall / tally.steps - timed
+    if untimed > 0.002 * timed:
+        terms.append(Term("untimed", untimed))
     return sorted(terms, key=lambda term: -term.ms)
 
 
-def link_term(tally: Tally, ceilings: Ceilings) -> Term | None:
-    """The link works during the other terms, so it is no part of their sum."""
-    size, seconds = (tally.counters.get(name, 0) / tally.steps for name in ("link_bytes", "link_seconds"))
+def _pool_term(
+    ms: float, per_step: Mapping[str, float], plan: Plan, split: Mapping[str, float], ceilings: Ceilings
+) -> Term:
+    size = per_step.get("pool_bytes", 0)
+    down_share = sum(op.experts[0].down.nbytes * len(op.experts) for op in plan.expert_layers) / plan.expert_bytes
+    sizes = {"gate/up": size * (1 - down_share), "down": size * down_share}
+    times = {part: split.get(part, 0.0) for part in sizes}
+    if "experts" in split:  # on the CPU, where the op is timed too
+        times["sort and sum"] = split["experts"] - split.get("disk wait", 0) - sum(times.values())
+    if per_step.get("link_bytes") and ceilings.ram_with_link:
+        return _with_parts(LABELS["expert_pool"], ms, sizes, times, ceilings.ram_with_link, "RAM beside PCIe")
+    return _with_parts(LABELS["expert_pool"], ms, sizes, times, ceilings.ram, "RAM")
+
+
+def _disk_term(wait_ms: float, per_step: Mapping[str, float], ceilings: Ceilings) -> Term:
+    read_ms = max(1e3 * per_step.get("disk_seconds", 0), wait_ms)
+    hidden_ms = read_ms - wait_ms  # behind the pool's work, where it would still be at the ceiling
+    term = _reading(LABELS["disk_wait"], read_ms, per_step.get("disk_bytes"), ceilings.disk, "disk")
+    least = None if term.ceiling_ms is None else max(term.ceiling_ms - hidden_ms, 0)
+    return replace(term, ms=wait_ms, ceiling_ms=least)
+
+
+def pcie_term(tally: Tally, ceilings: Ceilings) -> Term | None:
+    """Returns the PCIe link's term. The link works during the others, so it is no part of their sum."""
+    size = tally.counters.get("link_bytes", 0) / tally.steps
+    seconds = tally.counters.get("link_seconds", 0) / tally.steps
     if not (size and seconds):
         return None
     if tally.counters.get("pool_bytes"):
@@ -117,7 +132,7 @@ def link_term(tally: Tally, ceilings: Ceilings) -> Term | None:
 
 
 def largest_term(terms: Sequence[Term]) -> Bound:
-    """Of those that are not split further."""
+    """Returns what fixing the largest term could gain, of those that are not split further."""
     whole = sum(term.ms for term in terms)
     term = max((leaf for term in terms for leaf in term.parts or [term]), key=lambda leaf: leaf.ms)
     least = _unbeaten(term.ceiling_ms, term.ms)
@@ -127,9 +142,9 @@ def largest_term(terms: Sequence[Term]) -> Bound:
 
 
 def beaten_probes(terms: Sequence[Term]) -> list[str]:
-    """A sentence for each probe that was slower than the run itself."""
+    """Returns a sentence for each probe that was slower than the run itself."""
     names: dict[str, list[str]] = {}
-    for term in (each for whole in terms for each in (whole, *whole.parts)):
+    for term in (part for whole in terms for part in (whole, *whole.parts)):
         if term.limit and term.ceiling_ms is None:
             names.setdefault(term.limit, []).append(term.name)
     return [
@@ -140,11 +155,12 @@ def beaten_probes(terms: Sequence[Term]) -> list[str]:
 
 
 def _unbeaten(least_ms: float | None, measured_ms: float) -> float | None:
-    """A time that the run itself beat is no ceiling."""
+    """Returns the least time, unless the run itself beat it: then it is no ceiling."""
     return least_ms if least_ms is not None and least_ms <= measured_ms else None
 
 
 def _reading(name: str, ms: float, size: float | None, gb_s: float | None, limit: str) -> Term:
+    """Returns a term that reads `size` bytes, whose ceiling is `gb_s`."""
     if not (size and gb_s):
         return Term(name, ms)
     return Term(name, ms, _unbeaten(size / gb_s / 1e6, ms), limit, size / ms / 1e6)
@@ -153,7 +169,9 @@ def _reading(name: str, ms: float, size: float | None, gb_s: float | None, limit
 def _with_parts(
     name: str, ms: float, sizes: Mapping[str, float], times: Mapping[str, float], gb_s: float, limit: str
 ) -> Term:
-    term, traced = _reading(name, ms, sum(sizes.values()), gb_s, limit), sum(times.values())
+    """Returns a term that reads memory, with its time shared among parts as the traced `times` were."""
+    term = _reading(name, ms, sum(sizes.values()), gb_s, limit)
+    traced = sum(times.values())
     for part, seconds in sorted(times.items(), key=lambda pair: -pair[1]):
         if seconds > 0:
             term.parts.append(_reading(part, ms * seconds / traced, sizes.get(part), gb_s, limit))

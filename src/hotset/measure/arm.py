@@ -23,12 +23,16 @@ _PROGRAM = "from hotset.measure.arm import serve; serve()"
 
 @dataclass(frozen=True)
 class Arm:
+    """A model and the options to run it with."""
+
     model: str
     options: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One timed run of an arm, and what its options came to."""
+
     run: Run
     setup: Setup
     warnings: list[str]  # that the engine logged
@@ -47,8 +51,8 @@ def run_alone(arm: Arm, workload: Workload, number: int) -> Trial:
         raise KeyboardInterrupt
     flags = as_flags(arm.options) or "no flags"
     if child.returncode:
-        said = errors.decode(errors="replace").strip().splitlines()
-        cause = signal.strsignal(-child.returncode) if child.returncode < 0 else "".join(said[-1:])
+        lines = errors.decode(errors="replace").strip().splitlines()
+        cause = signal.strsignal(-child.returncode) if child.returncode < 0 else "".join(lines[-1:])
         raise EngineStoppedError(f"The run with {flags} failed ({cause}). Try `hotset bench` with the same flags.")
     answer: Trial | str = pickle.loads(output)
     if isinstance(answer, str):
@@ -57,6 +61,7 @@ def run_alone(arm: Arm, workload: Workload, number: int) -> Trial:
 
 
 def serve() -> None:
+    """Is the child of `run_alone`: it reads a pickled job, and writes back a trial or an error's message."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     arm, workload, number = pickle.load(sys.stdin.buffer)
     logged = BufferingHandler(1000)

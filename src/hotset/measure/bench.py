@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from hotset.engine.config import Config, as_flags
 from hotset.engine.loading.calibration import SEARCHED, describe_machine
 from hotset.engine.stats import Tally, add_into
-from hotset.measure.anatomy import beaten_probes, largest_term, link_term, round_terms
+from hotset.measure.anatomy import beaten_probes, largest_term, pcie_term, step_terms
 from hotset.measure.ceilings import measure_ceilings
 from hotset.measure.effects import unused_settings
 from hotset.measure.profile import check_writable, take_profile, write_trace
@@ -29,33 +29,39 @@ log = logging.getLogger(__name__)
 def benchmark(
     model: str, options: Mapping[str, Any], workload: Workload, runs: int, trace: Path | None = None
 ) -> dict[str, Any]:
-    """The report, as --json prints it."""
+    """Runs the benchmark and returns the report, as --json prints it."""
     if trace:
         check_writable(trace)
     with closing(Session(model, options, workload)) as session:
         session.warm_up()
         timed = []
         for number in range(1, runs + 1):
-            timed.append(run := session.run(number))
+            run = session.run(number)
+            timed.append(run)
             log.info("Run %d of %d: prefill %.1f, decode %.1f tok/s", number, runs, run.prefill_tok_s, run.decode_tok_s)
         profile = take_profile(session, runs + 1)
     if trace:
         write_trace(trace, profile.spans)
-    llm, setup, tally = session.llm, session.setup, total(timed)
-    plan, defaults = llm.model.plan, vars(Config())
-    tensors = [*plan.dense_tensors, *(part for op in plan.expert_layers for each in op.experts for part in each)]
+    llm = session.llm
+    setup = session.setup
+    plan = llm.model.plan
+    tally = total(timed)
+    experts = [expert for op in plan.expert_layers for expert in op.experts]
+    tensors = [*plan.dense_tensors, *chain.from_iterable(experts)]
     ceilings = measure_ceilings(tensors[0].path, llm.device.gpu)
 
     position = setup.prompt_tokens + setup.tokens / 2
-    shares = _width_shares(tally, profile.floors)
+    shares = _batch_size_shares(tally, profile.floors)
     floor_ms = _mean_floor_ms(profile.floors, shares)
     floor_beaten = sum(floor_ms.values()) > 1e3 * tally.wall / tally.steps
-    terms = round_terms(tally, plan, position, profile.host_seconds(), ceilings, floor_ms)
-    link, largest, formats = link_term(tally, ceilings), largest_term(terms), Counter[str]()
+    terms = step_terms(tally, plan, position, profile.host_seconds(), ceilings, floor_ms)
+    pcie = pcie_term(tally, ceilings)
     warnings = run_warnings(timed) + unused_settings(options, [setup], timed)
-    warnings += beaten_probes([*terms, link] if link else terms)
+    warnings += beaten_probes([*terms, pcie] if pcie else terms)
+    formats = Counter[str]()
     for tensor in tensors:
         formats[tensor.format.name] += tensor.nbytes
+    defaults = vars(Config())
     saved = {name: setup.settings[name] for name in SEARCHED if name not in options}
     return {
         **_speeds("prefill", [run.prefill_tok_s for run in timed]),
@@ -73,10 +79,10 @@ def benchmark(
         "runs": [run.summary() for run in timed],
         **tally.summary(),
         "terms": [asdict(term) for term in terms],
-        "link": link and asdict(link),
+        "link": pcie and asdict(pcie),
         "gpu_floor": [row | {"beaten": floor_beaten} for row in _floors(profile.floors, shares)],
         "ceilings": asdict(ceilings),
-        "largest": asdict(largest),
+        "largest": asdict(largest_term(terms)),
         "warnings": warnings,
     }
 
@@ -85,8 +91,8 @@ def _speeds(name: str, values: Sequence[float]) -> dict[str, Any]:
     return {f"{name}_tok_s": median(values), f"{name}_range": [min(values), max(values)]}
 
 
-def _width_shares(tally: Tally, floors: "Sequence[Floor]") -> dict[int, float]:
-    """By a floor's rows, the share of the timed steps that it stands for: those from its width up to the next floor's.
+def _batch_size_shares(tally: Tally, floors: "Sequence[Floor]") -> dict[int, float]:
+    """Returns, by a floor's rows, the share of the timed steps with that many rows or more, up to the next floor's.
 
     The traced run has another prompt, and may have drafted far more or less.
     """
@@ -99,7 +105,7 @@ def _width_shares(tally: Tally, floors: "Sequence[Floor]") -> dict[int, float]:
 
 
 def _mean_floor_ms(floors: "Sequence[Floor]", shares: Mapping[int, float]) -> dict[str, float]:
-    """By stage, over the widths as often as they came."""
+    """Returns each stage's floor, averaged over the batch sizes as often as they came."""
     stages: dict[str, float] = {}
     for floor in floors:
         add_into(stages, {name: 1e3 * seconds * shares[floor.rows] for name, seconds in floor.stages.items()})

@@ -17,18 +17,20 @@ from hotset.host.errors import HotsetError
 from hotset.host.memory import available_memory
 from hotset.host.placement import place_threads
 from hotset.host.sysfs import ROOT, read_text
+from hotset.host.topology import allowed_cpus
 
 if TYPE_CHECKING:
     from hotset.backends.gpu.device import Device
     from hotset.backends.hardware import Gpu
 
-_STREAMS = (1, 4, 8)  # which of them is fastest depends on the processor
-_DISK_READERS, _DISK_PIECE = 8, 2 << 20
+_CURSORS = (1, 4, 8)  # places that a thread reads from at once; which is fastest depends on the processor
+_DISK_READERS = 8
+_DISK_PIECE = 2 << 20
 
 
 @dataclass(frozen=True)
 class Ceilings:
-    """In GB/s. None could not be measured here."""
+    """The machine's bandwidths in GB/s, or None where one could not be measured. `link` is the PCIe link."""
 
     ram: float
     threads: int  # that read it
@@ -57,33 +59,38 @@ class Ram:
         self.pool = _native.Pool(placement.host, placement.workers, placement.spare)
         self.pool.pin_host()
         _native.touch_memory(self.pool, self._arena.array)
-        self._streams = _STREAMS[0]
+        self._cursors = _CURSORS[0]
 
     def best(self, passes: int = 5) -> float:
-        """Bytes a second in the fastest pass, since anything else on the machine can only slow one."""
-        rates = [(self._pass(streams), streams) for _ in range(passes) for streams in _STREAMS]
-        rate, self._streams = max(rates)
+        """Returns the bytes a second of the fastest pass, since anything else on the machine can only slow one."""
+        rates = [(self._pass(cursors), cursors) for _ in range(passes) for cursors in _CURSORS]
+        rate, self._cursors = max(rates)
         return rate
 
     def sustained(self, seconds: float) -> float:
-        began, passes = perf_counter(), 0
-        while (lasted := perf_counter() - began) < seconds:
-            self._pass(self._streams)
+        """Returns the bytes a second over that long."""
+        began = perf_counter()
+        passes = 0
+        while perf_counter() - began < seconds:
+            self._pass(self._cursors)
             passes += 1
-        return passes * len(self._arena.array) / lasted
+        return passes * len(self._arena.array) / (perf_counter() - began)
 
     def close(self) -> None:
         self.pool.close()
         self._arena.close()
 
-    def _pass(self, streams: int) -> float:
+    def _pass(self, cursors: int) -> float:
         began = perf_counter()
-        _native.read_memory(self.pool, self._arena.array, streams)
+        _native.read_memory(self.pool, self._arena.array, cursors)
         return len(self._arena.array) / (perf_counter() - began)
 
 
 def measure_ceilings(path: Path, gpu: "Gpu | None") -> Ceilings:
-    """The disk is the one that holds `path`. No model should be open: its memory and threads would be in the way."""
+    """Measures RAM, the GPU's PCIe link, and the disk that holds `path`.
+
+    No model should be open: its memory and threads would be in the way.
+    """
     disk = disk_rate(path)
     device = None if gpu is None else open_gpu(gpu)  # first, or the driver's threads would inherit one CPU
     try:
@@ -101,7 +108,7 @@ def measure_ceilings(path: Path, gpu: "Gpu | None") -> Ceilings:
             shared, beside = max((link.beside(ram.sustained, alone) for _ in range(2)), key=sum)
             # Each can do alone at least what it did beside the other.
             found = replace(found, ram=max(found.ram, beside / 1e9), link=max(alone, shared) / 1e9)
-            found = replace(found, link_mode=link_mode(gpu.bus))
+            found = replace(found, link_mode=pcie_mode(gpu.bus))
             return replace(found, ram_with_link=beside / 1e9, link_with_ram=shared / 1e9)
     finally:
         if device is not None:
@@ -114,8 +121,8 @@ def open_gpu(gpu: "Gpu") -> "Device":
     return Driver(gpu)
 
 
-def link_mode(bus: str, root: Path = ROOT) -> str | None:
-    """An idle GPU slows its link, so ask just after using it."""
+def pcie_mode(bus: str, root: Path = ROOT) -> str | None:
+    """Describes a GPU's PCIe speed and width. An idle GPU slows its link, so ask just after using it."""
     folder = root / "sys/bus/pci/devices" / bus
     now, most = (
         [read_text(folder / f"{when}_link_{what}").removesuffix(" PCIe") for what in ("speed", "width")]
@@ -127,7 +134,7 @@ def link_mode(bus: str, root: Path = ROOT) -> str | None:
 
 
 def disk_rate(path: Path, seconds: float = 0.4) -> float | None:
-    """Bytes a second from scattered reads of about an expert's size, several at once, past the page cache."""
+    """Returns the bytes a second of scattered reads of about an expert's size, several at once, past the page cache."""
     with suppress(OSError):
         pieces = list(range(0, path.stat().st_size, _DISK_PIECE))
         random.Random(0).shuffle(pieces)
@@ -154,9 +161,9 @@ def _read_until(deadline: float, descriptor: int, offsets: list[int]) -> int:
 
 
 def _cache_bytes() -> int:
-    """Of all the last-level caches that the process can reach."""
+    """Returns the size of all the last-level caches that the process can reach."""
     caches = {}
-    for cpu in os.sched_getaffinity(os.getpid()):
+    for cpu in allowed_cpus():
         folder = ROOT / f"sys/devices/system/cpu/cpu{cpu}/cache/index3"
         if (size := read_text(folder / "size").removesuffix("K")).isdecimal():
             caches[read_text(folder / "shared_cpu_list")] = int(size) << 10

@@ -1,6 +1,5 @@
 """`hotset doctor`: what the machine is, what it can do, and how the pool really ran on it."""
 
-import os
 import resource
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -20,37 +19,42 @@ from hotset.host.isa import available_isas
 from hotset.host.machine import describe_host, installed_version
 from hotset.host.memory import available_memory
 from hotset.host.sysfs import ROOT, read_cpus, read_fields, read_text
-from hotset.host.topology import find_cores
+from hotset.host.topology import allowed_cpus, find_cores
 from hotset.measure.ceilings import measure_ceilings
 from hotset.measure.load import Snapshot, load_warnings, rivals
 from hotset.measure.practice import write_practice_model
 from hotset.measure.session import Session
-from hotset.measure.threads import cpus_are_reported, placement_warnings, sample_during, whereabouts
+from hotset.measure.threads import cpu_shares, cpus_are_reported, placement_warnings, sample_during
 from hotset.measure.workload import Workload
 
 _DECODE_SECONDS = 1.0
 
 
 def examine(model: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The report, as --json prints it. With no model, a small random one is decoded on the CPU."""
-    cores = find_cores(os.sched_getaffinity(os.getpid()))
+    """Examines the machine and returns the report, as --json prints it.
+
+    With no model, a small random one is decoded on the CPU.
+    """
+    cores = find_cores(allowed_cpus())
     gpu, why_no_gpu = _find_gpu(options.get("device", "auto"))
     with ExitStack() as stack:
         if model is None:
-            model, options = str(stack.enter_context(_practice_model())), {**options, "device": "cpu"}
+            model = str(stack.enter_context(_practice_model()))
+            options = {**options, "device": "cpu"}
         with closing(Session(model, options, Workload(defaults=(16, 32)))) as session:
-            threads, before = session.pool_threads, Snapshot.take()
+            threads = session.pool_threads
+            before = Snapshot.take()
             sampled = sample_during(lambda: _decode(session), threads)
             others = rivals(before, Snapshot.take(), session.own_threads())
             samples = sampled if cpus_are_reported() else None
-            on_huge_pages = read_fields(ROOT / "proc/self/smaps_rollup").get("AnonHugePages")
+            huge_page_bytes = read_fields(ROOT / "proc/self/smaps_rollup").get("AnonHugePages")
         ceilings = measure_ceilings(session.llm.model.plan.dense_tensors[0].path, gpu)
 
     warnings = placement_warnings(samples or [], cores) + load_warnings([others])
     if ceilings.link_mode and "possible" in ceilings.link_mode:
         warnings.append(
-            f"Under load the GPU's link ran at {ceilings.link_mode}. Check that its slot is the widest and fastest, "
-            "and that no other device shares its lanes."
+            f"Under load the GPU's PCIe link ran at {ceilings.link_mode}. Check that its slot is the widest and "
+            "fastest, and that no other device shares its lanes."
         )
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return {
@@ -66,22 +70,28 @@ def examine(model: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
             "locked_memory": None if locked == resource.RLIM_INFINITY else locked,
         },
         "isas": available_isas(),
-        "huge_pages": {"mode": _chosen("enabled"), "defrag": _chosen("defrag"), "bytes_used": on_huge_pages},
+        "huge_pages": {
+            "mode": _huge_page_setting("enabled"),
+            "defrag": _huge_page_setting("defrag"),
+            "bytes_used": huge_page_bytes,
+        },
         "gpu": gpu and asdict(gpu) | {"driver": describe_driver()},
         "no_gpu_reason": why_no_gpu,
         "ceilings": asdict(ceilings),
         "decode": {"model": session.llm.model.name, "device": session.setup.device, "isa": session.setup.isa},
         "samples": len(samples or []),
-        "threads": None if samples is None else whereabouts(samples, threads.values()),
+        "threads": None if samples is None else cpu_shares(samples, threads.values()),
         "other_load": [asdict(rival) for rival in others],
         "warnings": warnings,
     }
 
 
 def _decode(session: Session) -> None:
-    began, number = perf_counter(), 0
-    while perf_counter() - began < _DECODE_SECONDS:
-        session.reply(number := number + 1)
+    deadline = perf_counter() + _DECODE_SECONDS
+    number = 1
+    while perf_counter() < deadline:
+        session.reply(number)
+        number += 1
 
 
 def _find_gpu(device: str) -> tuple[Gpu | None, str | None]:
@@ -96,7 +106,7 @@ def _find_gpu(device: str) -> tuple[Gpu | None, str | None]:
 
 @contextmanager
 def _practice_model() -> Iterator[Path]:
-    """Beside the cached models if it can be, so that theirs is the disk that is timed."""
+    """Writes a temporary model, beside the cached ones if it can, so that theirs is the disk that is timed."""
     try:
         try:
             folder = TemporaryDirectory(dir=user_cache_path("hotset", ensure_exists=True))
@@ -109,7 +119,7 @@ def _practice_model() -> Iterator[Path]:
         yield path
 
 
-def _chosen(setting: str) -> str | None:
-    """The word in brackets, as in "always [madvise] never"."""
+def _huge_page_setting(setting: str) -> str | None:
+    """Returns a huge-page setting: the word in brackets, as in "always [madvise] never"."""
     text = read_text(ROOT / "sys/kernel/mm/transparent_hugepage" / setting)
     return text.partition("[")[2].partition("]")[0] or None

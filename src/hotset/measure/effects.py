@@ -13,7 +13,7 @@ _SERVING = ("parallel", "max_queue", "prefix_cache")
 
 
 def why_unused(name: str, setups: Sequence[Setup], runs: Sequence[Run]) -> str | None:
-    """Why what the setting steers never happened in any of these runs, prompts included, if it did not."""
+    """Says why a setting did nothing in these runs, prompts included, or returns None if it did something."""
     if any(_shaped_the_load(name, setup) for setup in setups):
         return None
     count = Counter[str]()
@@ -48,7 +48,7 @@ def _shaped_the_load(name: str, setup: Setup) -> bool:
     match name:
         case "parallel":  # each request has its own recurrent state and sliding window
             return keeps_state
-        case "prefix_cache":  # it holds their checkpoints, and takes RAM from the disk tier
+        case "prefix_cache":  # it holds their state checkpoints, and takes RAM from the disk tier
             return keeps_state or setup.on_disk
         case "expert_ram":
             return setup.on_disk
@@ -56,7 +56,7 @@ def _shaped_the_load(name: str, setup: Setup) -> bool:
             return setup.offloads or setup.on_disk
         case "transport" | "pool_affinity":  # graphs are cut, and the host is pinned, even with no miss
             return setup.offloads
-        case "pool_workers":  # they copy from the disk tier to the staging ring
+        case "pool_workers":  # they copy from the disk tier to the staging buffer
             return setup.offloads and setup.on_disk
         case "spec" | "spec_window" | "mtp":  # the layer takes memory, and runs after every step
             return setup.has_mtp
@@ -74,7 +74,7 @@ def _same_plan(a: Setup, b: Setup) -> bool:
 
 
 def why_alike(name: str, a: Setup, b: Setup) -> str | None:
-    """Why two values of a setting came to the same thing, if they did."""
+    """Says why two values of a setting came to the same thing, if they did."""
     if name in ("pool_workers", "pool_affinity") and sorted(a.threads) == sorted(b.threads):
         state = "pinned to" if all(len(cpus) == 1 for cpus in a.threads) else "allowed on"
         return f"the same number of threads were already {state} the same CPUs"
@@ -90,7 +90,7 @@ def why_alike(name: str, a: Setup, b: Setup) -> str | None:
 
 
 def unused_settings(names: Iterable[str], setups: Sequence[Setup], runs: Sequence[Run]) -> list[str]:
-    """A sentence for each that did nothing. Given two arms' setups, also for each that they had in common."""
+    """Returns a sentence for each setting that did nothing, or that came to the same in two arms' setups."""
     sentences = []
     for name in names:
         if len(setups) == 1 and (name, setups[0].settings[name]) == ("spec", "off"):

@@ -2,20 +2,24 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from time import perf_counter
 
-from hotset.host.sysfs import ROOT, read_text
-from hotset.measure.tasks import TICK, Task, read_tasks
+from hotset.host.sysfs import ROOT, read_cpus
+from hotset.host.topology import allowed_cpus
+from hotset.measure.tasks import TICK, Task, all_processes, all_threads
 
-_BUSY = 0.15  # cores; less is not worth a warning
+_BUSY_CORES = 0.15  # less deserves no warning
 _LEAST_TICKS = 4  # CPU time comes in whole ticks, so a very short run shows nothing
 
 
 @dataclass(frozen=True)
 class Rival:
+    """Something else that took CPU time during a run."""
+
     kind: str  # thread (of this process), process, unseen or stolen
     name: str
     cores: float
@@ -23,6 +27,8 @@ class Rival:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The CPU time that everything has used so far."""
+
     time: float
     threads: dict[int, Task]
     processes: dict[int, Task]
@@ -30,41 +36,53 @@ class Snapshot:
     stolen: float  # from them by a hypervisor
 
     @classmethod
-    def take(cls, root: Path = ROOT) -> "Snapshot":
-        allowed = {f"cpu{cpu}" for cpu in os.sched_getaffinity(os.getpid())}
-        lines = (line.split() for line in read_text(root / "proc/stat").splitlines())
-        rows = [list(map(int, words[1:9])) for words in lines if len(words) > 8 and words[0] in allowed]
-        busy, stolen = sum(sum(row[:3]) for row in rows) * TICK, sum(row[7] for row in rows) * TICK
-        return cls(perf_counter(), read_tasks(root / "proc/self/task"), read_tasks(root / "proc"), busy, stolen)
+    def take(cls) -> "Snapshot":
+        import psutil  # type: ignore[import-untyped, unused-ignore]
+
+        allowed = allowed_cpus()
+        busy = stolen = 0.0
+        with suppress(OSError):
+            by_cpu = psutil.cpu_times(percpu=True)  # which leaves out those that are offline
+            online = sorted(read_cpus(ROOT / "sys/devices/system/cpu/online")) or range(len(by_cpu))
+            for cpu, times in zip(online, by_cpu, strict=False):
+                if cpu in allowed:
+                    busy += times.user + times.nice + times.system
+                    stolen += times.steal
+        return cls(perf_counter(), all_threads(), all_processes(), busy, stolen)
 
 
 def rivals(before: Snapshot, after: Snapshot, ours: Collection[int]) -> list[Rival]:
-    """Busiest first. `ours` are the threads that do the run's work."""
-    lasted = after.time - before.time
+    """Lists what else used the CPUs between two snapshots, busiest first. `ours` are the run's own threads."""
+    elapsed = after.time - before.time
+    least = max(_BUSY_CORES * elapsed, _LEAST_TICKS * TICK)
 
-    def spent(old: dict[int, Task], new: dict[int, Task]) -> dict[int, float]:
-        return {key: task.seconds - (old[key].seconds if key in old else 0) for key, task in new.items()}
+    python_names = {thread.native_id: thread.name for thread in threading.enumerate()}
+    threads = {tid: used for tid, used in _seconds_used(before.threads, after.threads).items() if tid not in ours}
+    busy_names = {python_names.get(tid, after.threads[tid].name) for tid, used in threads.items() if used > TICK}
+    found = [("thread", ", ".join(sorted(busy_names)), sum(threads.values()))]
 
-    names = {thread.native_id: thread.name for thread in threading.enumerate()}
-    threads = {key: seconds for key, seconds in spent(before.threads, after.threads).items() if key not in ours}
-    busy = sorted({names.get(key, after.threads[key].name) for key, seconds in threads.items() if seconds > TICK})
-    found = [("thread", ", ".join(busy), sum(threads.values()))]
-    processes = spent(before.processes, after.processes)
-    for key, seconds in processes.items():
-        if key != os.getpid():
-            found.append(("process", f"{after.processes[key].name} (pid {key})", seconds))
+    processes = _seconds_used(before.processes, after.processes)
+    for pid, used in processes.items():
+        if pid != os.getpid():
+            found.append(("process", f"{after.processes[pid].name} (pid {pid})", used))
+
     # Other containers' processes, those that have ended, and many that are each too small to name.
-    least = max(_BUSY * lasted, _LEAST_TICKS * TICK)
-    named = sum(seconds for key, seconds in processes.items() if seconds >= least or key == os.getpid())
-    if (unseen := after.busy - before.busy - named) > 0.05 * named + least:
+    named = sum(used for pid, used in processes.items() if used >= least or pid == os.getpid())
+    unseen = after.busy - before.busy - named
+    if unseen > 0.05 * named + least:
         found.append(("unseen", "other processes", unseen))
     found.append(("stolen", "other virtual machines", after.stolen - before.stolen))
-    listed = [Rival(kind, name, seconds / lasted) for kind, name, seconds in found if name and seconds >= least]
+
+    listed = [Rival(kind, name, used / elapsed) for kind, name, used in found if name and used >= least]
     return sorted(listed, key=lambda rival: -rival.cores)
 
 
+def _seconds_used(before: dict[int, Task], after: dict[int, Task]) -> dict[int, float]:
+    return {key: task.seconds - (before[key].seconds if key in before else 0) for key, task in after.items()}
+
+
 def load_warnings(runs: Sequence[Iterable[Rival]]) -> list[str]:
-    """From each run's rivals."""
+    """Returns a warning for rivals inside this process and one for those outside, given each run's."""
     inside = [[rival for rival in run if rival.kind == "thread"] for run in runs]
     outside = [[rival for rival in run if rival.kind != "thread"] for run in runs]
     warnings = []
@@ -81,9 +99,10 @@ def load_warnings(runs: Sequence[Iterable[Rival]]) -> list[str]:
 
 
 def _summary(runs: list[list[Rival]]) -> str:
-    totals: dict[str, float] = {}
-    for rival in (rival for run in runs for rival in run):
-        totals[rival.name] = totals.get(rival.name, 0) + rival.cores
+    totals = defaultdict[str, float](float)
+    for run in runs:
+        for rival in run:
+            totals[rival.name] += rival.cores
     names = sorted(totals, key=lambda name: -totals[name])
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     most = max(sum(rival.cores for rival in run) for run in runs)

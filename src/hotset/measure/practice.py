@@ -7,12 +7,17 @@ import gguf
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
-_LAYERS, _HIDDEN, _HEADS, _EXPERTS, _TOP_K, _WIDTH = 4, 512, 8, 32, 8, 256
+_LAYERS = 4
+_HIDDEN = 512
+_HEADS = 8
+_EXPERTS = 32
+_TOP_K = 8
+_WIDTH = 256
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def write_practice_model(path: Path) -> Path:
-    """About 55 MiB."""
+    """Writes the model, of about 55 MiB, and returns `path`."""
     out = gguf.GGUFWriter(path, "llama")
     out.add_name("a small random model")
     out.add_block_count(_LAYERS)

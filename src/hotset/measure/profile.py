@@ -25,17 +25,22 @@ _OPENING = b'{"traceEvents"'
 @dataclass
 class Profile:
     spans: list[Span] = field(default_factory=list)
-    floors: "list[Floor]" = field(default_factory=list)  # one for each width that decoding used
+    floors: "list[Floor]" = field(default_factory=list)  # one for each batch size that decoding used
 
     def host_seconds(self) -> dict[str, float]:
-        """By name, within rounds of decoding. The drafter's ops are left out, since it is a term of its own."""
+        """Adds up the host's spans in decode steps, by name. The drafter's are left out: it is a term of its own."""
         host = [span for span in self.spans if span.track == "host"]
-        rounds, drafts = (sorted(s[2:] for s in host if s.name.startswith(name)) for name in ("decode", "drafter"))
+        steps = _periods(host, "decode")
+        drafts = _periods(host, "drafter")
         seconds: dict[str, float] = {}
         for span in host:
-            if _within(span, rounds) and not _within(span, drafts):
+            if _within(span, steps) and not _within(span, drafts):
                 seconds[span.name] = seconds.get(span.name, 0.0) + span.end - span.begin
         return seconds
+
+
+def _periods(spans: list[Span], prefix: str) -> list[tuple[float, float]]:
+    return sorted((span.begin, span.end) for span in spans if span.name.startswith(prefix))
 
 
 def _within(span: Span, periods: list[tuple[float, float]]) -> bool:
@@ -44,8 +49,9 @@ def _within(span: Span, periods: list[tuple[float, float]]) -> bool:
 
 
 def take_profile(session: Session, number: int) -> Profile:
-    """Do it last: finding the floor spoils the prefix cache."""
-    engine, profile = session.llm.engine, Profile()
+    """Traces one run. Do it last: finding the floor spoils the prefix cache."""
+    engine = session.llm.engine
+    profile = Profile()
     batches: dict[int, Batch] = {}
 
     def observe(batch: Batch, watch: Stopwatch, decoding: bool) -> None:
@@ -88,7 +94,7 @@ def _native_spans(records: list[tuple[str, int, float, float]]) -> list[Span]:
 
 
 def check_writable(path: Path) -> None:
-    """Before the runs, so that none is wasted. Only an empty file or an earlier trace may be replaced."""
+    """Checks a trace's path before any run is wasted. Only an empty file or an earlier trace may be replaced."""
     try:
         if path.is_file():
             with path.open("rb") as file:
@@ -103,9 +109,9 @@ def check_writable(path: Path) -> None:
 
 
 def write_trace(path: Path, spans: list[Span]) -> None:
-    """In Chrome's trace event format, which Perfetto opens. Times are microseconds from the first span."""
-    workers = sorted({span.track for span in spans if span.track.startswith("worker")}, key=lambda name: int(name[7:]))
+    """Writes Chrome's trace event format, which Perfetto opens. Times are microseconds from the first span."""
     used = {span.track for span in spans}
+    workers = sorted((track for track in used if track.startswith("worker")), key=lambda track: int(track.split()[1]))
     ids = {name: index for index, name in enumerate(["host", *workers, "link", "GPU"], 1) if name in used}
     events: list[dict[str, object]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "hotset"}}]
     for name, index in ids.items():
@@ -115,7 +121,8 @@ def write_trace(path: Path, spans: list[Span]) -> None:
     start = min(span.begin for span in spans)
     for span in sorted(spans, key=lambda span: (span.begin, -span.end)):
         # Whole nanoseconds, so that rounding cannot push a span out of the one around it.
-        begin, end = round(1e9 * (span.begin - start)), round(1e9 * (span.end - start))
+        begin = round(1e9 * (span.begin - start))
+        end = round(1e9 * (span.end - start))
         timing = {"ts": begin / 1e3, "dur": (end - begin) / 1e3}
         events.append({"ph": "X", "pid": 1, "tid": ids[span.track], "name": span.name} | timing)
     try:

@@ -18,12 +18,15 @@ from hotset.measure.load import Rival, Snapshot, load_warnings, rivals
 from hotset.measure.tasks import all_threads
 from hotset.measure.workload import REPETITIVE, Prompts, Workload, repetition
 
-_WARM_UP = (128, 24)  # tokens of prompt and of reply, at most
+_WARM_UP_PROMPT = 128  # tokens, at most
+_WARM_UP_REPLY = 24
 _WORKER = "hotset-pool-"
 
 
 @dataclass(frozen=True)
 class Run:
+    """One timed prompt and reply."""
+
     number: int  # which picks the prompt and the seed
     prefill_tok_s: float
     decode_tok_s: float
@@ -31,7 +34,7 @@ class Run:
     decode: Tally
     rivals: list[Rival]
     prefill: Tally = field(default_factory=Tally)
-    filled_kv: bool = False  # whether the KV pool has been full, so that cached pages had to make room
+    filled_kv: bool = False  # whether the KV cache has been full, so that cached pages were evicted
 
     @property
     def repetitive(self) -> bool:
@@ -66,10 +69,11 @@ class Setup:
 
 
 class Session:
-    """`options` are `LLM`'s. Replies are sampled with a fixed seed, and may not end early."""
+    """A model opened with `LLM`'s `options`. Replies are sampled with a fixed seed, and may not end early."""
 
     def __init__(self, model: str, options: Mapping[str, Any], workload: Workload) -> None:
-        self._opener, strangers = threading.get_native_id(), set(all_threads())
+        self._opener = threading.get_native_id()
+        earlier_threads = set(all_threads())
         options = {"warm_start": "off", **options}  # or each run would be warmed by the one before
         try:
             self.llm = llm = LLM(model, first_prompt=[0] * workload.least_context, **options)
@@ -82,17 +86,19 @@ class Session:
             self._prompts = Prompts(llm)
             # By id. Another engine in this process has threads of the same names.
             self.pool_threads = {llm.engine.visit(lambda _: threading.get_native_id()): "host"}
-            for key, task in sorted(all_threads().items()):
-                if key not in strangers and task.name.startswith(_WORKER):
-                    self.pool_threads[key] = f"worker {task.name.removeprefix(_WORKER)}"
+            for thread_id, task in sorted(all_threads().items()):
+                if thread_id not in earlier_threads and task.name.startswith(_WORKER):
+                    self.pool_threads[thread_id] = f"worker {task.name.removeprefix(_WORKER)}"
             gpu = llm.device.memory.gpu
+            prompt_tokens, tokens = workload.fitted(llm.context)
             self.setup = Setup(
-                vars(llm.config) | vars(llm.sampling),
-                llm.device.name,
-                llm.device.isa,
-                gpu.cached_experts if gpu else None,
-                [sorted(os.sched_getaffinity(thread)) for thread in self.pool_threads],
-                *workload.fitted(llm.context),
+                settings=vars(llm.config) | vars(llm.sampling),
+                device=llm.device.name,
+                isa=llm.device.isa,
+                cached_experts=gpu.cached_experts if gpu else None,
+                threads=[sorted(os.sched_getaffinity(thread)) for thread in self.pool_threads],
+                prompt_tokens=prompt_tokens,
+                tokens=tokens,
                 capacity=llm.device.memory.limits.capacity,
                 offloads=bool(gpu and gpu.host_expert_bytes),
                 on_disk=llm.device.memory.expert_ram is not None,
@@ -103,29 +109,31 @@ class Session:
             raise
 
     def own_threads(self) -> set[int]:
-        """The engine's, the one that opened the session and the caller."""
+        """Returns the ids of the engine's threads, of the one that opened the session and of the caller."""
         return {*self.pool_threads, self._opener, threading.get_native_id()}
 
     def warm_up(self) -> None:
-        self._generate(0, *map(min, _WARM_UP, (self.setup.prompt_tokens, self.setup.tokens)))
+        self._generate(0, min(_WARM_UP_PROMPT, self.setup.prompt_tokens), min(_WARM_UP_REPLY, self.setup.tokens))
 
     def reply(self, number: int) -> Result:
         return self._generate(number, self.setup.prompt_tokens, self.setup.tokens)
 
     def run(self, number: int) -> Run:
         engine = self.llm.engine
-        earlier, before = engine.counters(), Snapshot.take()
+        earlier = engine.counters()
+        before = Snapshot.take()
         result = self.reply(number)
-        after, now = Snapshot.take(), engine.counters()
+        after = Snapshot.take()
+        now = engine.counters()
         if result.stats["decode_tok_s"] is None:
             raise HotsetError("A reply ended at its first token, so it has no speed. Leave out --stop or --logit-bias.")
-        speeds = result.stats["prefill_tok_s"], result.stats["decode_tok_s"]
         return Run(
             number,
-            *speeds,
-            result.tokens,
-            _since(earlier.decode, now.decode),
-            rivals(before, after, self.own_threads()),
+            prefill_tok_s=result.stats["prefill_tok_s"],
+            decode_tok_s=result.stats["decode_tok_s"],
+            tokens=result.tokens,
+            decode=_since(earlier.decode, now.decode),
+            rivals=rivals(before, after, self.own_threads()),
             prefill=_since(earlier.prefill, now.prefill),
             filled_kv=now.page_saves > 0 or now.pages_in_use + now.pages_idle >= now.pages - 1,
         )
@@ -134,7 +142,8 @@ class Session:
         self.llm.close()
 
     def _generate(self, number: int, prompt_tokens: int, tokens: int) -> Result:
-        llm, given = self.llm, self.llm.sampling
+        llm = self.llm
+        given = llm.sampling
         bias = dict.fromkeys(llm.tokenizer.end_tokens, -math.inf) | dict(given.logit_bias or {})
         seed = ((given.seed or 0) + number) % 2**64
         return llm.generate(self._prompts.make(number, prompt_tokens), max_tokens=tokens, seed=seed, logit_bias=bias)
@@ -156,18 +165,18 @@ def _since(earlier: Tally, now: Tally) -> Tally:
 
 
 def total(runs: Sequence[Run]) -> Tally:
-    """Of all their decoding."""
+    """Adds up the runs' decoding."""
     tally = Tally()
     for part in (run.decode for run in runs):
         tally.add(part.tokens, part.wall, part.seconds, part.counters)
-        tally.steps += part.steps - 1
+        tally.steps += part.steps - 1  # `add` counted one
         tally.drafted = [a + b for a, b in zip(tally.drafted, part.drafted, strict=True)]
         tally.accepted = [a + b for a, b in zip(tally.accepted, part.accepted, strict=True)]
     return tally
 
 
 def run_warnings(runs: Sequence[Run]) -> list[str]:
-    """Why these runs may not show what real use would."""
+    """Says why these runs may not show what real use would."""
     warnings = load_warnings([run.rivals for run in runs])
     if looped := [run for run in runs if run.repetitive]:
         text = (

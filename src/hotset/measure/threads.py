@@ -1,4 +1,4 @@
-"""Where the pool's threads really ran, from samples of /proc, and what is wrong with it."""
+"""Where the pool's threads really ran, by sampling, and what is wrong with it."""
 
 import os
 import threading
@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from hotset.host.sysfs import ROOT
 from hotset.host.topology import Core
-from hotset.measure.tasks import read_task
+from hotset.measure.tasks import running_cpu
 
 Sample = Mapping[str, int]  # the CPU of each thread that was running, by its name
 
@@ -17,38 +16,42 @@ _OFTEN = 0.2  # of the samples
 
 
 def cpus_are_reported() -> bool:
-    """Some sandboxes say CPU 0 of every thread. This thread moves to the last CPU for a moment to find out."""
+    """Says whether the system tells which CPU a thread is on. Some sandboxes say CPU 0 of every thread.
+
+    This thread moves to the last CPU for a moment to find out.
+    """
     allowed = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, {max(allowed)})
-        task = read_task(ROOT / f"proc/self/task/{threading.get_native_id()}")
+        reported = running_cpu(threading.get_native_id())
         os.sched_setaffinity(0, allowed)
     except OSError:
         return False
-    return task is not None and task.cpu == max(allowed)
+    return reported == max(allowed)
 
 
 def sample_during(work: Callable[[], object], threads: Mapping[int, str]) -> list[Sample]:
-    """This thread samples while another does the work."""
+    """Does `work` on another thread, and meanwhile samples where `threads` (names by id) run."""
     samples: list[Sample] = []
-    with ThreadPoolExecutor(1) as helper:
-        result = helper.submit(work)
+    with ThreadPoolExecutor(1) as executor:
+        result = executor.submit(work)
         while not wait([result], _INTERVAL).done:
-            tasks = {name: read_task(ROOT / f"proc/self/task/{key}") for key, name in threads.items()}
-            samples.append({name: task.cpu for name, task in tasks.items() if task and task.running})
+            cpus = {name: running_cpu(thread_id) for thread_id, name in threads.items()}
+            samples.append({name: cpu for name, cpu in cpus.items() if cpu is not None})
         result.result()
     return samples
 
 
-def whereabouts(samples: Sequence[Sample], names: Iterable[str]) -> dict[str, dict[int, float]]:
-    """For each thread, the share of the samples that found it running on each CPU, largest first."""
+def cpu_shares(samples: Sequence[Sample], names: Iterable[str]) -> dict[str, dict[int, float]]:
+    """Returns, for each thread, the share of the samples that found it running on each CPU, largest first."""
     counts = {name: Counter(sample[name] for sample in samples if name in sample) for name in names}
     return {name: {cpu: count / len(samples) for cpu, count in cpus.most_common()} for name, cpus in counts.items()}
 
 
 def placement_warnings(samples: Sequence[Sample], cores: Sequence[Core]) -> list[str]:
     core_of = {cpu: core for core in cores for cpu in core.cpus}
-    beside_host, efficient = Counter[str](), Counter[str]()
+    beside_host = Counter[str]()
+    efficient = Counter[str]()
     shared = 0
     for sample in samples:
         placed = {name: core_of[cpu] for name, cpu in sample.items() if cpu in core_of}

@@ -1,8 +1,8 @@
 """The rule by which one arm is called faster than another. Pure: it is told the speeds.
 
-A round runs the baseline, the other arm and a copy of the baseline, in an order that turns around. The other arm is
-always in the middle, so comparing it with the mean of its two neighbours cancels a steady drift. Rounds are the units
-of a paired t interval on the logarithms, and the two baselines' disagreement is a floor under its width.
+A repetition runs the baseline, the other arm and a copy of the baseline, in an order that turns around. The other arm
+is always in the middle, so comparing it with the mean of its two neighbours cancels a steady drift. Repetitions are the
+units of a paired t interval on the logarithms, and the two baselines' disagreement is a floor under its width.
 """
 
 import math
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Estimate:
+    """A ratio of speeds, and its confidence interval."""
+
     ratio: float
     low: float
     high: float
@@ -44,25 +46,25 @@ class Estimate:
 class Comparison:
     change: Estimate  # b over the baseline
     control: Estimate  # the copy over the baseline
-    noise: float  # the standard deviation of one round's log ratio
+    noise: float  # the standard deviation of one repetition's log ratio
 
     def runs_to_see(self, change: float) -> int:
-        """How many rounds find a change of this size four times in five, at this noise."""
-        rounds = max(3, math.ceil(((1.96 + 0.84) * self.noise / math.log1p(change)) ** 2))
-        return rounds + 2  # for the t distribution's wider tails
+        """Returns how many runs of each arm find a change of this size four times in five, at this noise."""
+        runs = max(3, math.ceil(((1.96 + 0.84) * self.noise / math.log1p(change)) ** 2))
+        return runs + 2  # for the t distribution's wider tails
 
 
-def interleave(rounds: int, run: Callable[[str, int], T]) -> dict[str, list[T]]:
-    """Calls run(arm, number) for each arm of each round. Rounds are numbered from 1."""
+def interleave(runs: int, run: Callable[[str, int], T]) -> dict[str, list[T]]:
+    """Calls run(arm, number) for each arm of each repetition, which are numbered from 1."""
     results: dict[str, list[T]] = {arm: [] for arm in ARMS}
-    for number in range(1, rounds + 1):
+    for number in range(1, runs + 1):
         for arm in ARMS if number % 2 else reversed(ARMS):
             results[arm].append(run(arm, number))
     return results
 
 
 def compare(a: Sequence[float], b: Sequence[float], control: Sequence[float]) -> Comparison:
-    """Speeds by round, of two rounds or more."""
+    """Compares the arms' speeds, given by repetition, of which there are two or more."""
     changes = [math.log(new / math.sqrt(old * copy)) for old, new, copy in zip(a, b, control, strict=True)]
     nulls = [math.log(copy / old) for old, copy in zip(a, control, strict=True)]
     # If one run's variance is v, a null's is 2v and a change's at least 1.5v.
@@ -71,27 +73,32 @@ def compare(a: Sequence[float], b: Sequence[float], control: Sequence[float]) ->
 
 
 def _estimate(logs: Sequence[float], deviation: float) -> Estimate:
-    mean, margin = fmean(logs), t_quantile(len(logs) - 1) * deviation / math.sqrt(len(logs))
+    mean = fmean(logs)
+    margin = t_quantile(len(logs) - 1) * deviation / math.sqrt(len(logs))
     return Estimate(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
 
 @cache
 def t_quantile(freedom: int) -> float:
-    """The t within which Student's distribution has CONFIDENCE of its mass.
+    """Returns the t within which Student's distribution has CONFIDENCE of its mass.
 
     With t = sqrt(freedom) tan(angle), the density is proportional to cos(angle) ** (freedom - 1).
     """
-
-    def mass(angle: float) -> float:
-        sin, cos = math.sin(angle), math.cos(angle)
-        integral = angle if freedom % 2 else sin
-        for power in range(3 - freedom % 2, freedom, 2):
-            integral = (cos ** (power - 1) * sin + (power - 1) * integral) / power
-        return integral
-
     low, high = 0.0, math.pi / 2
-    wanted = CONFIDENCE * mass(high)
+    wanted = CONFIDENCE * _t_mass(high, freedom)
     for _ in range(50):
         middle = (low + high) / 2
-        low, high = (middle, high) if mass(middle) < wanted else (low, middle)
+        if _t_mass(middle, freedom) < wanted:
+            low = middle
+        else:
+            high = middle
     return math.sqrt(freedom) * math.tan(low)
+
+
+def _t_mass(angle: float, freedom: int) -> float:
+    """Integrates cos ** (freedom - 1) from 0 to `angle`, by the reduction formula."""
+    sin, cos = math.sin(angle), math.cos(angle)
+    integral = angle if freedom % 2 else sin
+    for power in range(3 - freedom % 2, freedom, 2):
+        integral = (cos ** (power - 1) * sin + (power - 1) * integral) / power
+    return integral

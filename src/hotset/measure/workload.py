@@ -19,7 +19,7 @@ _LEAST_TEXT = 24  # tokens; a prompt that the chat template would leave fewer is
 
 @dataclass(frozen=True)
 class Workload:
-    """The size of one run, in tokens. None is the instrument's default, cut to fit the context."""
+    """The size of one run, in tokens. None is the command's default, cut to fit the context."""
 
     prompt_tokens: int | None = None
     tokens: int | None = None
@@ -30,6 +30,7 @@ class Workload:
         return (self.prompt_tokens or 1) + (self.tokens or 2)
 
     def fitted(self, context: int) -> tuple[int, int]:
+        """Returns the lengths of the prompt and of the reply."""
         tokens = self.tokens or min(self.defaults[1], max(2, context // 2), context - (self.prompt_tokens or 1))
         return self.prompt_tokens or min(self.defaults[0], context - tokens), tokens
 
@@ -40,13 +41,13 @@ def _passages() -> list[dict[str, str]]:
 
 
 class Prompts:
-    """A run's number picks its prompt. They begin differently, so the prefix cache holds only the template's head."""
+    """Makes a prompt for each run's number. They begin differently, so the prefix cache barely helps."""
 
     def __init__(self, llm: LLM) -> None:
         self._encode: Callable[[str], list[int]] = cache(llm.tokenize)
         bos = llm.tokenizer.bos
         self._bare = [bos] if llm.tokenizer.add_bos and bos is not None else []
-        self._template: tuple[list[int], list[int]] | None
+        self._template: tuple[list[int], list[int]] | None  # the ids before a user's text, and those after
         try:
             one, other = (llm.chats.prompt(ChatRequest(messages=[{"role": "user", "content": c}])) for c in "A7")
             self._template = _common_start(one, other), _common_start(one[::-1], other[::-1])[::-1]
@@ -54,13 +55,18 @@ class Prompts:
             self._template = None
 
     def make(self, number: int, length: int) -> list[int]:
-        """Exactly `length` ids."""
-        own, *others = (_passages()[(number - 1 + step) % len(_passages())] for step in range(len(_passages())))
+        """Returns exactly `length` ids."""
+        passages = _passages()
+        first = (number - 1) % len(passages)
+        own, *others = passages[first:] + passages[:first]
         if self._template and length >= sum(map(len, self._template)) + _LEAST_TEXT:
-            (head, tail), ending = self._template, f"{own['text']}\n\n{own['task']}"
+            head, tail = self._template
+            ending = f"{own['text']}\n\n{own['task']}"
         else:
-            head, tail, ending = self._bare, [], own["text"]
-        body, shuffler = self._encode(ending), random.Random(number)
+            head, tail = self._bare, []
+            ending = own["text"]
+        body = self._encode(ending)
+        shuffler = random.Random(number)
         while len(body) < length:
             shuffler.shuffle(others)
             body = [token for other in others for token in self._encode(f"{other['text']}\n\n")] + body
@@ -73,6 +79,6 @@ def _common_start(one: list[int], other: list[int]) -> list[int]:
 
 
 def repetition(tokens: Sequence[int]) -> float:
-    """The share of a reply's phrases that came earlier in it too."""
+    """Returns the share of a reply's phrases that came earlier in it too."""
     phrases = [tuple(tokens[start : start + _PHRASE]) for start in range(len(tokens) - _PHRASE + 1)]
     return 1 - len(set(phrases)) / len(phrases) if phrases else 0.0
