@@ -140,7 +140,7 @@ def test_a_dropped_connection_is_taken_up_where_it_ended(hub, model, pauses):
     assert_whole(fetch(), model)
     assert [start for _, start in hub.starts] == [0, 0, *drops]
     assert pauses == [1] * len(drops)
-    assert len(drops) > len(client.PAUSES)
+    assert len(drops) > len(client.RETRY_DELAYS)
 
 
 def test_a_server_that_ignores_ranges(hub, model):
@@ -152,7 +152,7 @@ def test_a_server_that_ignores_ranges(hub, model):
 
 
 def test_a_large_file_is_asked_for_in_ranges(hub, model, monkeypatch, pauses):
-    monkeypatch.setattr(client, "MOST_REQUEST_BYTES", STOP)
+    monkeypatch.setattr(client, "MAX_REQUEST_BYTES", STOP)
     assert_whole(fetch(), model)
     assert [start for _, start in hub.starts] == [0, *range(0, model.stat().st_size, STOP)]
     assert (hub.downloads, pauses) == ([], [])

@@ -27,11 +27,12 @@ def digest(value: object) -> str:
 
 
 def conversions() -> Iterator[tuple[str, Path]]:
-    """The name and the file of each model that hotset has converted."""
+    """Yields the name and the file of each model that hotset has converted."""
     for record_path in sorted(cache_folder().glob("*.json")):
         with suppress(OSError, ValueError, LookupError, TypeError):
             record = json.loads(record_path.read_bytes())
-            if (path := Path(record["files"][0][0])).parent == cache_folder() and path.is_file():
+            path = Path(record["files"][0][0])
+            if path.parent == cache_folder() and path.is_file():
                 yield str(record["source"]), path
 
 
@@ -50,20 +51,19 @@ class Record:
     def lookup(self) -> Path | None:
         with suppress(OSError, ValueError, LookupError, TypeError):  # a damaged record is as good as none
             record = json.loads(self._path.read_bytes())
-            if record["stamp"] == self._stamp and all(
-                Path(path).stat().st_size == size for path, size in record["files"]
-            ):
+            same_sizes = all(Path(path).stat().st_size == size for path, size in record["files"])
+            if record["stamp"] == self._stamp and same_sizes:
                 return Path(record["files"][0][0])
         return None
 
     def converter_version(self) -> int:
-        """That of the converter which was current when the record was saved. Version 2 wrote none."""
+        """Returns the version that the converter had when the record was saved. Version 2 wrote none."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             return int(json.loads(self._path.read_bytes())["converter_version"])
         return 2
 
     def save(self, paths: list[Path], converter_version: int | None = None) -> None:
-        """Also deletes the conversions that these files replace."""
+        """Records the files, and deletes the conversions that these files replace."""
         files = [(str(path), path.stat().st_size) for path in paths]
         record = {"source": self._source, "stamp": self._stamp, "files": files, "converter_version": converter_version}
         with whole_file(self._path) as file:
@@ -73,7 +73,7 @@ class Record:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """Held while the model is fetched, so that a second process waits for it and does not repeat the work."""
+        """Locks the model while it is fetched, so that a second process waits and does not repeat the work."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with locked(self._path.with_suffix(".lock"), f"fetch or convert {self._source}"):

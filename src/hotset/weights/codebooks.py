@@ -22,7 +22,7 @@ CODEBOOKS = {
 
 @cache
 def codebook(format_name: str) -> NDArray[np.int8]:
-    """[codes, weights a code], contiguous and read-only.
+    """Returns a format's table as [codes, weights a code], contiguous and read-only.
 
     IQ1_S, IQ1_M    [2048, 8] of -1, 0 and 1
     IQ2_XXS, XS, S  [256, 8], [512, 8] and [1024, 8] of magnitudes up to 43, whose signs are stored apart

@@ -7,12 +7,12 @@ from hotset.host.errors import HotsetError
 from hotset.weights.listing import choose_gguf, gguf_models
 from hotset.weights.pieces import join_advice, whole_names
 
-MOST_DEPTH = 3  # folders, as in snapshots/REVISION/QUANT/model.gguf
-MOST_FOLDERS = 1000
+MAX_DEPTH = 3  # folders, as in snapshots/REVISION/QUANT/model.gguf
+MAX_FOLDERS = 1000
 
 
 def model_in(folder: Path) -> Path:
-    """The folder's GGUF model, or the folder of its checkpoint. The nearest to the top is taken, if it is alone."""
+    """Finds the folder's GGUF model, or the folder of its checkpoint: the nearest to the top, if it is alone."""
     files = files_under(folder)
     checkpoints = sorted({file.rpartition("/")[0] for file in files if _marks_checkpoint(file)})
     ggufs = gguf_models(files)
@@ -38,7 +38,7 @@ def model_in(folder: Path) -> Path:
 
 
 def files_under(folder: Path) -> list[str]:
-    """Names within the folder, nearest first, without hidden folders. Only the top one need be readable."""
+    """Lists the files within the folder, nearest first, without hidden folders. Only the top one need be readable."""
     files: list[str] = []
     waiting = [""]
     for inside in waiting:
@@ -51,7 +51,7 @@ def files_under(folder: Path) -> list[str]:
         for entry in entries:
             if os.path.isfile(entry):  # noqa: PTH113 (never raises)
                 files.append(inside + entry.name)
-            elif not entry.name.startswith(".") and inside.count("/") < MOST_DEPTH and len(waiting) < MOST_FOLDERS:
+            elif not entry.name.startswith(".") and inside.count("/") < MAX_DEPTH and len(waiting) < MAX_FOLDERS:
                 waiting.append(f"{inside}{entry.name}/")
     return files
 

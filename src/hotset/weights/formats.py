@@ -23,7 +23,7 @@ class Format:
         return weights // self.block * self.block_bytes
 
     def dequantise(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """[..., row bytes] to [..., row weights]. Slow: for small tensors and the reference backend."""
+        """Decodes [..., row bytes] to [..., row weights]. Slow: for small tensors and the reference backend."""
         if self.name in ("F32", "F16"):
             return np.ascontiguousarray(data).view(f"<f{self.block_bytes}").astype(np.float32)
         if self.name == "Q2_0":
@@ -34,7 +34,10 @@ class Format:
 
 
 def _dequantise_q2_0(data: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """The `gguf` package lacks it. A block is an f16 scale and 64 two-bit codes, lowest bits first, less one."""
+    """Decodes Q2_0, which the `gguf` package lacks.
+
+    A block is an f16 scale and 64 two-bit codes, lowest bits first, less one.
+    """
     blocks = data.reshape(-1, 18)
     scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
     codes = (blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3).reshape(-1, 64)

@@ -16,7 +16,7 @@ from hotset.weights.formats import FORMATS, Format
 from hotset.weights.header import (
     FETCH_AGAIN,
     MAGIC,
-    MOST_BYTES,
+    MAX_BYTES,
     Entry,
     Header,
     damaged,
@@ -38,6 +38,8 @@ class FormatError(HotsetError):
 
 @dataclass(frozen=True, eq=False)
 class ModelFile:
+    """A model's metadata and tensors, over all its shards."""
+
     path: Path  # of a split model, the first shard
     metadata: dict[str, Any]  # Python scalars, lists of strings, and NumPy arrays of numbers
     tensors: dict[str, Tensor]
@@ -49,7 +51,7 @@ class ModelFile:
 
     @classmethod
     def open(cls, path: str | Path) -> "ModelFile":
-        """`path` may be any shard of a split model."""
+        """Reads the headers of a model, from the path of any of its shards."""
         # Links stay unresolved: the hub's cache keeps shards' names only on its links.
         given = read_shard(Path(path).absolute())
         paths = _shard_paths(given)
@@ -62,7 +64,7 @@ class ModelFile:
 
     @classmethod
     def join(cls, shards: list["ModelFile"]) -> "ModelFile":
-        """The model that these files make, given in the order of their names."""
+        """Returns the model that these files make, given in the order of their names."""
         count = len(_shard_paths(shards[0]))
         file = cls._joined(shards, count) if max(count, len(shards)) > 1 else shards[0]
         return cls(file.path, *standard_layout(file.path, file.metadata, file.tensors), file.size)
@@ -78,7 +80,8 @@ class ModelFile:
                 )
             tensors |= shard.tensors
         first = shards[0]
-        if (listed := _split_value(first, "split.tensors.count", len(tensors))) != len(tensors):
+        listed = _split_value(first, "split.tensors.count", len(tensors))
+        if listed != len(tensors):
             raise HotsetError(
                 f"{first.path}: the shards hold {len(tensors)} tensors, not {listed}, so they do not belong together. "
                 "Download them all again."
@@ -93,7 +96,7 @@ Read = Callable[[int, int], bytes]
 
 
 def shard_names(name: re.Match[str]) -> list[str]:
-    """From one match of SHARD_NAME, the names of all the shards."""
+    """Lists the names of all the shards, from one match of SHARD_NAME."""
     return [f"{name['stem']}-{n + 1:05}-of-{name['count']}{name['suffix']}" for n in range(int(name["count"]))]
 
 
@@ -117,7 +120,8 @@ def _split_value(file: ModelFile, key: str, default: int) -> int:
 
 
 def _shard_paths(given: ModelFile) -> list[Path]:
-    if (count := _split_value(given, "split.count", 1)) <= 1:
+    count = _split_value(given, "split.count", 1)
+    if count <= 1:
         return [given.path]
     name = SHARD_NAME.fullmatch(given.path.name)
     if not name or int(name["count"]) != count or not 1 <= int(name["number"]) <= count:
@@ -129,7 +133,7 @@ def _shard_paths(given: ModelFile) -> list[Path]:
 
 
 def read_shard(path: Path) -> ModelFile:
-    """One file by itself, under the names that its header gives."""
+    """Reads one file by itself, under the names that its header gives."""
     try:
         mode = path.stat().st_mode
         if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
@@ -149,7 +153,7 @@ def read_shard(path: Path) -> ModelFile:
 def _index(path: Path, descriptor: int) -> ModelFile:
     size = os.fstat(descriptor).st_size
     # No more is mapped than a header may take, so that a model larger than `ulimit -v` opens. An empty file cannot be.
-    with mmap.mmap(descriptor, min(size, MOST_BYTES), access=mmap.ACCESS_READ) if size else nullcontext(b"") as start:
+    with mmap.mmap(descriptor, min(size, MAX_BYTES), access=mmap.ACCESS_READ) if size else nullcontext(b"") as start:
         header = parse_header(start, path)
     return index_gguf(path, header, size, lambda offset, count: os.pread(descriptor, count, offset))
 
@@ -168,7 +172,8 @@ def index_gguf(path: Path, header: Header, size: int, read: Read) -> ModelFile:
         end = tensor.offset + tensor.nbytes
     if end > size:
         raise HotsetError(f"{path}: the file is cut short: it has {size:,} of {end:,} bytes. {FETCH_AGAIN}")
-    if any(read(at, len(MAGIC)) == MAGIC for at in (end, _round_up(end, header.alignment)) if at + len(MAGIC) <= size):
+    next_starts = [start for start in (end, _round_up(end, header.alignment)) if start + len(MAGIC) <= size]
+    if any(read(start, len(MAGIC)) == MAGIC for start in next_starts):
         raise HotsetError(
             f"{path}: this is several GGUF files joined end to end. "
             "Shards need no joining: keep them apart in one folder, under their own names, and pass any of them."
@@ -185,5 +190,5 @@ def _tensor(path: Path, entry: Entry, header: Header) -> Tensor:
     return Tensor(entry.name, entry.shape, stored, path, _round_up(header.end, header.alignment) + entry.offset)
 
 
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -3,6 +3,7 @@
 import mmap
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ MAGIC = b"GGUF"
 FETCH_AGAIN = "Download or convert it again."
 
 # Far above any real model, and low enough that a damaged count costs little time or memory.
-MOST_BYTES = 256 << 20
-MOST_KEYS = 1 << 16
-MOST_TENSORS = 1 << 18
-MOST_STRINGS = 1 << 22
+MAX_BYTES = 256 << 20
+MAX_KEYS = 1 << 16
+MAX_TENSORS = 1 << 18
+MAX_STRINGS = 1 << 22
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -65,15 +66,15 @@ def damaged(source: object, cause: str) -> HotsetError:
 
 
 def parse_header(data: bytes | mmap.mmap, source: object) -> Header:
-    """`source` names the file in messages."""
+    """Parses the header at the start of `data`. `source` names the file in messages."""
     cursor = _Cursor(data, source)
-    tensors, keys = cursor.counts()
+    n_tensors, n_keys = cursor.counts()
     metadata: dict[str, Any] = {}
-    for key, value in cursor.pairs(keys):
+    for key, value in cursor.pairs(n_keys):
         if key in metadata:
             raise damaged(source, f"the key {key!r} appears twice")
         metadata[key] = value
-    entries = [cursor.entry() for _ in range(tensors)]
+    entries = [cursor.entry() for _ in range(n_tensors)]
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise damaged(source, "general.alignment is not a power of two")
@@ -81,18 +82,18 @@ def parse_header(data: bytes | mmap.mmap, source: object) -> Header:
 
 
 def peek_family(start: bytes) -> str | None:
-    """The architecture, if a file's first bytes tell it."""
+    """Returns the architecture, if a file's first bytes tell it."""
     cursor = _Cursor(start, "")
-    try:
-        return next(
-            (str(value) for key, value in cursor.pairs(cursor.counts()[1]) if key == "general.architecture"), None
-        )
-    except HotsetError:
-        return None
+    with suppress(HotsetError):
+        _, n_keys = cursor.counts()
+        for key, value in cursor.pairs(n_keys):
+            if key == "general.architecture":
+                return str(value)
+    return None
 
 
 def _identify(start: bytes) -> str:
-    """What a file without the magic number is, and what to do about it."""
+    """Says what a file without the magic number is, and what to do about it."""
     if not start:
         return f"empty. {FETCH_AGAIN}"
     if start[4:9] == b"\0\0\0\0{":
@@ -102,9 +103,12 @@ def _identify(start: bytes) -> str:
 
 
 class _Cursor:
+    """Reads a header's fields in turn, and never past its end."""
+
     def __init__(self, data: bytes | mmap.mmap, source: object) -> None:
-        self._data, self._source = data, source
-        self._limit = min(len(data), MOST_BYTES)
+        self._data = data
+        self._source = source
+        self._limit = min(len(data), MAX_BYTES)
         self.position = 0
 
     def counts(self) -> tuple[int, int]:
@@ -120,7 +124,7 @@ class _Cursor:
                 f"{self._source}: the file is GGUF version {version}, and hotset reads versions 2 and 3. "
                 "Convert the model again from its Hugging Face folder."
             )
-        return self._count("tensors", MOST_TENSORS), self._count("keys", MOST_KEYS)
+        return self._count("tensors", MAX_TENSORS), self._count("keys", MAX_KEYS)
 
     def pairs(self, count: int) -> Iterator[tuple[str, Any]]:
         for _ in range(count):
@@ -128,7 +132,8 @@ class _Cursor:
             yield key, self._value(key)
 
     def entry(self) -> Entry:
-        name, rank = self._name(), self._scalar("I")
+        name = self._name()
+        rank = self._scalar("I")
         if not 1 <= rank <= 4:
             raise damaged(self._source, f"the tensor {name!r} has {rank} dimensions")
         shape = tuple(self._scalar("Q") for _ in range(rank))[::-1]
@@ -143,7 +148,7 @@ class _Cursor:
         if kind == _ARRAY:
             kind = self._scalar("I")
             if kind == _STRING:
-                return self._strings(self._count(f"strings in {key!r}", MOST_STRINGS))
+                return self._strings(self._count(f"strings in {key!r}", MAX_STRINGS))
             if kind in _SCALARS:
                 dtype = np.dtype("<" + _SCALARS[kind])
                 return np.frombuffer(self._take(self._scalar("Q") * dtype.itemsize), dtype)
@@ -154,12 +159,15 @@ class _Cursor:
 
     def _strings(self, count: int) -> list[str]:
         # Written out, because this loop over the vocabulary is nearly all the time that opening a file takes.
-        data, limit, end, length = self._data, self._limit, self.position, struct.Struct("<Q").unpack_from
+        data = self._data
+        limit = self._limit
+        end = self.position
+        read_length = struct.Struct("<Q").unpack_from
         strings = []
         try:
             for _ in range(count):
                 start = end + 8
-                end = start + length(data, end)[0]
+                end = start + read_length(data, end)[0]
                 if end > limit:
                     raise self._overrun()
                 strings.append(data[start:end].decode("utf-8", "replace"))

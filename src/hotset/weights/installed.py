@@ -23,7 +23,7 @@ OLLAMA_SERVICE_FOLDERS = (
     "/var/snap/ollama/common/models",
 )
 _OLLAMA_PREFIX = re.compile(r"^(?:ollama://)?(?:(?:https://)?(?:registry\.ollama\.ai|ollama\.com)/)?(?:library/)?")
-_MOST_MANIFEST_BYTES = 8 << 20
+_MAX_MANIFEST_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class Installed:
 
 
 def installed_models() -> list[Installed]:
-    """Each once. A cache that cannot be read counts as empty."""
+    """Lists each model once. A cache that cannot be read counts as empty."""
     converted = (Installed(name, "hotset", path) for name, path in conversions())
     found = [*_hub_models(), *_flat_models(), *_ollama_models(), *converted]
     return sorted(dict.fromkeys(found), key=lambda model: (model.source, model.name.lower()))
 
 
 def find_installed(text: str, hub_name: HubName | None) -> Installed | None:
-    """The model that a MODEL argument names. `hub_name` is its meaning on the hub, if it has one."""
+    """Returns the model that a MODEL argument names. `hub_name` is its meaning on the hub, if it has one."""
     wanted = {text.lower(), _ollama_name(text).lower()}
     if hub_name:
         for source, repo, files in _hub_repos(hub_name.repo):
@@ -58,7 +58,7 @@ def find_installed(text: str, hub_name: HubName | None) -> Installed | None:
 
 
 def hub_snapshots(repo: str) -> list[Path]:
-    """The folder of each revision of a repository in the hub's cache."""
+    """Returns the folder of each revision of a repository in the hub's cache."""
     from huggingface_hub import constants
 
     snapshots = _under(Path(constants.HF_HUB_CACHE), "models--*/snapshots/*")
@@ -70,7 +70,7 @@ def _repo_name(folder: Path) -> str:
 
 
 def _hub_repos(only: str | None = None) -> Iterator[tuple[str, str, dict[str, Path]]]:
-    """Each repository's source, name and whole GGUF models by file name. A newer revision hides an older one's file."""
+    """Yields each repository's source, name and whole GGUF models by file name, from the newest revision of each."""
     from huggingface_hub import constants
 
     roots = dict.fromkeys(_llama_folders(), "llama.cpp") | {Path(constants.HF_HUB_CACHE): "huggingface"}
@@ -100,7 +100,7 @@ def _hub_models() -> Iterator[Installed]:
 
 
 def _lm_studio_folders() -> list[Path]:
-    """LM Studio keeps org/repo/file.gguf under its home, which can be moved, or where its settings say."""
+    """Lists where LM Studio keeps org/repo/file.gguf: under its home, which can move, or where its settings say."""
     user = Path(os.path.expanduser("~"))  # noqa: PTH111 (never raises)
     homes = [user / ".lmstudio", user / ".cache/lm-studio"]
     with suppress(OSError, ValueError):
@@ -119,17 +119,18 @@ def _llama_folders() -> list[Path]:
 
 
 def _flat_models() -> Iterator[Installed]:
-    """Before it took up the hub's layout, llama.cpp saved org_repo_file.gguf beside manifest=org=repo=tag.json."""
+    """Yields the models of llama.cpp's flat cache: org_repo_file.gguf beside manifest=org=repo=tag.json."""
     for folder in _llama_folders():
-        files, named = _whole_models(folder, "*"), set()
+        files = _whole_models(folder, "*")
+        named = set()
         for manifest in _under(folder, "manifest=*=*=*.json"):
             _, org, repo, tag = manifest.stem.split("=", 3)
             match _read_manifest(manifest):
-                case {"ggufFile": {"rfilename": str(name)}} if (
-                    file := f"{org}/{repo}/{name}".replace("/", "_")
-                ) in files:
-                    named.add(file)
-                    yield Installed(f"{org}/{repo}:{tag}", "llama.cpp", files[file])
+                case {"ggufFile": {"rfilename": str(name)}}:
+                    file = f"{org}/{repo}/{name}".replace("/", "_")
+                    if file in files:
+                        named.add(file)
+                        yield Installed(f"{org}/{repo}:{tag}", "llama.cpp", files[file])
         yield from (Installed(file, "llama.cpp", files[file]) for file in gguf_models(files) if file not in named)
 
 
@@ -162,13 +163,13 @@ def _ollama_model(name: str, root: Path, manifest: Path, layers: list[Any]) -> I
 
 
 def _ollama_name(text: str) -> str:
-    """As `ollama list` writes it."""
+    """Spells a name as `ollama list` does."""
     name = _OLLAMA_PREFIX.sub("", text)
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
 def _whole_models(folder: Path, pattern: str) -> dict[str, Path]:
-    """By name within `folder`, the GGUF files of models that have all their shards."""
+    """Returns the GGUF files of models that have all their shards, by name within `folder`."""
     files = {path.relative_to(folder).as_posix(): path for path in _under(folder, pattern, os.path.isfile)}
     shards = map(shards_of, gguf_models(files))
     return {name: files[name] for names in shards if files.keys() >= set(names) for name in names}
@@ -186,6 +187,6 @@ def _from_environment(variable: str) -> list[Path]:
 
 def _read_manifest(path: Path) -> object:
     with suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and path.stat().st_size <= _MOST_MANIFEST_BYTES:
+        if path.is_file() and path.stat().st_size <= _MAX_MANIFEST_BYTES:
             return json.loads(path.read_bytes())
     return None

@@ -27,7 +27,7 @@ _MTP = re.compile(r"(?i:(^|/)mtp(/|-[^/]*$))|[-._]mtp[-._][^/]*$")
 
 
 def gguf_models(files: Iterable[str]) -> list[str]:
-    """The first file of each model, plainest names first. What is likely a drafter counts only if nothing else does."""
+    """Lists each model's first file, plainest names first. A likely drafter counts only if nothing else does."""
     models = [file for file in _first_files(files) if not _NOT_A_MODEL.search(file) or _is_imatrix_pack(file)]
     return [file for file in models if not is_likely_drafter(file)] or models
 
@@ -37,7 +37,7 @@ def is_likely_drafter(file: str) -> bool:
 
 
 def choose_gguf(files: Iterable[str], quant: str | None) -> list[str]:
-    """All the shards of the model that `quant` picks, or none. It may also name a folder, a file or any shard."""
+    """Lists the shards of the model that `quant` picks, or none. It may also name a folder, a file or any shard."""
     files = set(files)
     if not quant:
         models = gguf_models(files)
@@ -51,8 +51,9 @@ def choose_gguf(files: Iterable[str], quant: str | None) -> list[str]:
 
 
 def mtp_layers(files: Iterable[str], model: str) -> list[str]:
-    """The first file of each MTP layer that was published for `model`, nearest to it in bits first."""
-    folder, words = PurePosixPath(model).parent, _words(model)
+    """Lists the first file of each MTP layer that was published for `model`, nearest to it in bits first."""
+    folder = PurePosixPath(model).parent
+    words = _words(model)
 
     def belongs(file: str) -> bool:
         place = PurePosixPath(file).parent
@@ -63,7 +64,7 @@ def mtp_layers(files: Iterable[str], model: str) -> list[str]:
 
 
 def choose_mtp(files: Iterable[str], quant: str | None) -> list[str]:
-    """All the shards of the MTP layer that `quant` picks, or none. A repository may hold nothing else, by any name."""
+    """Lists the shards of the MTP layer that `quant` picks, or none."""
     files = set(files)
     if quant and quant.lower().endswith(".gguf"):
         matches = _named(files, quant)
@@ -74,7 +75,7 @@ def choose_mtp(files: Iterable[str], quant: str | None) -> list[str]:
 
 
 def mtp_files(files: Iterable[str]) -> list[str]:
-    """The first file of each that may be an MTP layer: those that are named as one, or else any that mention MTP."""
+    """Lists the first file of each likely MTP layer: those that are named as one, or else any that mention MTP."""
     firsts = _first_files(files)
     return list(filter(_MTP.search, firsts)) or [file for file in firsts if "mtp" in file.lower()]
 
@@ -84,12 +85,12 @@ def shards_of(file: str) -> list[str]:
 
 
 def table_name(model: str) -> str:
-    """The name of the file that has the n-gram table, beside a model that was written without it."""
+    """Returns the name of the file that has the n-gram table, beside a model that was written without it."""
     return "ple-" + model.removeprefix("no-ple-")
 
 
 def quant_of(file: str) -> str | None:
-    """The quant that a file's name states. Publishers put it last, but a float format may name only the source."""
+    """Returns the quant in a file's name. Publishers put it last, but a float format may name only the source."""
     quants = [quant.upper() for quant in _QUANT.findall(file)]
     return next((quant for quant in reversed(quants) if not _is_float(quant)), quants[-1] if quants else None)
 
@@ -114,20 +115,20 @@ def _is_float(quant: str) -> bool:
 
 
 def _named(files: Iterable[str], name: str) -> list[str]:
-    """The files of this name, in any folder. Failing that, the models whose names end so, as in Q8_0.gguf."""
+    """Lists the files of this name, in any folder. Failing that, the models whose names end so, as in Q8_0.gguf."""
     first = "/" + shards_of(name)[0].lower()
     firsts = _first_files(files)
     return [file for file in firsts if f"/{file.lower()}".endswith(first)] or _with_quant(gguf_models(firsts), name)
 
 
 def _with_quant(models: list[str], quant: str) -> list[str]:
-    """Those that mention it: first if it is their own quant, and then in the order of preference."""
+    """Lists the models that mention a quant: first those whose own it is, then in the order of preference."""
     matches = (file for file in models if _mentions(file, quant) or quant_of(file) == quant.upper())
     return sorted(matches, key=lambda file: (not _mentions(quant_of(file) or "", quant), _preference(file)))
 
 
 def _mentions(file: str, quant: str) -> bool:
-    """As a whole word, so that Q4_K is not found in Q4_K_M, nor F16 in BF16."""
+    """Looks for the quant as a whole word, so that Q4_K is not found in Q4_K_M, nor F16 in BF16."""
     file, quant = (re.sub(r"fp(?=16|32)", "f", text.lower()) for text in (file, quant))
     return re.search(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", file) is not None
 
@@ -138,7 +139,8 @@ def _bits(file: str) -> int | None:
 
 
 def _preference(file: str) -> tuple[bool, int, int]:
-    quant, bits = quant_of(file) or "", _bits(file)
+    quant = quant_of(file) or ""
+    bits = _bits(file)
     kind = quant.replace(str(bits), "#", 1)
     return (
         _UNREAD_QUANT.fullmatch(quant) is not None,
@@ -148,7 +150,7 @@ def _preference(file: str) -> tuple[bool, int, int]:
 
 
 def _nearest(files: Iterable[str], bits: int) -> list[str]:
-    """Those of at least so many bits come first, but a float format only if there is no other."""
+    """Sorts by distance in bits. Those with at least so many come first, but a float format comes last."""
 
     def distance(file: str) -> tuple[bool, bool, int]:
         own = _bits(file) or 16
@@ -158,7 +160,7 @@ def _nearest(files: Iterable[str], bits: int) -> list[str]:
 
 
 def _words(file: str) -> set[str]:
-    """Those of a file's own name, without its quant and its shard's number."""
+    """Returns the words of a file's own name, without its quant and its shard's number."""
     name = PurePosixPath(file).name
     stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(name)) else name[: -len(".gguf")]
     return set(re.findall(r"[a-z0-9]+", _QUANT.sub("", stem).lower()))

@@ -29,27 +29,31 @@ def _accept(model: ModelFile, mtp: ModelFile | None) -> None:
 
 
 def locate(model: str | Path, *, families: Collection[str], progress: bool, check: Check = _accept) -> Path:
-    """A GGUF file ready to open. A family outside `families` is refused before any long work.
+    """Returns a GGUF file ready to open. A family outside `families` is refused before any long work.
 
     So is a GGUF on the hub that fails `check`, which is given its headers.
     """
     try:
         source = parse_model(model)
     except HotsetError:
-        if (installed := _installed(str(model), None)) is None:
+        installed = _installed(str(model), None)
+        if installed is None:
             raise
         source = installed
     if isinstance(source, HubName):
         record = Record(str(source).lower(), str(source).lower(), OLDEST_KEPT_VERSION)
         if found := _recorded(record, source):
             return found
-        if (installed := _installed(str(model), source)) is None:
+        installed = _installed(str(model), source)
+        if installed is None:
             return _from_hub(source, record, families, progress, check)
         source = installed
     try:
-        if source.is_dir() and (source := model_in(source)).is_dir():
+        if source.is_dir():
+            source = model_in(source)
+        if source.is_dir():
             return _from_checkpoint(source, families, progress)
-        if source.is_file():  # another family is better news than another format, which the reader would meet first
+        if source.is_file():  # refuse an unknown family before the reader can refuse a format
             with source.open("rb") as file:
                 if family := peek_family(file.read(4096)):
                     check_family(source, family, families)
@@ -59,7 +63,7 @@ def locate(model: str | Path, *, families: Collection[str], progress: bool, chec
 
 
 def locate_mtp(name: str | Path, *, progress: bool) -> Path:
-    """The file of an MTP layer, from its path, its folder or a hub name."""
+    """Returns the file of an MTP layer, from its path, its folder or a hub name."""
     try:
         source = parse_model(name)
     except HotsetError as error:
@@ -67,7 +71,8 @@ def locate_mtp(name: str | Path, *, progress: bool) -> Path:
     if isinstance(source, Path):
         if not source.is_dir():
             return source
-        if not (shards := choose_mtp(files_under(source), None)):
+        shards = choose_mtp(files_under(source), None)
+        if not shards:
             raise HotsetError(f"--mtp {source}: the folder holds no mtp-*.gguf. Pass the MTP layer's file.")
         return source / shards[0]
     record = Record(f"mtp {source}".lower(), f"mtp-{source}".lower(), None)
@@ -76,7 +81,8 @@ def locate_mtp(name: str | Path, *, progress: bool) -> Path:
     from hotset.weights.hub import Repo  # slow to import
 
     repo = Repo(source.repo, progress)
-    if not (shards := choose_mtp(repo.files, source.quant)):
+    shards = choose_mtp(repo.files, source.quant)
+    if not shards:
         if repo.outage:
             raise repo.outage
         if offered := quants_on_offer(mtp_files(repo.files)):
@@ -99,7 +105,7 @@ def _installed(text: str, hub_name: HubName | None) -> Path | None:
 
 
 def _recorded(record: Record, source: Path | HubName) -> Path | None:
-    """What the source last led to, unless an earlier converter made it and misread the checkpoint."""
+    """Returns what the source last led to, unless an earlier converter made it and misread the checkpoint."""
     found = record.lookup()
     if found and found.parent == cache_folder() and record.converter_version() < CONVERTER_VERSION:
         folders = [source] if isinstance(source, Path) else hub_snapshots(source.repo)
@@ -117,7 +123,8 @@ def _from_checkpoint(folder: Path, families: Collection[str], progress: bool) ->
     if found := _recorded(record, folder):
         return found
     with record.lock():
-        if not (found := _recorded(record, folder)):
+        found = _recorded(record, folder)  # another process may have converted it meanwhile
+        if not found:
             found = convert(folder, record.converted_path("", DEFAULT_TYPE), DEFAULT_TYPE, progress)
             record.save([found], CONVERTER_VERSION)
     return found

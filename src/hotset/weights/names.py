@@ -27,7 +27,7 @@ class HubName:
 
 
 def parse_model(model: str | Path) -> Path | HubName:
-    """A path that exists, or else a hub name."""
+    """Reads the argument as a path if that exists, or else as a hub name."""
     text = str(model)
     with suppress(OSError, RuntimeError):  # a name too long for a path, or an unknown user's home
         if text and (path := Path(text).expanduser()).exists():

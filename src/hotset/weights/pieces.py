@@ -10,12 +10,12 @@ PIECE_NAME = re.compile(
 
 
 def whole_names(files: Iterable[str]) -> list[str]:
-    """The names of the files that the pieces among these would make."""
+    """Returns the names of the files that the pieces among these would make."""
     return sorted({piece["whole"] for piece in map(PIECE_NAME.fullmatch, files) if piece})
 
 
 def join_advice(whole: str, files: Iterable[str]) -> str:
-    """How to make `whole` from its pieces, of which at least one is among `files`."""
+    """Says how to make `whole` from its pieces, of which at least one is among `files`."""
     pieces = [piece for piece in map(PIECE_NAME.fullmatch, files) if piece and piece["whole"] == whole]
     if count := pieces[0]["count"]:
         digits = min(len(piece["number"]) for piece in pieces) if pieces[0]["number"].startswith("0") else 1

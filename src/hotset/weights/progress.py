@@ -7,7 +7,7 @@ from hotset.host.terminal import escaped_line, progress_stream
 
 
 @contextmanager
-def progress_bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, total: int, *, shown: bool, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Shows a bar of `total` bytes, and gives a function that advances it by so many."""
     from rich import progress
     from rich.console import Console

@@ -1,4 +1,4 @@
-"""Writing big files safely: room is checked first, and a file appears whole or not at all."""
+"""Writing big files safely: free space is checked first, and a file appears whole or not at all."""
 
 import fcntl
 import glob
@@ -17,14 +17,18 @@ from hotset.host.memory import format_size
 log = logging.getLogger(__name__)
 
 
-def check_room(subject: object, needs: Mapping[Path, int], remedy: str) -> None:
-    """`needs` is the bytes to be written under each folder. Folders need not exist, and may share a disk."""
+def check_free_space(subject: object, needs: Mapping[Path, int], remedy: str) -> None:
+    """Raises unless the disks have space for `needs`, the bytes to be written under each folder.
+
+    Folders need not exist, and may share a disk.
+    """
     disks: dict[int, int] = {}
     for folder, size in needs.items():
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
         disk = existing.stat().st_dev
         disks[disk] = disks.get(disk, 0) + size
-        if disks[disk] > (free := shutil.disk_usage(existing).free):
+        free = shutil.disk_usage(existing).free
+        if disks[disk] > free:
             raise HotsetError(
                 f"{subject}: it needs {format_size(disks[disk])} on the disk of {folder}, "
                 f"which has {format_size(free)} free. Make room, or {remedy}."
@@ -33,7 +37,7 @@ def check_room(subject: object, needs: Mapping[Path, int], remedy: str) -> None:
 
 @contextmanager
 def whole_file(path: Path, durable: bool = True) -> Iterator[BufferedWriter]:
-    """A file that replaces `path` if the block ends well, and otherwise vanishes.
+    """Opens a file that replaces `path` if the block ends well, and otherwise vanishes.
 
     Where the file system allows, it has no name until then, so that even a killed process leaves nothing.
     Elsewhere, the next writer of `path` deletes what a killed one left.

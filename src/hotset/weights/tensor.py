@@ -30,15 +30,15 @@ class Tensor:
         return self.format.nbytes(math.prod(self.shape))
 
     def rows(self, start: int, stop: int) -> "Tensor":
-        """A range of a matrix's rows."""
+        """Returns a range of a matrix's rows."""
         return replace(self, shape=(stop - start, self.shape[1]), offset=self.offset + start * self.row_bytes)
 
     def matrix(self, index: int) -> "Tensor":
-        """One matrix of a stack of them."""
+        """Returns one matrix of a stack of them."""
         return replace(self, shape=self.shape[1:], offset=self.offset + index * self.shape[1] * self.row_bytes)
 
     def read_into(self, buffer: NDArray[np.uint8], start: int = 0) -> None:
-        """Fill `buffer` with the tensor's bytes from byte `start` on. Maps nothing, and releases the GIL."""
+        """Fills `buffer` with the tensor's bytes from byte `start` on. Maps nothing, and releases the GIL."""
         view = buffer.data.cast("B")
         try:
             with self.path.open("rb", buffering=0) as file:
@@ -51,7 +51,7 @@ class Tensor:
             raise HotsetError(f"{self.path}: the file ends inside {self.name}. Download or convert it again.")
 
     def read(self) -> NDArray[np.uint8]:
-        """The stored bytes, as [..., row bytes]."""
+        """Returns the stored bytes, as [..., row bytes]."""
         data = np.empty((*self.shape[:-1], self.row_bytes), np.uint8)
         self.read_into(data)
         return data

@@ -52,7 +52,7 @@ def _folder(source: str | Path, progress: bool) -> Path:
 
 
 def _check_destination(out: Path) -> None:
-    """Only an empty file or a GGUF is ever replaced, so no part of a source can be."""
+    """Refuses to replace anything but an empty file or a GGUF, so that no part of a source is lost."""
     if out.is_file():
         with out.open("rb") as file:
             if file.read(len(MAGIC)) in (MAGIC, b""):

@@ -21,14 +21,14 @@ from hotset.weights.tensor import Tensor
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 _FLOATS = {name: FORMATS[name] for name in ("F32", "F16", "BF16")}
 _TYPES = _FLOATS | {"F8_E4M3": E4M3, "F8_E8M0": E8M0, "U8": E8M0, "I64": Format(27, "I64", 1, 8)}
 
 
 def unindexed_weights(files: Iterable[str]) -> list[str]:
-    """The weights among a checkpoint's files, or none if its index must say. A single file outranks an index."""
+    """Picks the weights from a checkpoint's files, or none if its index must say. A single file outranks an index."""
     files = set(files)
     if SINGLE in files:
         return [SINGLE]
@@ -47,12 +47,15 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_checkpoint(folder: Path, stored: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """An FP8 weight reads as F32 with its scales applied, and an MXFP4 one as GGUF's MXFP4.
+    """Returns a checkpoint's tensors by name.
 
+    An FP8 weight reads as F32 with its scales applied, and an MXFP4 one as GGUF's MXFP4.
     `stored` is what the headers list, if the weights are not in the folder yet.
     """
     if stored is None:
-        stored = {name: one for file in weight_files(folder) for name, one in read_safetensors(folder / file).items()}
+        stored = {}
+        for file in weight_files(folder):
+            stored |= read_safetensors(folder / file)
     tensors = join_packed(stored, _scale_block(folder))
     for name, tensor in tensors.items():
         is_buffer = tensor.format.name == "I64" and not name.endswith((".weight", ".bias"))  # such as hash multipliers
@@ -84,7 +87,8 @@ def _is_plain_name(name: object) -> bool:
 def read_safetensors(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file:
-            return index_safetensors(path, path.stat().st_size, lambda at, count: os.pread(file.fileno(), count, at))
+            size = path.stat().st_size
+            return index_safetensors(path, size, lambda offset, count: os.pread(file.fileno(), count, offset))
     except OSError as error:
         raise HotsetError(f"{path}: cannot read it ({error.strerror}). Download it again.") from error
 
@@ -95,7 +99,7 @@ def index_safetensors(path: Path, size: int, read: Read) -> dict[str, Tensor]:
     if prefix == b"version ":
         raise HotsetError(f"{path}: the file is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     length = int.from_bytes(prefix, "little")
-    if length > min(size - 8, MOST_HEADER_BYTES):
+    if length > min(size - 8, MAX_HEADER_BYTES):
         raise damaged(path, "it is cut short, or is not in safetensors format")
     text = read(8, length)
     try:
@@ -103,7 +107,8 @@ def index_safetensors(path: Path, size: int, read: Read) -> dict[str, Tensor]:
         tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in entries if name != "__metadata__"}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise damaged(path, "its header is not valid") from error
-    if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > size:
+    end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
+    if end > size:
         raise HotsetError(f"{path}: the file is cut short: it has {size:,} of {end:,} bytes. Download it again.")
     return tensors
 
@@ -111,7 +116,9 @@ def index_safetensors(path: Path, size: int, read: Read) -> dict[str, Tensor]:
 def _tensor(path: Path, name: str, entry: Any, data_start: int) -> Tensor:
     if entry["dtype"] not in _TYPES:
         raise _unsupported(path, name, entry["dtype"])
-    stored, shape, (start, stop) = _TYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+    stored = _TYPES[entry["dtype"]]
+    shape = tuple(entry["shape"])
+    start, stop = entry["data_offsets"]
     whole = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
     if not whole or stop - start != stored.nbytes(math.prod(shape)):
         raise damaged(path, f"the size of {name!r} does not fit its shape")

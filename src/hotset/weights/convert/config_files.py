@@ -62,12 +62,12 @@ def read_json(path: Path) -> Json:
 
 
 def read_optional(path: Path) -> Json:
-    """A missing file reads as empty. A link whose file is gone does not."""
+    """Reads an object from a file that may be missing. A link whose file is gone is an error."""
     return read_json(path) if os.path.lexists(path) else {}
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """The value with numbers, booleans and nulls taken out of their quotes, and whole floats made integers."""
+    """Returns the value with numbers, booleans and nulls taken out of their quotes, and whole floats made integers."""
     if isinstance(value, dict) and depth < _DEEPEST:
         return {key: plain(one, depth + 1) for key, one in value.items()}
     if isinstance(value, list) and depth < _DEEPEST:
@@ -79,15 +79,17 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def sampling_defaults(folder: Path) -> Json:
-    """The keys under general.sampling. Whatever else in the file would change a reply is named in a warning."""
-    path, settings = folder / GENERATION, {}
+    """Returns the keys under general.sampling. Whatever else in the file would change a reply is named in a warning."""
+    path = folder / GENERATION
+    settings = {}
     given = {name: value for name, value in plain(read_optional(path)).items() if value is not None}
     if given.get("top_k") == -1:  # vLLM's way to switch it off
         given["top_k"] = 0
     for name, (key, most) in _SAMPLING.items():
         if name not in given:
             continue
-        value, whole = given[name], name == "top_k"
+        value = given[name]
+        whole = name == "top_k"
         if type(value) in ((int,) if whole else (int, float)) and 0 <= value <= most:
             settings[key] = value if whole else float(value)
         else:
@@ -102,15 +104,17 @@ def sampling_defaults(folder: Path) -> Json:
 
 
 def token_ids(folder: Path, role: str, size: int) -> list[int]:
-    """The ids that the model's files give for a role, such as "eos". `size` is that of the vocabulary."""
-    key, config = f"{role}_token_id", read_optional(folder / "config.json")
+    """Returns the ids that the model's files give for a role, such as "eos". `size` is that of the vocabulary."""
+    key = f"{role}_token_id"
+    config = read_optional(folder / "config.json")
     sources = (
         (GENERATION, read_optional(folder / GENERATION)),
         ("config.json", config),
         ("config.json", config.get("text_config") or {}),
     )
     for name, source in sources:
-        if (value := plain(source.get(key))) in (None, []):
+        value = plain(source.get(key))
+        if value in (None, []):
             continue
         listed = value if isinstance(value, list) else [value]
         ids = [one for one in listed if type(one) is int and 0 <= one < size]

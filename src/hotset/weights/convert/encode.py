@@ -14,7 +14,7 @@ _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
 def encode(rows: Tensor, wanted: Format) -> Bytes:
-    """[rows, row bytes]."""
+    """Returns the rows in the wanted format, as [rows, row bytes]."""
     data = rows.read()
     if wanted == rows.format:
         return data

@@ -24,7 +24,10 @@ _ACTIVATION_SCALE = re.compile(r"[._](input|activation|[qkv]|kv)_scale$")
 
 
 def _e4m3_values() -> NDArray[np.float32]:
-    """A sign, four bits of exponent with bias 7, and three of mantissa. All ones is NaN, and nothing is infinite."""
+    """Returns the value of each code.
+
+    It has a sign, four bits of exponent with bias 7, and three of mantissa. All ones is NaN, and nothing is infinite.
+    """
     exponent, mantissa = np.divmod(np.arange(128), 8)
     sizes = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
     sizes[-1] = np.nan
@@ -36,6 +39,8 @@ _E4M3_VALUES = _e4m3_values()
 
 @dataclass(frozen=True)
 class Packed(Tensor):
+    """A weight that is decoded from its codes and scales as it is read."""
+
     codes: Tensor  # as a matrix, with a row for each row of weights
     scales: Tensor  # as a matrix too
 
@@ -54,7 +59,7 @@ class Packed(Tensor):
 
 @dataclass(frozen=True)
 class Fp8(Packed):
-    """Reads as F32. Blocks start afresh in each matrix of a stack, and those at its edges may be cut short."""
+    """An FP8 weight, read as F32. Blocks start afresh in each matrix of a stack, and may be cut at its edges."""
 
     matrix_rows: int
     block: tuple[int, int]
@@ -74,7 +79,7 @@ class Fp8(Packed):
 
 @dataclass(frozen=True)
 class Mxfp4(Packed):
-    """Reads as GGUF's MXFP4, in which byte j of a block holds weights j and j + 16, not 2j and 2j + 1."""
+    """An MXFP4 weight, read as GGUF's, in which byte j of a block holds weights j and j + 16, not 2j and 2j + 1."""
 
     def _decoded_row_bytes(self) -> int:
         return self.format.block_bytes * self.scales.shape[1]
@@ -90,7 +95,7 @@ class Mxfp4(Packed):
 
 
 def check_quantisation(source: object, config: object) -> None:
-    """From config.json's quantization_config, so that a checkpoint is refused before it is downloaded."""
+    """Checks config.json's quantization_config, so that a checkpoint can be refused before it is downloaded."""
     match config:
         case None | {"quant_method": "fp8" | "mxfp8" | "mxfp4"} | {"format": "float-quantized"} | {"quant_algo": "FP8"}:
             return
@@ -102,8 +107,9 @@ def check_quantisation(source: object, config: object) -> None:
 
 
 def join_packed(stored: dict[str, Tensor], block: tuple[int, int] | None) -> dict[str, Tensor]:
-    """Each pair becomes one tensor under the weight's own name. `block` is that of FP8 scales, if the config tells it.
+    """Makes each pair of codes and scales one tensor, under the weight's own name.
 
+    `block` is that of FP8 scales, if the config tells it.
     Scales for activations are left out, since hotset does not round activations to FP8.
     """
     tensors = {name: tensor for name, tensor in stored.items() if not _ACTIVATION_SCALE.search(name)}
@@ -134,9 +140,12 @@ def _fp8(codes: Tensor, scales: Tensor, block: tuple[int, int] | None) -> Fp8:
     if len(codes.shape) < 2 or 0 in codes.shape or 0 in scales.shape or scales.format == E4M3:
         raise _misfit(codes, scales)
     *stack, rows, columns = codes.shape
-    matrices, count = math.prod(stack), math.prod(scales.shape)
-    if count == 1:
-        matrices, rows, grid = 1, matrices * rows, (1, 1)
+    matrices = math.prod(stack)
+    count = math.prod(scales.shape)
+    if count == 1:  # one scale for the whole stack
+        rows *= matrices
+        matrices = 1
+        grid = (1, 1)
     elif count in (matrices, matrices * rows) and len(scales.shape) < len(codes.shape):
         grid = (count // matrices, 1)
     elif len(scales.shape) == len(codes.shape) and scales.shape[:-2] == codes.shape[:-2]:

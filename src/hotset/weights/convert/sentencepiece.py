@@ -14,7 +14,7 @@ _CHARACTER_MAP, _SPACE_PREFIX = 2, 3  # of the normalizer
 
 
 def read_sentencepiece(path: Path) -> tuple[list[tuple[str, int, float]], bool]:
-    """Each piece's text, type and score, and whether a space is put before the text."""
+    """Returns each piece's text, type and score, and whether a space is put before the text."""
     remedy = "Make a tokenizer.json with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
     try:
         fields = list(_fields(path.read_bytes()))
@@ -32,25 +32,25 @@ def read_sentencepiece(path: Path) -> tuple[list[tuple[str, int, float]], bool]:
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
-    """Field numbers with their values: an int for a varint, else bytes."""
-    at = 0
-    while at < len(data):
-        key, at = _varint(data, at)
+    """Yields field numbers with their values: an int for a varint, else bytes."""
+    offset = 0
+    while offset < len(data):
+        key, offset = _varint(data, offset)
         if key & 7 == 0:
-            value, at = _varint(data, at)
+            value, offset = _varint(data, offset)
             yield key >> 3, value
             continue
-        length, at = _varint(data, at) if key & 7 == 2 else ({1: 8, 5: 4}[key & 7], at)
-        if at + length > len(data):
+        length, offset = _varint(data, offset) if key & 7 == 2 else ({1: 8, 5: 4}[key & 7], offset)
+        if offset + length > len(data):
             raise ValueError("a field runs past the end")
-        yield key >> 3, data[at : at + length]
-        at += length
+        yield key >> 3, data[offset : offset + length]
+        offset += length
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def _varint(data: bytes, offset: int) -> tuple[int, int]:
     value = 0
     for index in range(10):
-        value |= (data[at + index] & 127) << (7 * index)
-        if data[at + index] < 128:
-            return value, at + index + 1
+        value |= (data[offset + index] & 127) << (7 * index)
+        if data[offset + index] < 128:
+            return value, offset + index + 1
     raise ValueError("a varint is too long")

@@ -26,7 +26,7 @@ class _Token:
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    """`size` is the number of embedding rows; ids that the tokenizer lacks are filled with unused tokens."""
+    """Adds the tokenizer's keys, padded with unused tokens to `size`, the number of embedding rows."""
     try:
         _write(writer, folder, size)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -127,7 +127,7 @@ def _steps(stage: Json | None, key: str) -> list[Json]:
 
 
 def _pre_type_name(spec: Json) -> str | None:
-    """The name whose meaning is exactly this tokenizer's, if there is one."""
+    """Returns the name whose meaning is exactly this tokenizer's, if there is one."""
     model = spec["model"]
     normalizers = [step["type"] for step in _steps(spec.get("normalizer"), "normalizers")]
     *cuts, last = _steps(spec.get("pre_tokenizer"), "pretokenizers") or [{"type": None}]
@@ -146,7 +146,7 @@ def _pre_type_name(spec: Json) -> str | None:
 
 
 def _split_pattern(step: Json) -> str:
-    """Empty for a step that no pattern stands for."""
+    """Returns a pre-tokenizer step's pattern, which is empty if none stands for it."""
     if step["type"] == "Digits" and step["individual_digits"]:
         return DIGIT
     if step["type"] == "Split" and step["behavior"] == "Isolated":
@@ -160,7 +160,7 @@ def _adds_leading_token(processor: Json | None) -> bool:
 
 
 def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: Json, ids: dict[str, int], size: int) -> None:
-    """Which tokens begin, end and pad a text. The tokenizer's word comes first, then the model's."""
+    """Writes which tokens begin, end and pad a text. The tokenizer's word comes first, then the model's."""
 
     def find(role: str) -> list[int]:
         text = config.get(f"{role}_token")

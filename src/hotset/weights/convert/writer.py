@@ -22,7 +22,7 @@ from hotset.weights.convert.source import Derived, Target
 from hotset.weights.convert.vocabulary import write_vocabulary
 from hotset.weights.formats import FORMATS, Format
 from hotset.weights.progress import progress_bar
-from hotset.weights.storage import check_room, whole_file
+from hotset.weights.storage import check_free_space, whole_file
 from hotset.weights.tensor import Tensor
 
 PIECE_WEIGHTS = 1 << 18  # a piece and its temporaries stay in a core's cache
@@ -50,9 +50,10 @@ def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: 
         size = stored.nbytes(math.prod(target.shape))
         writer.add_tensor_info(target.name, target.shape, np.dtype("f4"), size, gguf.GGMLQuantizationType(stored.id))
         total += size
-    check_room(out, {out.parent: total}, "choose another place or a smaller --type")
+    check_free_space(out, {out.parent: total}, "choose another place or a smaller --type")
 
-    with whole_file(out) as file, progress_bar(f"Converting {name} to {wanted.name}", total, progress) as advance:
+    title = f"Converting {name} to {wanted.name}"
+    with whole_file(out) as file, progress_bar(title, total, shown=progress) as advance:
         writer.fout, writer.state = [file], gguf.WriterState.EMPTY
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -22,7 +22,7 @@ from hotset.weights.hub.preview import preview_gguf, preview_safetensors
 from hotset.weights.hub.store import Store, cached_listing
 from hotset.weights.listing import choose_gguf, mtp_layers, shards_of, table_name
 from hotset.weights.progress import progress_bar
-from hotset.weights.storage import check_room
+from hotset.weights.storage import check_free_space
 from hotset.weights.tensor import Tensor
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ SIDE_FILES = (
 
 
 def fetch_checkpoint(repo: str, *, families: Collection[str], progress: bool) -> Path:
-    """The folder of a repository's safetensors checkpoint."""
+    """Downloads a repository's safetensors checkpoint, and returns its folder."""
     return Repo(repo, progress).fetch_checkpoint(families)
 
 
@@ -70,7 +70,7 @@ class Repo:
         return "config.json" in self.files and (INDEX in self.files or bool(unindexed_weights(self.files)))
 
     def fetch_gguf(self, quant: str | None, families: Collection[str], check: Check) -> list[Path]:
-        """Gives the shards, and any n-gram table. With no quant named, one in an unread format is passed over."""
+        """Downloads the shards and any n-gram table. With no quant named, one in an unread format is passed over."""
         files = set(self.files)
         while True:
             shards = choose_gguf(files, quant)
@@ -88,7 +88,10 @@ class Repo:
         return self._download(shards)
 
     def fetch_checkpoint(self, families: Collection[str], converted: tuple[Path, Format] | None = None) -> Path:
-        """`converted` is where a conversion will go and its format, if hotset is about to run the model."""
+        """Downloads the safetensors checkpoint, and returns its folder.
+
+        `converted` is where a conversion will go and its format, if hotset is about to run the model.
+        """
         if not self.has_checkpoint:
             raise self.outage or HotsetError(
                 f"{self._name}: the repository has no safetensors checkpoint. Choose one that has."
@@ -101,22 +104,22 @@ class Repo:
         side_files = [file for pattern in SIDE_FILES for file in fnmatch.filter(self.files, pattern)]
         self._download(side_files if unindexed else [*side_files, INDEX], weights=False)
         weights = unindexed or weight_files(folder)
-        also = (
-            {converted[0]: converted[1].nbytes(self._size(weights) // family.config.bytes_per_weight)}
-            if converted
-            else {}
-        )
+        reserve = {}
+        if converted:
+            destination, wanted = converted
+            reserve[destination] = wanted.nbytes(self._size(weights) // family.config.bytes_per_weight)
         if self._absent(weights):
             from hotset.weights.convert.writer import check_checkpoint  # slow to import
 
             stored = {name: tensor for file in weights for name, tensor in self._safetensors(file).items()}
             check_checkpoint(folder, family, stored)
-            self._check_memory(sum(also.values()))
-        self._download(weights, also)
+            self._check_memory(sum(reserve.values()))
+        self._download(weights, reserve)
         return folder
 
     def _fetch_model(self, shards: list[str], families: Collection[str], check: Check) -> list[Path]:
-        table, mtp = self._table_of(shards[0]), []
+        table = self._table_of(shards[0])
+        mtp = []
         if self._absent(shards + table):
             model = self._preview(shards, families)
             whole = replace(model, tensors=model.tensors | self._preview(table).tensors) if table else model
@@ -128,7 +131,7 @@ class Repo:
         return [self._store.snapshot / file for file in shards + table]
 
     def _table_of(self, model: str) -> list[str]:
-        """The n-gram table's file: the one that is named after the model, or else the only one beside it."""
+        """Returns the n-gram table's file: the one that is named after the model, or else the only one beside it."""
         first = PurePosixPath(model)
         if (named := str(first.with_name(table_name(first.name)))) in self.files:
             return [named]
@@ -137,7 +140,7 @@ class Repo:
         return beside if len(beside) == 1 and first.name.startswith("no-ple-") else []
 
     def _mtp_of(self, name: str, model: ModelFile, check: Check) -> list[str]:
-        """The shards of the first MTP layer in the repository that the model can use, or none."""
+        """Returns the shards of the first MTP layer in the repository that the model can use, or none."""
         problems = []
         for shards in map(shards_of, mtp_layers(self.files, name)):
             try:
@@ -153,7 +156,7 @@ class Repo:
         return []
 
     def _preview(self, shards: list[str], families: Collection[str] | None = None) -> ModelFile:
-        """The model as opening it would give it, from the headers alone."""
+        """Returns the model as opening it would give it, from the headers alone."""
 
         def header(name: str) -> ModelFile:
             if self._absent([name]):
@@ -181,7 +184,8 @@ class Repo:
         return held + sum(self._remote(file).size for file in absent)
 
     def _check_memory(self, size: int) -> None:
-        if size > (memory := available_memory()):
+        memory = available_memory()
+        if size > memory:
             log.warning(
                 "%s takes %s, and %s of memory is free. Experts that do not fit will be read from disk, more slowly.",
                 self._name,
@@ -189,19 +193,24 @@ class Repo:
                 format_size(memory),
             )
 
-    def _download(self, files: list[str], also: dict[Path, int] | None = None, weights: bool = True) -> list[Path]:
-        """`also` is the room that is needed afterwards, in bytes by folder. Only `weights` get a progress bar."""
+    def _download(
+        self, files: list[str], reserve: dict[Path, int] | None = None, *, weights: bool = True
+    ) -> list[Path]:
+        """Downloads the files that are absent, and returns the paths of all.
+
+        `reserve` is the space that is needed afterwards, in bytes by folder. Only `weights` get a progress bar.
+        """
         absent = [self._remote(file) for file in self._absent(files)]
         if absent and weights:
             self._store.tidy(absent)
         total = sum(file.size for file in absent)
         held = sum(map(self._store.bytes_held, absent))
-        needs = {Path(constants.HF_HUB_CACHE): total - held, **(also or {})}
-        check_room(self._name, needs, "set HF_HOME and XDG_CACHE_HOME to folders on another disk")
+        needs = {Path(constants.HF_HUB_CACHE): total - held, **(reserve or {})}
+        check_free_space(self._name, needs, "set HF_HOME and XDG_CACHE_HOME to folders on another disk")
         shown = weights and self._progress and held < total
         if shown:
             _announce(self._name, total, held)
-        with progress_bar(self._name, total, shown, held) as advance:
+        with progress_bar(self._name, total, shown=shown, done=held) as advance:
             for file in absent:
                 self._store.fetch(file, advance)
         return [self._store.snapshot / file for file in files]

@@ -22,9 +22,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 20
-PAUSES = (1, 2, 4, 8, 16)  # seconds before each new try; they start again whenever bytes arrive
-LONGEST_PAUSE = 600  # the hub counts requests over five minutes
-MOST_REQUEST_BYTES = 8 << 30  # the hub serves its largest files only in ranges
+RETRY_DELAYS = (1, 2, 4, 8, 16)  # seconds before each new try; they start again whenever bytes arrive
+MAX_RETRY_DELAY = 600  # the hub counts requests over five minutes
+MAX_REQUEST_BYTES = 8 << 30  # the hub serves its largest files only in ranges
 
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PROXY_VARIABLES = ("all_proxy", "https_proxy", "http_proxy")
@@ -48,30 +48,30 @@ class RemoteFile:
     etag: str  # the hub's hash of the contents
 
     def read(self, start: int, size: int) -> bytes:
-        """Fewer bytes if the file ends first."""
+        """Reads `size` bytes, or fewer if the file ends first."""
         return b"".join(self._chunks(start, min(start + size, self.size), ranged=True))
 
     def rest(self, start: int) -> Iterator[bytes]:
-        """All from byte `start` on, in pieces as they arrive."""
-        return self._chunks(start, self.size, ranged=self.size > MOST_REQUEST_BYTES)
+        """Yields all from byte `start` on, in pieces as they arrive."""
+        return self._chunks(start, self.size, ranged=self.size > MAX_REQUEST_BYTES)
 
     def _chunks(self, start: int, stop: int, ranged: bool) -> Iterator[bytes]:
-        pauses = iter(PAUSES)
+        delays = iter(RETRY_DELAYS)
         with _explained(self.repo):
             while start < stop:
                 try:
                     for chunk in self._request(start, stop, ranged or start > 0):
                         start += len(chunk)
-                        pauses = iter(PAUSES)
+                        delays = iter(RETRY_DELAYS)
                         yield chunk
                 except httpx2.HTTPError as error:
-                    _pause_or_raise(self.repo, error, pauses)
+                    _wait_or_raise(self.repo, error, delays)
 
     def _request(self, start: int, stop: int, ranged: bool) -> Iterator[bytes]:
-        """Gives at least one byte. The client drops the token if it is redirected to another host."""
+        """Yields at least one byte from one request. The client drops the token on a redirect to another host."""
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
         if ranged:
-            headers["Range"] = f"bytes={start}-{min(stop, start + MOST_REQUEST_BYTES) - 1}"
+            headers["Range"] = f"bytes={start}-{min(stop, start + MAX_REQUEST_BYTES) - 1}"
         with _session().stream("GET", self.url, headers=headers, follow_redirects=True, timeout=_timeout()) as reply:
             hub.hf_raise_for_status(reply)
             served = re.match(r"bytes (\d+)-", reply.headers.get("Content-Range", ""))
@@ -90,7 +90,7 @@ class RemoteFile:
 
 def list_repo(repo: str) -> Listing:
     """Lists the main branch. With no network it fails at once, since the cache may do instead."""
-    info = _patiently(repo, lambda: hub.HfApi().model_info(repo, timeout=TIMEOUT_SECONDS), reconnect=False)
+    info = _with_retries(repo, lambda: hub.HfApi().model_info(repo, timeout=TIMEOUT_SECONDS), reconnect=False)
     if not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", info.id) or not re.fullmatch(r"\w+", info.sha or "main"):
         raise HubError(f"{repo}: {constants.ENDPOINT} did not answer as the hub does. Check HF_ENDPOINT.")
     files = [sibling.rfilename for sibling in info.siblings or []]
@@ -99,7 +99,7 @@ def list_repo(repo: str) -> Listing:
 
 def remote_file(listing: Listing, name: str) -> RemoteFile:
     url = hub.hf_hub_url(listing.repo, name, revision=listing.revision)
-    found = _patiently(listing.repo, lambda: hub.get_hf_file_metadata(url, timeout=_timeout()))
+    found = _with_retries(listing.repo, lambda: hub.get_hf_file_metadata(url, timeout=_timeout()))
     if found.size is None or not re.fullmatch(r"[\w+=-]{1,128}", found.etag or ""):
         raise HubError(f"{listing.repo}: {constants.ENDPOINT} gave no size or no hash for {name}. Check HF_ENDPOINT.")
     return RemoteFile(listing.repo, name, url, found.size, str(found.etag))
@@ -114,7 +114,10 @@ def _timeout() -> float:
 
 
 def _session() -> httpx2.Client:
-    """The client that `huggingface_hub` shares. Desktops write a proxy as socks://, which it knows as socks5h://."""
+    """Returns the client that `huggingface_hub` shares.
+
+    Desktops write a proxy as socks://, which it knows as socks5h://.
+    """
     given = {name: value for name, value in os.environ.items() if name.lower() in _PROXY_VARIABLES}
     socks = {name: value for name, value in given.items() if value.startswith("socks://")}
     os.environ.update({name: value.replace("socks", "socks5h", 1) for name, value in socks.items()})
@@ -126,8 +129,8 @@ def _session() -> httpx2.Client:
         os.environ.update(socks)
 
 
-def _patiently(repo: str, request: Callable[[], T], reconnect: bool = True) -> T:
-    pauses = iter(PAUSES)
+def _with_retries(repo: str, request: Callable[[], T], reconnect: bool = True) -> T:
+    delays = iter(RETRY_DELAYS)
     with _explained(repo):
         _session()
         while True:
@@ -136,34 +139,34 @@ def _patiently(repo: str, request: Callable[[], T], reconnect: bool = True) -> T
             except httpx2.HTTPError as error:
                 if not reconnect and isinstance(error, httpx2.TransportError):
                     raise
-                _pause_or_raise(repo, error, pauses)
+                _wait_or_raise(repo, error, delays)
 
 
-def _pause_or_raise(repo: str, error: httpx2.HTTPError, pauses: Iterator[int]) -> None:
+def _wait_or_raise(repo: str, error: httpx2.HTTPError, delays: Iterator[int]) -> None:
     """Waits if the trouble may pass and tries are left."""
     status = _status(error)
     passing = status in _PASSING_STATUSES or isinstance(error, httpx2.TransportError)
-    if not passing or (pause := next(pauses, None)) is None or _asked_pause(error) > LONGEST_PAUSE:
+    delay = next(delays, None)
+    if not passing or delay is None or _asked_delay(error) > MAX_RETRY_DELAY:
         raise error
-    pause = max(pause, _asked_pause(error))
+    delay = max(delay, _asked_delay(error))
     cause = f"the hub answered HTTP {status}" if status else f"the connection failed ({_first_line(error)})"
-    log.warning("%s: %s. Trying again in %d s.", repo, cause, pause)
-    time.sleep(pause)
+    log.warning("%s: %s. Trying again in %d s.", repo, cause, delay)
+    time.sleep(delay)
 
 
 def _status(error: BaseException) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
-def _asked_pause(error: BaseException) -> int:
-    """The seconds that a refusal asks for, by Retry-After in either form or by the hub's RateLimit."""
+def _asked_delay(error: BaseException) -> int:
+    """Returns the seconds that a refusal asks for, by Retry-After in either form or by the hub's RateLimit."""
     if not isinstance(error, errors.HfHubHTTPError):
         return 0
     headers = error.response.headers
     after = headers.get("Retry-After", "")
-    if seconds := re.fullmatch(r"(\d{1,9})(\.\d*)?", after) or re.search(
-        r"r=0;\s*t=(\d{1,9})", headers.get("RateLimit", "")
-    ):
+    rate_limit = headers.get("RateLimit", "")
+    if seconds := re.fullmatch(r"(\d{1,9})(\.\d*)?", after) or re.search(r"r=0;\s*t=(\d{1,9})", rate_limit):
         return int(seconds[1])
     with suppress(ValueError, OverflowError):
         return int(parsedate_to_datetime(after).timestamp() - time.time()) + 1
@@ -190,7 +193,7 @@ def _explain(error: BaseException, repo: str) -> str:
             "Check the name, and if the model is private, run `hf auth login`."
         )
     if status == 429:
-        when = f"in {pause} s" if (pause := _asked_pause(error)) > 0 else "later"
+        when = f"in {delay} s" if (delay := _asked_delay(error)) > 0 else "later"
         return f"the hub has had too many requests (HTTP 429). Try again {when}, or raise the limit by `hf auth login`."
     if status:
         return f"the hub refused (HTTP {status}). Try again later, or pass a local file or folder."

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hotset.weights.convert.checkpoint import index_safetensors
 from hotset.weights.families import check_family
 from hotset.weights.gguf import ModelFile, index_gguf
-from hotset.weights.header import MOST_BYTES, ShortHeaderError, parse_header, peek_family
+from hotset.weights.header import MAX_BYTES, ShortHeaderError, parse_header, peek_family
 from hotset.weights.hub.client import RemoteFile
 from hotset.weights.tensor import Tensor
 
@@ -20,7 +20,7 @@ GROWTH = 4
 
 @dataclass(frozen=True)
 class RemoteTensor(Tensor):
-    """A check reads a few small tensors, such as the divisors of RoPE."""
+    """A tensor that is read from the hub. A check reads a few small ones, such as RoPE's divisors."""
 
     file: RemoteFile
 
@@ -29,8 +29,9 @@ class RemoteTensor(Tensor):
 
 
 def preview_gguf(file: RemoteFile, families: Collection[str] | None) -> ModelFile:
-    """One shard. Another family is better news than another format, so it is refused first."""
-    path, start = Path(file.repo, file.name), file.read(0, FIRST_BYTES)
+    """Reads one shard's header. An unknown family is refused before an unknown format: no other quant would help."""
+    path = Path(file.repo, file.name)
+    start = file.read(0, FIRST_BYTES)
     if families is not None and (family := peek_family(start)):
         check_family(path, family, families)
     while True:
@@ -38,7 +39,7 @@ def preview_gguf(file: RemoteFile, families: Collection[str] | None) -> ModelFil
             header = parse_header(start, path)
             break
         except ShortHeaderError:
-            if len(start) >= min(file.size, MOST_BYTES):
+            if len(start) >= min(file.size, MAX_BYTES):
                 raise
             start += file.read(len(start), (GROWTH - 1) * len(start))
     shard = index_gguf(path, header, file.size, file.read)

@@ -35,7 +35,7 @@ def repo_folder(repo: str) -> Path:
 
 
 def cached_listing(repo: str) -> Listing | None:
-    """The newest revision of which weights were downloaded."""
+    """Returns the newest revision of which weights were downloaded."""
     wanted = repo_folder(repo)
     folders = (folder for folder in wanted.parent.glob("models--*") if folder.name.lower() == wanted.name.lower())
     snapshots = (snapshot for folder in folders for snapshot in folder.glob("snapshots/*") if snapshot.is_dir())
@@ -77,7 +77,7 @@ class Store:
                     part.unlink()
 
     def bytes_held(self, file: RemoteFile) -> int:
-        """How much of the file is already here."""
+        """Returns how much of the file is already here."""
         for path in (self._blobs / file.etag, self._part(file)):
             with suppress(OSError):
                 return min(path.stat().st_size, file.size)
@@ -85,7 +85,8 @@ class Store:
 
     def fetch(self, file: RemoteFile, advance: Callable[[int], None]) -> None:
         """Puts the file in the snapshot. `advance` is told of the bytes that arrive."""
-        blob, link = self._blobs / file.etag, self.snapshot / file.name
+        blob = self._blobs / file.etag
+        link = self.snapshot / file.name
         with self._explained():
             for folder in (self._blobs, self._locks, link.parent):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -95,7 +96,8 @@ class Store:
                 if not blob.exists() or blob.stat().st_size != file.size:
                     self._download(file, advance).replace(blob)
                 _link(link, blob)
-            if not (main := self._folder / "refs" / "main").exists():  # moving it would hide an older revision's files
+            main = self._folder / "refs" / "main"
+            if not main.exists():  # moving it would hide an older revision's files
                 main.parent.mkdir(exist_ok=True)
                 main.write_text(self._listing.revision)
 
@@ -103,7 +105,8 @@ class Store:
         return self._blobs / f"{file.etag}.{_tag(file.name)}.incomplete"
 
     def _take_over(self, part: Path, file: RemoteFile) -> None:
-        if part == (own := self._part(file)):
+        own = self._part(file)
+        if part == own:
             return
         if part.stat().st_size > self.bytes_held(file):
             part.replace(own)
@@ -111,7 +114,7 @@ class Store:
             part.unlink()
 
     def _download(self, file: RemoteFile, advance: Callable[[int], None]) -> Path:
-        """Gives the part, once it is whole and has the right hash."""
+        """Downloads the rest of a part, and returns it once it is whole and has the right hash."""
         part = self._part(file)
         while True:
             resumed = part.exists()
