@@ -41,10 +41,10 @@ def test_a_seed_repeats_a_reply_and_no_seed_does_not(llm):
     assert len({reply(seed=5), reply(seed=-6), reply(), reply()}) == 4
 
 
-@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-42}])
-def test_each_filter_at_its_tightest_is_greedy(llm, narrow):
-    wide = {"temperature": 2, "top_k": 0, "top_p": 1, "max_tokens": 8}
-    assert llm.generate([9], **wide | narrow).tokens == llm.generate([9], max_tokens=8, temperature=0).tokens
+@pytest.mark.parametrize("tight", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-42}])
+def test_each_filter_at_its_tightest_is_greedy(llm, tight):
+    loose = {"temperature": 2, "top_k": 0, "top_p": 1, "max_tokens": 8}
+    assert llm.generate([9], **loose | tight).tokens == llm.generate([9], max_tokens=8, temperature=0).tokens
 
 
 def test_logprobs_come_from_the_raw_logits(llm):

@@ -55,7 +55,7 @@ def continuation(prompt, count, script=babble):
 
 
 class ScriptedBackend(Backend):
-    """Its KV pages hold the tokens themselves, and `script(history)` sees a sequence as its pages give it back.
+    """A backend whose KV pages hold the tokens themselves. `script(history)` sees them as the pages give them back.
 
     Sliding pages hold tokens too, and a state page a checksum of them: a batch fails if either is wrong.
     Its MTP layer is right wherever `foresees(position)`.
@@ -65,17 +65,23 @@ class ScriptedBackend(Backend):
     """
 
     def __init__(self, plan, capacity, script=babble):
-        self.capacity, self.script = capacity, script
-        self.batches, self.calls = [], []
+        self.capacity = capacity
+        self.script = script
+        self.batches = []
+        self.calls = []
         self.failure = None
-        self.row_seconds, self.patience = 0.0, math.inf
+        self.row_seconds = 0.0
+        self.patience = math.inf
         self._vocabulary = plan.sample.logits.width
-        self.draft_batches, self.foresees = [], lambda position: True
+        self.draft_batches = []
+        self.foresees = lambda position: True
         self._caches = {kind: np.full((capacity.pages_of(kind), PAGE_TOKENS), -1, np.int64) for kind in CacheKind}
-        self._pages, self._sliding_window = self._caches[CacheKind.FULL], plan.sliding_window
+        self._pages = self._caches[CacheKind.FULL]
+        self._sliding_window = plan.sliding_window
         self._drawn = []
         self._held = False
-        self._arrived, self._permits = threading.Semaphore(0), threading.Semaphore(0)
+        self._arrived = threading.Semaphore(0)
+        self._permits = threading.Semaphore(0)
 
     def hold(self):
         self._held = True
@@ -86,7 +92,7 @@ class ScriptedBackend(Backend):
         self._arrived.release()
 
     def step(self, count=1):
-        """Let batches run. Returns once the one after them is being held."""
+        """Lets batches run. Returns once the one after them is being held."""
         for _ in range(count):
             assert self._arrived.acquire(timeout=PATIENCE)
             self._permits.release()
@@ -152,7 +158,9 @@ class ScriptedBackend(Backend):
 
     def _recur(self, batch):
         """A state page is [checksum, the number of tentative tokens, those tokens]."""
-        states, row, touched = self._caches[CacheKind.STATE], 0, set()
+        states = self._caches[CacheKind.STATE]
+        row = 0
+        touched = set()
         for rows, source, replay, target, tentative in batch.runs.tolist():
             past, logged, *log = states[source].tolist() if source >= 0 else (0, 0)
             assert 0 <= replay <= logged
@@ -219,7 +227,8 @@ class Call:
     """A submitted request and the events that it has had."""
 
     def __init__(self, llm, prompt, **options):
-        self.events, self._last = [], SimpleQueue()
+        self.events = []
+        self._last = SimpleQueue()
         self.request = llm.submit(prompt, self._take, **options)
 
     def _take(self, event):

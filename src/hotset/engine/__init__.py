@@ -1,1 +1,1 @@
-"""Settings, the memory plan, the KV pool with its prefix cache, and the thread that runs rounds."""
+"""Settings, loading, the KV cache with its prefix cache, and the thread that runs steps."""

@@ -48,7 +48,8 @@ class Match:
             if self._length:
                 right = token == self._tokens[self._next]
                 self._odds.observe(KINDS[min(self._length, LONGEST)], right)
-                self._next, self._length = (self._next + 1, self._length + 1) if right else (0, 0)
+                self._next += 1
+                self._length = self._length + 1 if right else 0
         if not self._length:
             self._next, self._length = self._search()
 

@@ -76,7 +76,7 @@ class LogitAdjustments:
         sampling = self._sampling
         count = self._replied[token]
         penalty = sampling.repeat_penalty if self._recent_counts[token] else 1.0
-        bias = (
-            self._biases.get(token, 0.0) - count * sampling.frequency_penalty - bool(count) * sampling.presence_penalty
-        )
+        bias = self._biases.get(token, 0.0)
+        bias -= count * sampling.frequency_penalty
+        bias -= bool(count) * sampling.presence_penalty
         self._records[index] = (token, penalty, bias)
