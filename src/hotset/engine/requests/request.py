@@ -6,9 +6,10 @@ from hotset.engine.requests.sequence import Sequence
 
 
 class Request:
-    """A submitted request. `cancel` is for any thread, and all the rest belongs to the engine's."""
+    """A submitted request. `prompt` and `cancel` are for any thread, and all the rest belongs to the engine's."""
 
     def __init__(self, sequence: Sequence, output: Output) -> None:
+        self.prompt = sequence.prompt
         self.sequence = sequence
         self.output = output
         self.cancelled = False

@@ -21,6 +21,7 @@ class Sequence:
     def __init__(
         self, prompt: Prompt, sampling: Sampling, context: int, tokenizer: Tokenizer, *, all_logits: bool = False
     ) -> None:
+        self.prompt = prompt
         self.prompt_length = len(prompt.tokens)
         self.tokenizer = tokenizer
         self.all_logits = all_logits

@@ -112,7 +112,7 @@ class Exchange(Intake[Reply]):
             await self._begin(_STREAM_HEADERS)
         await self._wait(self._loop.time() + START_SECONDS)
         known = (event.progress for choice, event in self._events.copy() if event.progress and not choice)
-        await self._write(reply.start(next(known, Progress(0, self._running[0].prompt_length, 0))))
+        await self._write(reply.start(next(known, Progress(0, len(self._running[0].prompt.tokens), 0))))
         results: dict[int, Result] = {}
         due = look = self._loop.time() + PING_SECONDS
         written = -math.inf

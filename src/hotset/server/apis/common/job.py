@@ -81,7 +81,7 @@ class Job:
             sinks = [partial(post, first + choice) for choice in range(self.choices)]
             sampling: Json = self.sampling | {"seed": None if seed is None else (seed + first) % 2**64}
             requests = llm.submit_choices(prompt, sinks, logprobs=self.logprobs, **self._raw_options(llm), **sampling)
-            self.reply.prompts.append(requests[0].tokens[: requests[0].prompt_length])
+            self.reply.prompts.append(list(requests[0].prompt.tokens))
             yield from requests
 
     def _raw_options(self, llm: LLM) -> dict[str, Any]:
