@@ -19,7 +19,8 @@ from peer import HERE, add_granite_options, granite, make_parser, output_of, too
 
 FORMATS = ["bf16", "q8_0", "q4_0", "q4_k_m", "iq3_xxs"]
 SOURCES = [HERE / "accuracy.txt", HERE.parent / "LICENSE", HERE.parent / "native/system/os.cpp", HERE / "walk_model.py"]
-CHUNKS, CHUNK = 8, 512
+CHUNKS = 8
+CHUNK = 512
 SCORED = slice(CHUNK // 2, CHUNK - 1)  # the rows of a chunk that llama-perplexity saves
 DEPTH = 16  # it saves a logit further than this below the best as if it were this far
 
@@ -49,18 +50,18 @@ class SavedRun:
         return rows["step"][:, None] * rows["steps"][:, : self.vocabulary]
 
 
-def log_probabilities(logits: np.ndarray) -> np.ndarray:
+def log_probs(logits: np.ndarray) -> np.ndarray:
     shifted = np.maximum(logits - logits.max(axis=1, keepdims=True), -DEPTH).astype(np.float64)
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
 def divergence(baseline: np.ndarray, logits: np.ndarray) -> float:
-    p, q = log_probabilities(baseline), log_probabilities(logits)
+    p, q = log_probs(baseline), log_probs(logits)
     return float((np.exp(p) * (p - q)).sum(axis=1).mean())
 
 
 def run_peer(peer: Path, model: Path, *, in_float32: bool) -> SavedRun:
-    """llama.cpp's logits. They are kept beside the model, under a name that changes with the text, file and build."""
+    """Returns llama.cpp's logits, which are kept beside the model until the text, file or build changes."""
     perplexity = tool(peer, "llama-perplexity")
     text = b"\n".join(source.read_bytes() for source in SOURCES)
     key = hashlib.sha256(text + f"{model.stat().st_mtime_ns} {perplexity.stat().st_mtime_ns}".encode()).hexdigest()
@@ -82,7 +83,8 @@ def run_peer(peer: Path, model: Path, *, in_float32: bool) -> SavedRun:
 def measure(peer: Path, model: Path, device: str = "cpu") -> Errors:
     from hotset import LLM
 
-    baseline, theirs = run_peer(peer, model, in_float32=True), run_peer(peer, model, in_float32=False)
+    baseline = run_peer(peer, model, in_float32=True)
+    theirs = run_peer(peer, model, in_float32=False)
     if baseline.tokens.shape != (CHUNKS, CHUNK) or not np.array_equal(baseline.tokens, theirs.tokens):
         sys.exit(f"llama.cpp did not read the same {CHUNKS} chunks of text in both runs of {model}")
     errors = []

@@ -36,7 +36,8 @@ def main() -> None:
     args.traces.mkdir(parents=True, exist_ok=True)
     rows, rates = [], []
     for kind, prompts in tomllib.loads((HERE / "routing_prompts.toml").read_text())[args.set].items():
-        if not (path := args.traces / f"{args.set}-{kind}.jsonl").exists():
+        path = args.traces / f"{args.set}-{kind}.jsonl"
+        if not path.exists():
             record(path, args.model, prompts, args.tokens)
         trace = read_trace(path)
         rates.append([hit_rates(trace, policy) for policy in POLICIES])

@@ -5,7 +5,12 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/performance.md"
-LEFT, UNIT, ROW, TOP = 270, 80, 34, 44  # pixels; UNIT is a ratio of 1
+# In pixels.
+LEFT = 270
+TOP = 44
+ROW = 34
+UNIT = 80  # the length of a ratio of 1
+
 SERIES = {"decode": (3, "#1f6feb"), "prefill": (6, "#d29922")}  # the column with each one's ratio, and its colour
 
 
@@ -23,12 +28,15 @@ def bar(x: float, y: float, length: float, colour: str) -> str:
 
 
 def main() -> None:
-    rows, shapes, longest = first_table(), [], 0.0
+    rows = first_table()
+    shapes = []
+    longest = 0.0
     height = TOP + ROW * len(rows)
     for place, (name, (column, colour)) in enumerate(SERIES.items()):
         shapes += bar(10 + 80 * place, 12, 12, colour), text(26 + 80 * place, 22, name)
         for index, row in enumerate(rows):
-            ratio, y = float(row[column].split()[0].strip("*")), TOP + ROW * index + 13 * place
+            ratio = float(row[column].split()[0].strip("*"))
+            y = TOP + ROW * index + 13 * place
             shapes += bar(LEFT, y, UNIT * ratio, colour), text(LEFT + UNIT * max(ratio, 1) + 4, y + 10, f"{ratio:.2f}x")
             longest = max(longest, UNIT * ratio)
     shapes += (text(LEFT - 8, TOP + ROW * index + 17, row[0], "end") for index, row in enumerate(rows))

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Compare hotset with llama.cpp on the CPU, on Granite files that llama.cpp made.
 
-Each round runs each engine alone in a new process, with the same number of threads. After a warm-up it reads a prompt
-of random tokens, decodes from its end, and decodes from a context that is all but empty. llama.cpp does each with and
-without flash attention, and keeps the faster. hotset then decodes beside busy processes on half of its cores.
+Each repetition runs each engine alone in a new process, with the same number of threads. After a warm-up it reads a
+prompt of random tokens, decodes from its end, and decodes from a context that is all but empty. llama.cpp does each
+with and without flash attention, and keeps the faster. hotset then decodes beside busy processes on half of its cores.
 """
 
 import json
@@ -39,7 +39,7 @@ def pool_cpus() -> list[int | None]:
 
 @contextmanager
 def busy_processes(cpus: Sequence[int | None]) -> Iterator[None]:
-    """One for each CPU; None is left unpinned."""
+    """Keeps a process busy on each CPU. None is left unpinned."""
     with ExitStack() as stack:
         for cpu in cpus:
             process = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
@@ -50,14 +50,14 @@ def busy_processes(cpus: Sequence[int | None]) -> Iterator[None]:
 
 
 def time_hotset(model: Path, prompt: int, tokens: int) -> Run:
-    params = random.Random(0)
+    rng = random.Random(0)
     cpus = pool_cpus()
     half = len(cpus) // 2
     with LLM(model, device="cpu", spec="off") as llm:
         endless = dict.fromkeys(llm.tokenizer.end_tokens, -100)
 
         def speeds(length: int) -> tuple[float, float]:
-            ids = params.choices(range(llm.model.vocabulary), k=length)  # new each time, so none of it is cached
+            ids = rng.choices(range(llm.model.vocabulary), k=length)  # new each time, so none of it is cached
             result = llm.generate(ids, max_tokens=tokens + 1, temperature=0, logit_bias=endless)
             return result.stats["decode_tok_s"], result.stats["prefill_tok_s"]
 
@@ -86,13 +86,17 @@ def time_peer(bench: Path, model: Path, prompt: int, tokens: int) -> Run:
 
 
 def kv_bytes(model: Path, tokens: int) -> int:
-    """Keys and values, in 16 bits."""
+    """Returns the size of the KV cache, in 16 bits."""
     metadata = ModelFile.open(model).metadata
-    layers, width, heads, kv_heads = (
+    n_layers, hidden, n_heads, n_kv_heads = (
         metadata[f"granitemoe.{key}"]
         for key in ("block_count", "embedding_length", "attention.head_count", "attention.head_count_kv")
     )
-    return tokens * layers * kv_heads * (width // heads) * 2 * 2
+    return tokens * n_layers * n_kv_heads * (hidden // n_heads) * 2 * 2
+
+
+def by_key(runs: list[Run]) -> dict[str, list[float]]:
+    return {key: [run[key] for run in runs] for key in runs[0]}
 
 
 def main() -> None:
@@ -111,7 +115,8 @@ def main() -> None:
         for engine in interleaved(list(timers), args.rounds):
             runs[engine].append(timers[engine](model, args.prompt, args.tokens))
             print(f"{name}, {engine}: {json.dumps(runs[engine][-1])}", file=sys.stderr, flush=True)
-        ours, theirs = ({key: [run[key] for run in each] for key in each[0]} for each in runs.values())
+        ours = by_key(runs["hotset"])
+        theirs = by_key(runs["llama.cpp"])
         speed_rows += [
             [name, key, spread(ours[key]), spread(theirs[key]), ratios(ours[key], theirs[key])] for key in PHASES
         ]
@@ -122,7 +127,7 @@ def main() -> None:
     print_table(["file", "phase", "hotset tok/s", "llama.cpp tok/s", "ratio"], speed_rows)
     head = [f"decode kept, rivals {rival}" for rival in RIVALS]
     print_table(["file", *head, "peak RAM MB", "file + KV + 400 MB"], hotset_rows)
-    print(f"\nMedians and ranges of {args.rounds} rounds, with {len(pool_cpus())} threads.")
+    print(f"\nMedians and ranges of {args.rounds} repetitions, with {len(pool_cpus())} threads.")
 
 
 if __name__ == "__main__":

@@ -49,11 +49,13 @@ def parse() -> Namespace:
 
 
 def disk_rate(path: Path, seconds: float = 1.0) -> float:
-    """Bytes a second, bypassing the page cache: the best of several sizes and numbers of reads at once."""
-    descriptor, length = os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size
+    """Returns bytes a second, bypassing the page cache: the best of several sizes and numbers of reads at once."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    length = path.stat().st_size
 
     def read(piece: int, deadline: float) -> int:
-        total, buffer = 0, Arena(max(piece, HUGE_PAGE)).array[:piece]  # on huge pages, as the slots are
+        total = 0
+        buffer = Arena(max(piece, HUGE_PAGE)).array[:piece]  # on huge pages, as the slots are
         while time.perf_counter() < deadline:
             total += os.preadv(descriptor, [buffer], random.randrange(length // piece) * piece)
         return total
@@ -68,21 +70,21 @@ def disk_rate(path: Path, seconds: float = 1.0) -> float:
     return max(rates)
 
 
-def forget(path: Path) -> None:
+def drop_from_page_cache(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def hold_memory(held: list[np.ndarray], free: int) -> None:
-    """Takes half of the excess at a time, since what is available is only the kernel's estimate."""
+    """Holds all RAM but `free`, half of the excess at a time, since the kernel only estimates what is available."""
     with ThreadPoolExecutor(CPUS) as threads:
         while (excess := available_memory() - free) > 128 * MIB:
             held += threads.map(lambda _: np.ones(64 * MIB, np.uint8), range(excess // (128 * MIB)))
 
 
 def decode_counters(url: str) -> np.ndarray:
-    """hotset's bytes and seconds of reading, the same of waiting, and its hits and uses, all while decoding."""
+    """Returns hotset's bytes and seconds of reading, the same of waiting, and its hits and uses, in decoding."""
     with urllib.request.urlopen(f"{url}/metrics", timeout=30) as reply:
         families = text_string_to_metric_families(reply.read().decode())
     found = {
@@ -110,7 +112,7 @@ def time_arm(command: str, args: Namespace, ours: bool) -> dict[str, float]:
             result |= {"reading": nbytes / reading, "waiting": awaited / waiting, "hit_rate": hits / uses}
         return result
 
-    forget(args.model)
+    drop_from_page_cache(args.model)
     blocks = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
     result = measure([*shlex.split(command), "--port", "{port}"], work)
     return result | {"read": 512 * (resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - blocks)}
@@ -121,7 +123,8 @@ def main() -> None:
     if not args.model.exists():
         args.model.parent.mkdir(parents=True, exist_ok=True)
         output_of(sys.executable, HERE / "walk_model.py", args.model)
-    model, server = shlex.quote(str(args.model)), shlex.quote(str(tool(args.peer, "llama-server", args.peer_build)))
+    model = shlex.quote(str(args.model))
+    server = shlex.quote(str(tool(args.peer, "llama-server", args.peer_build)))
     commands = {
         "hotset": f"{shlex.quote(sys.executable)} -m hotset serve -m {model} --device cpu --ctx 1024 --spec off "
         + args.hotset_flags,
@@ -129,7 +132,7 @@ def main() -> None:
         "llama.cpp": f"{server} -m {model} -c 1024 -np 1 -t {CPUS} -dev none -fit off --cache-ram 0 -lm mmap "
         f"--no-repack --no-warmup {args.peer_flags}",
     }
-    forget(args.model)
+    drop_from_page_cache(args.model)
     try:
         rate = disk_rate(args.model)
     except OSError as error:
@@ -139,7 +142,7 @@ def main() -> None:
     free = available_memory()
     runs: dict[str, list[dict[str, float]]] = {arm: [] for arm in commands}
     for arm in interleaved(list(commands), args.rounds):
-        runs[arm].append(time_arm(commands[arm], args, arm == "hotset"))
+        runs[arm].append(time_arm(commands[arm], args, ours=arm == "hotset"))
         print(f"{arm}: {json.dumps(runs[arm][-1])}", file=sys.stderr, flush=True)
     rate = max(rate, disk_rate(args.model))  # a virtual disk is faster once its own cache is warm
 
@@ -152,7 +155,7 @@ def main() -> None:
         for speeds in [column(arm, "decode")]
     ]
     print_table(["engine", "decode tok/s", "ratio", "GB read a start"], rows)
-    print(f"\nMedians and ranges of {args.rounds} rounds, with {format_size(free)} of RAM free.")
+    print(f"\nMedians and ranges of {args.rounds} repetitions, with {format_size(free)} of RAM free.")
     print(f"The disk reads {rate / 1e9:.2f} GB/s. hotset hit {spread(column('hotset', 'hit_rate', 100))}%, and read at")
     print(f"  {spread(column('hotset', 'reading', 100 / rate), 0)}% of that rate while a read was under way,")
     print(f"  {spread(column('hotset', 'waiting', 100 / rate), 0)}% of it while it waited, by what arrived then.")

@@ -28,7 +28,9 @@ from hotset.plan.ops import Buffer, Experts, Plan
 from hotset.weights.gguf import ModelFile
 from report import print_table
 
-ROWS, DECODED, LIMIT = 256, 64, 0.02
+ROWS = 256
+DECODED = 64
+LIMIT = 0.02
 Values = dict[Buffer, np.ndarray]
 
 # The share of the experts on the GPU, and --pcie-frac.
@@ -41,7 +43,7 @@ def batch(rows: int) -> Batch:
 
 
 def experts_alone(plan: Plan) -> tuple[Plan, Values]:
-    """The Experts ops on buffers of their own, and what the whole model would feed them."""
+    """Returns the Experts ops on buffers of their own, and what the whole model would feed them."""
     alone: list[Experts] = []
     inputs: Values = {}
     for op in plan.expert_layers:
@@ -55,14 +57,17 @@ def experts_alone(plan: Plan) -> tuple[Plan, Values]:
     return Plan(tuple(alone)), inputs
 
 
-def outputs(backend: Backend, plan: Plan, inputs: Values, rows: int, width: int) -> tuple[np.ndarray, Counter[str]]:
-    """[rows, layers, hidden], from batches of `width`, and their counters."""
-    results, counters = [], Counter[str]()
-    for start in range(0, rows, width):
+def outputs(
+    backend: Backend, plan: Plan, inputs: Values, rows: int, batch_rows: int
+) -> tuple[np.ndarray, Counter[str]]:
+    """Returns the outputs as [rows, layers, hidden], from batches of `batch_rows` rows, and their counters."""
+    results = []
+    counters = Counter[str]()
+    for start in range(0, rows, batch_rows):
         for buffer, values in inputs.items():
-            backend.write(buffer, values[start : start + width])
-        counters.update(backend.run(batch(width)).counters)
-        results.append(np.stack([backend.read(op.target, width) for op in plan.expert_layers], axis=1))
+            backend.write(buffer, values[start : start + batch_rows])
+        counters.update(backend.run(batch(batch_rows)).counters)
+        results.append(np.stack([backend.read(op.target, batch_rows) for op in plan.expert_layers], axis=1))
     return np.concatenate(results), counters
 
 
@@ -71,21 +76,23 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="from `walk_model.py --layers 2`, or granite_slice.py")
     plan, inputs = experts_alone(load_model(ModelFile.open(parser.parse_args().model)).plan)
     wanted, _ = outputs(ReferenceBackend(plan, Capacity(ROWS, 1, 1)), plan, inputs, ROWS, ROWS)
-    gpu, table, worst = choose_gpu(), [], []
+    gpu = choose_gpu()
+    table = []
+    worst = []
     for name, (cached, pcie_frac) in SETTINGS.items():
         budget = None if cached == 1 else int(cached * plan.expert_bytes)
         layout = plan_gpu(plan, gpu, model_context=ROWS, expert_cache=budget)
         placement = place_threads(None, "auto")
         backend = GpuBackend(plan, layout, placement, device=Driver(gpu), kernels=CudaKernels(), pcie_frac=pcie_frac)
         with closing(backend):
-            for rows, width in ((DECODED, 1), (DECODED, 8), (ROWS, ROWS)):
-                got, counters = outputs(backend, plan, inputs, rows, width)
+            for rows, batch_rows in ((DECODED, 1), (DECODED, 8), (ROWS, ROWS)):
+                got, counters = outputs(backend, plan, inputs, rows, batch_rows)
                 errors = np.linalg.norm(got - wanted[:rows], axis=2) / np.linalg.norm(wanted[:rows], axis=2)
                 moved = [f"{counters[key] / 2**20:.0f}" for key in ("link_bytes", "pool_bytes")]
                 hits = f"{counters['expert_hits']:.0f}"
-                table.append([name, str(width), hits, *moved, f"{errors.mean():.2%}", f"{errors.max():.2%}"])
+                table.append([name, str(batch_rows), hits, *moved, f"{errors.mean():.2%}", f"{errors.max():.2%}"])
                 worst.append(errors.max())
-    print_table(["experts", "rows a batch", "hits", "link MiB", "pool MiB", "mean error", "worst row"], table)
+    print_table(["experts", "rows a batch", "hits", "PCIe MiB", "pool MiB", "mean error", "worst row"], table)
     sys.exit(None if np.max(worst) <= LIMIT else f"A row is off by {np.max(worst):.2%}.")
 
 

@@ -25,11 +25,11 @@ CALLS = 400
 
 
 def ram_speed(pool: _native.Pool, memory: np.ndarray) -> float:
-    """GB/s, in the best of the ways to read it."""
+    """Returns GB/s, in the best of the ways to read it."""
 
-    def speed(streams: int) -> float:
+    def speed(cursors: int) -> float:
         start = time.perf_counter()
-        _native.read_memory(pool, memory, streams)
+        _native.read_memory(pool, memory, cursors)
         return memory.nbytes / (time.perf_counter() - start) / 1e9
 
     return max(map(speed, (1, 4, 8)))
@@ -45,11 +45,13 @@ def add_layer(experts: _native.Experts, arena: Arena, name: str, hidden: int, wi
 
 
 def pool_speed(run: Callable[..., int], choices: int, hidden: int, rows: int, misses: int) -> float:
-    """GB/s of weights."""
+    """Returns GB/s of weights."""
     random = np.random.default_rng()
-    x, weights = random.standard_normal((rows, hidden), np.float32), np.ones((rows, misses), np.float32)
+    x = random.standard_normal((rows, hidden), np.float32)
+    weights = np.ones((rows, misses), np.float32)
     ids = np.resize(random.permutation(choices).astype(np.int32), (CALLS, 1, misses)).repeat(rows, 1)
-    target, start = np.zeros_like(x), time.perf_counter()
+    target = np.zeros_like(x)
+    start = time.perf_counter()
     read = sum(run(x, chosen, weights, 1.0, target) for chosen in ids)
     return read / (time.perf_counter() - start) / 1e9
 
@@ -69,7 +71,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    placement, isa = place_threads(args.pool_workers), choose_isa(args.isa)
+    placement = place_threads(args.pool_workers)
+    isa = choose_isa(args.isa)
     arena = Arena(args.megabytes << 20)
     # Any two of these bytes make an ordinary f16 scale. No kernel's speed depends on its codes.
     arena.array.reshape(args.megabytes, -1)[:] = np.random.default_rng(0).integers(0x20, 0x30, 1 << 20, np.uint8)
@@ -83,13 +86,13 @@ def main() -> None:
         if args.interleaved:
             experts.interleave(layer)
         timer = partial(pool_speed, partial(experts.run, layer), choices, args.shape[0], misses=args.misses)
-        rounds = [[ram_speed(pool, arena.array), *map(timer, args.rows)] for _ in range(args.rounds)]
-        ram, *speeds = np.transpose(rounds)
+        runs = [[ram_speed(pool, arena.array), *map(timer, args.rows)] for _ in range(args.rounds)]
+        ram, *speeds = np.transpose(runs)
         table.append([name, *map(spread, speeds), spread(ram), spread(100 * speeds[0] / ram, 0)])
     print_table(
         ["format", *(f"GB/s at {rows} rows" for rows in args.rows), "RAM GB/s", "first column, % of RAM"], table
     )
-    print(f"\nMedians and ranges of {args.rounds} rounds, with {pool.threads} threads and {isa}.")
+    print(f"\nMedians and ranges of {args.rounds} repetitions, with {pool.threads} threads and {isa}.")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Compare hotset with llama.cpp on an NVIDIA GPU, on the walk model, with the same room for experts.
+"""Compare hotset with llama.cpp on an NVIDIA GPU, on the walk model, with the same VRAM for experts.
 
-Each round starts every arm's server in turn, alone, and times it from outside with walk_speed.py. Ratios are against
-the llama.cpp arm that decodes fastest. With --peer and --model given, nothing is built or fetched.
+Each repetition starts every arm's server in turn, alone, and times it from outside with walk_speed.py. Ratios are
+against the llama.cpp arm that decodes fastest. With --peer and --model given, nothing is built or fetched.
 """
 
 import json
@@ -129,7 +129,9 @@ def main() -> None:
     if args.turns:
         waits = [[arm, *(spread(turn, 2) for turn in zip(*column(arm, "first_token_s"), strict=True))] for arm in runs]
         print_table(["first token, s", *(f"{new} new" for new in (args.prompt, *args.turns))], waits)
-    print(f"\nMedians and ranges of {args.rounds} rounds. The file is {args.model.stat().st_size / 2**20:.0f} MiB.")
+    print(
+        f"\nMedians and ranges of {args.rounds} repetitions. The file is {args.model.stat().st_size / 2**20:.0f} MiB."
+    )
 
 
 if __name__ == "__main__":

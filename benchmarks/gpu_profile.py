@@ -28,24 +28,28 @@ from hotset.plan.outcome import Outcome
 from hotset.weights.gguf import ModelFile
 from report import print_table
 
-PROMPT, TIMED, PROFILED = 2048, 128, 16
+PROMPT = 2048  # tokens
+TIMED = 128  # decode steps
+PROFILED = 16
 
 
 def report(title: str, step: Callable[[], Outcome], timed: int, profiled: int) -> None:
-    """The profiler slows the host, so the round is timed apart from the kernels."""
-    totals, began = Counter[str](), time.perf_counter()
+    """Prints a step's time and its kernels'. They are measured apart, since the profiler slows the host."""
+    totals = Counter[str]()
+    began = time.perf_counter()
     for _ in range(timed):
         outcome = step()
         totals.update({term: 1e3 * spent for term, spent in outcome.seconds.items()})
         totals.update(outcome.counters)
-    each = 1e3 * (time.perf_counter() - began) / timed
-    print(f"\n{title}: {each:.2f} ms.", ", ".join(f"{key} {value / timed:.4g}" for key, value in totals.items()))
+    step_ms = 1e3 * (time.perf_counter() - began) / timed
+    print(f"\n{title}: {step_ms:.2f} ms.", ", ".join(f"{key} {value / timed:.4g}" for key, value in totals.items()))
 
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(profiled):
             step()
     events = sorted(profiler.events(), key=lambda event: event.time_range.start)
-    spans, before = defaultdict(list), ""
+    spans = defaultdict(list)
+    before = ""
     for event in events:
         if event.device_type.name == "CUDA" and not event.name.startswith("Mem"):
             spans[event.name, before].append(event.time_range.elapsed_us())
@@ -54,18 +58,20 @@ def report(title: str, step: Callable[[], Outcome], timed: int, profiled: int) -
         [*names, f"{len(us) / profiled:.0f}", f"{np.median(us):.1f}", f"{sum(us) / profiled / 1e3:.3f}"]
         for names, us in spans.items()
     ]
-    print_table(["kernel", "after", "launches", "median us", "ms a round"], rows)
+    print_table(["kernel", "after", "launches", "median us", "ms a step"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="from walk_model.py")
     parser.add_argument("--cache", type=int, metavar="MIB", help="VRAM for experts; by default all are on the GPU")
-    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="widths of the batches after the prompt")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1], help="rows of the batches after the prompt")
     args = parser.parse_args()
-    plan, gpu = load_model(ModelFile.open(args.model)).plan, choose_gpu()
+    plan = load_model(ModelFile.open(args.model)).plan
+    gpu = choose_gpu()
     layout = plan_gpu(plan, gpu, model_context=8192, expert_cache=args.cache and args.cache << 20)
-    pages, position = np.arange(layout.capacity.pages, dtype=np.int32), 0
+    pages = np.arange(layout.capacity.pages, dtype=np.int32)
+    position = 0
 
     backend = GpuBackend(plan, layout, place_threads(None, "auto"), device=Driver(gpu), kernels=CudaKernels())
     with closing(backend):
@@ -79,11 +85,11 @@ def main() -> None:
             batch = Batch(1000 + positions, positions, 0 * index, pages, index[-outputs:], greedy_params(outputs))
             return backend.run(batch)
 
-        step(PROMPT, 1)
-        report(f"{PROMPT} rows", lambda: step(PROMPT, 1, restart=True), 2, 1)
+        step(PROMPT, outputs=1)
+        report(f"{PROMPT} rows", lambda: step(PROMPT, outputs=1, restart=True), timed=2, profiled=1)
         for rows in args.rows:
             if rows > MAX_DECODE_ROWS:
-                report(f"{rows} rows", partial(step, rows, 1), 3, 1)
+                report(f"{rows} rows", partial(step, rows, outputs=1), timed=3, profiled=1)
                 continue
             for _ in range(TIMED // 2):
                 step(rows, rows)

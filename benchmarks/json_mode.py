@@ -55,7 +55,8 @@ def main():
     compared = same = 0
     with LLM(arguments.model, pool_workers=arguments.pool_workers, pool_affinity="none") as llm:
         for form, task in product(FORMS, TASKS):
-            free = answer(llm, prompt := form.format(task))
+            prompt = form.format(task)
+            free = answer(llm, prompt)
             if not isinstance(free, dict):
                 continue
             held = answer(llm, prompt, schema={"type": "object"})

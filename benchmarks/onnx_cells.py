@@ -32,7 +32,9 @@ from hotset.weights.formats import FORMATS
 from hotset.weights.tensor import Tensor
 from report import interleaved, print_table, ratios, spread
 
-K, BLOCK, CHECKED_ROWS = 4096, 32, 64
+K = 4096
+BLOCK = 32
+CHECKED_ROWS = 64
 ACCURACY_LEVELS = {"ORT float32": 0, "ORT int8": 4}
 Product = Callable[[], np.ndarray]
 
@@ -51,7 +53,7 @@ CELLS = Cell("Q4_0", 8, 6144), Cell("Q4_0", 8, 14336), Cell("F32", 128, 4096)
 
 
 def make_values(cell: Cell) -> tuple[np.ndarray, np.ndarray]:
-    """The activations, and the weights as a GGUF file stores them: uint8 [outputs, bytes a row]."""
+    """Returns the activations, and the weights as a GGUF file stores them: uint8 [outputs, bytes a row]."""
     random = np.random.default_rng(0)
     x = random.standard_normal((cell.tokens, K), np.float32)
     if cell.format == "F32":
@@ -63,7 +65,9 @@ def make_values(cell: Cell) -> tuple[np.ndarray, np.ndarray]:
 
 @contextmanager
 def open_hotset(cell: Cell, x: np.ndarray, stored: np.ndarray, threads: int) -> Iterator[Product]:
-    source, target, rows = Buffer("x", K), Buffer("y", cell.outputs), np.arange(cell.tokens, dtype=np.int32)
+    source = Buffer("x", K)
+    target = Buffer("y", cell.outputs)
+    rows = np.arange(cell.tokens, dtype=np.int32)
     batch = Batch(0 * rows, rows, 0 * rows, rows, rows[:0], greedy_params(0))
     with tempfile.NamedTemporaryFile() as file:
         stored.tofile(file.name)
@@ -86,7 +90,8 @@ def open_onnx(cell: Cell, x: np.ndarray, stored: np.ndarray, threads: int, accur
     from onnx import TensorProto, helper, numpy_helper
 
     if cell.format == "F32":
-        node, weights = helper.make_node("MatMul", ["x", "w"], ["y"]), {"w": stored.view(np.float32).T}
+        node = helper.make_node("MatMul", ["x", "w"], ["y"])
+        weights = {"w": stored.view(np.float32).T}
     else:
         # A Q4_0 byte holds values i and i + 16 of its block; here neighbours share one. Both take 8 from each.
         blocks = stored.reshape(cell.outputs, K // BLOCK, -1)
@@ -109,7 +114,7 @@ def open_onnx(cell: Cell, x: np.ndarray, stored: np.ndarray, threads: int, accur
 
 
 def time_cell(cell: Cell, runtimes: tuple[str, ...], threads: int, seconds: float) -> dict[str, float]:
-    """Each runtime's median milliseconds a call."""
+    """Returns each runtime's median milliseconds a call."""
     x, stored = make_values(cell)
     wanted = np.einsum("tk,nk->tn", x.astype(float), FORMATS[cell.format].dequantise(stored[:CHECKED_ROWS]))
     with ExitStack() as stack:
@@ -121,13 +126,14 @@ def time_cell(cell: Cell, runtimes: tuple[str, ...], threads: int, seconds: floa
         for name, product in products.items():
             if not np.linalg.norm(product()[:, :CHECKED_ROWS] - wanted) < 0.02 * np.linalg.norm(wanted):
                 raise RuntimeError(f"{name} got {cell} wrong")
-        times, began = defaultdict(list), time.perf_counter()
+        times = defaultdict(list)
+        began = time.perf_counter()
         while time.perf_counter() - began < seconds or len(times[runtimes[0]]) < 5:
             for name, product in products.items():
                 start = time.perf_counter()
                 product()
                 times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: statistics.median(ms) for name, ms in times.items()}
 
 
 def time_cells(runtimes: tuple[str, ...], threads: int, seconds: float) -> dict[Cell, dict[str, float]]:

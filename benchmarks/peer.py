@@ -22,7 +22,7 @@ def add_granite_options(parser: argparse.ArgumentParser, formats: list[str]) -> 
 
 
 def output_of(*command: object) -> str:
-    """Run a command quietly. If it fails, stop with the end of what it said."""
+    """Runs a command quietly. If it fails, stops with the end of what it said."""
     words = [str(word) for word in command]
     result = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
@@ -31,7 +31,7 @@ def output_of(*command: object) -> str:
 
 
 def tool(peer: Path, name: str, device: str = "cpu") -> Path:
-    """One of llama.cpp's programs."""
+    """Returns one of llama.cpp's programs, which are built on first use."""
     path = peer / device / "bin" / name
     if not path.exists():
         print(f"Building llama.cpp in {peer}; this takes some minutes.", file=sys.stderr)
@@ -43,7 +43,8 @@ def granite(peer: Path, models: Path, format_name: str) -> Path:
     path = models / f"granite-{format_name}.gguf"
     if path.exists():
         return path
-    quantize, partial = tool(peer, "llama-quantize"), path.with_suffix(".partial")
+    quantize = tool(peer, "llama-quantize")
+    partial = path.with_suffix(".partial")
     print(f"Making {path}", file=sys.stderr)
     models.mkdir(parents=True, exist_ok=True)
     if format_name == "bf16":
@@ -59,10 +60,11 @@ def granite(peer: Path, models: Path, format_name: str) -> Path:
 
 
 def importance(peer: Path, models: Path) -> Path:
-    """The importance matrix that i-quants need, from the project's docs. accuracy.py scores other text."""
+    """Returns the importance matrix that i-quants need, from the project's docs. accuracy.py scores other text."""
     path = models / "granite-importance.gguf"
     if not path.exists():
-        text, partial = path.with_suffix(".txt"), path.with_suffix(".partial.gguf")
+        text = path.with_suffix(".txt")
+        partial = path.with_suffix(".partial.gguf")
         text.write_bytes(b"\n".join(page.read_bytes() for page in sorted((HERE.parent / "docs").glob("*.md"))))
         source = granite(peer, models, "q8_0")
         output_of(tool(peer, "llama-imatrix"), "-m", source, "-f", text, "--chunks", 8, "--no-ppl", "-o", partial)

@@ -24,7 +24,7 @@ def random_ids(length: int, seed: int) -> list[int]:
 
 
 def lookup_microseconds() -> list[float]:
-    """The prompts share a first page and part of the second, as chats that begin with one system prompt do."""
+    """Times prefix lookups. The prompts share a page and a half, as chats with one system prompt do."""
     backend: Any = SimpleNamespace(capacity=SimpleNamespace(pages=4 * CACHED_PROMPTS), read_pages=lambda pages: [])
     allocator = PageAllocator(backend, RamStore(limit=0))
     prompts = [random_ids(50, 0) + random_ids(30, seed) for seed in range(1, CACHED_PROMPTS + 201)]
@@ -46,13 +46,14 @@ def start(llm: LLM, prompt: list[int], **options: Any) -> tuple[Any, SimpleQueue
 
 
 def wait_for(events: SimpleQueue[Any], condition: Callable[[Any], object]) -> Any:
-    while not condition(event := events.get()):
-        pass
-    return event
+    while True:
+        event = events.get()
+        if condition(event):
+            return event
 
 
 def step_milliseconds(llm: LLM, waiting: int) -> tuple[float, float]:
-    """A decoding step, and its Python and upkeep, while requests that share its prompt wait for pages."""
+    """Times a decode step, and its Python and upkeep, while requests that share its prompt wait for pages."""
     prompt = random_ids(llm.context * 3 // 4, 0)
     _, events = start(llm, prompt, max_tokens=64)
     wait_for(events, lambda event: event.progress)
@@ -70,14 +71,16 @@ def step_milliseconds(llm: LLM, waiting: int) -> tuple[float, float]:
 
 
 def first_token_seconds(llm: LLM, prompts: int, seconds: float) -> list[float]:
-    """Of a cached request, sent again and again while long prompts are read. The pauses let chunks grow back."""
+    """Times a cached request again and again during long prefills, with gaps that let chunks grow back."""
     hi = random_ids(20, 0)
     llm.generate(hi, max_tokens=1)
     length = llm.context // prompts - 1
     long = [start(llm, random_ids(length, prompts + n), max_tokens=1) for n in range(prompts)]
-    pause, times, end = random.Random(0), [], time.monotonic() + seconds
+    rng = random.Random(0)
+    times = []
+    end = time.monotonic() + seconds
     while time.monotonic() < end:
-        time.sleep(pause.uniform(0, 8))
+        time.sleep(rng.uniform(0, 8))
         if llm.engine.counters().running:
             times.append(llm.generate(hi, max_tokens=1).stats["first_token_ms"] / 1e3)
     for request, events in long:

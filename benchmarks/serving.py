@@ -3,7 +3,7 @@
 
     serving.py [follow-up] [http] [parallel] [-m MODEL] [--device D] [--rounds N] [--tokens N] [--context N]
 
-Each ratio is of two runs from the same round. Drafting is off, so that every arm does the same work for a token.
+Each ratio is of two runs from the same repetition. Drafting is off, so that every arm does the same work for a token.
 """
 
 import argparse
@@ -39,12 +39,15 @@ Row = list[str]
 
 @contextmanager
 def serving(args: argparse.Namespace) -> Iterator[int]:
-    """The port."""
+    """Runs a server, and yields its port."""
     flags = ["-m", args.model, "--device", args.device, "--ctx", str(args.context + 1024), "--spec", "off"]
     command = [sys.executable, "-m", "hotset", "serve", "--port", "0", *flags]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
         try:
-            while not (found := re.search(r"Listening on .*:(\d+)\n", text := Path(log.name).read_text())):
+            while True:
+                text = Path(log.name).read_text()
+                if found := re.search(r"Listening on .*:(\d+)\n", text):
+                    break
                 if server.poll() is not None:
                     sys.exit(text)
                 time.sleep(0.1)
@@ -54,7 +57,7 @@ def serving(args: argparse.Namespace) -> Iterator[int]:
 
 
 def post(port: int, path: str, body: dict[str, Any]) -> Iterator[bytes]:
-    """The reply's lines."""
+    """Posts a request, and yields the reply's lines."""
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("POST", path, json.dumps(body))
         reply = connection.getresponse()
@@ -64,8 +67,10 @@ def post(port: int, path: str, body: dict[str, Any]) -> Iterator[bytes]:
 
 
 def stream(port: int, path: str, **body: Any) -> tuple[list[float], str, dict[str, Any]]:
-    """When each piece of text came, in seconds from the request; the text; and the reply's timings."""
-    began, times, texts = time.perf_counter(), [], []
+    """Returns when each piece of text came, in seconds from the request; the text; and the reply's timings."""
+    began = time.perf_counter()
+    times = []
+    texts = []
     for line in post(port, path, {"stream": True, "temperature": 0, **body}):
         if line.startswith(b"data: {"):
             chunk = json.loads(line[6:])
@@ -77,14 +82,13 @@ def stream(port: int, path: str, **body: Any) -> tuple[list[float], str, dict[st
 
 
 def conversation(port: int, tokens: int, seed: int) -> list[dict[str, str]]:
-    """Turns of random words, which share no prefix with another seed's."""
-    rng, messages = random.Random(seed), []
+    """Makes turns of random words, which share no prefix with another seed's."""
+    rng = random.Random(seed)
+    messages = []
     while True:
         messages.append({"role": "user", "content": f"Note {rng.random()}: " + " ".join(rng.choices(WORDS, k=100))})
-        if (
-            json.loads(b"".join(post(port, "/v1/messages/count_tokens", {"messages": messages})))["input_tokens"]
-            >= tokens
-        ):
+        counted = json.loads(b"".join(post(port, "/v1/messages/count_tokens", {"messages": messages})))
+        if counted["input_tokens"] >= tokens:
             return messages
         messages.append({"role": "assistant", "content": "Noted."})
 
@@ -103,11 +107,11 @@ def follow_up(port: int, args: argparse.Namespace) -> Row:
     return [label, spread(warm, 3), spread(cold, 2), spread([a / b for a, b in zip(warm, cold, strict=True)], 4)]
 
 
-def compare(label: str, arms: dict[str, Callable[[], float]], rounds: int) -> Row:
+def compare(label: str, arms: dict[str, Callable[[], float]], repetitions: int) -> Row:
     for arm in arms.values():
         arm()  # reads the weights in, and caches the prompts
     speeds: dict[str, list[float]] = {name: [] for name in arms}
-    for name in interleaved(list(arms), rounds):
+    for name in interleaved(list(arms), repetitions):
         speeds[name].append(arms[name]())
     ours, theirs = speeds.values()
     pairs = [a / b for a, b in zip(ours, theirs, strict=True)]

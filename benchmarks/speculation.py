@@ -20,7 +20,8 @@ Stats = dict[str, Any]
 
 
 def answer_all(engines: dict[str, LLM], prompts: list[str], flipped: bool) -> dict[str, list[Stats]]:
-    stats, replies = defaultdict(list), {}
+    stats = defaultdict(list)
+    replies = {}
     for name in interleaved(list(engines)[:: -1 if flipped else 1], len(prompts)):
         prompt = prompts[len(stats[name])]
         result = engines[name].chat([{"role": "user", "content": prompt}])
@@ -35,18 +36,21 @@ def speed(replies: list[Stats]) -> float:
     return sum(tokens) / sum(count / stats["decode_tok_s"] for count, stats in zip(tokens, replies, strict=True))
 
 
-def summarise(rounds: list[dict[str, list[Stats]]]) -> list[str]:
-    off, auto = ([speed(each[name]) for each in rounds] for name in ("off", "auto"))
-    drafting = [stats for each in rounds for stats in each["auto"]]
-    plain = [stats for each in rounds for stats in each["off"]]
-    passes, drafted, kept = (sum(s[key] for s in drafting) for key in ("rounds", "drafted_tokens", "accepted_tokens"))
+def summarise(runs: list[dict[str, list[Stats]]]) -> list[str]:
+    off = [speed(run["off"]) for run in runs]
+    auto = [speed(run["auto"]) for run in runs]
+    drafting = [stats for run in runs for stats in run["auto"]]
+    plain = [stats for run in runs for stats in run["off"]]
+    steps = sum(stats["rounds"] for stats in drafting)
+    drafted = sum(stats["drafted_tokens"] for stats in drafting)
+    kept = sum(stats["accepted_tokens"] for stats in drafting)
     covered = [sum(s["terms_ms"].values()) * s["decode_tok_s"] / s["tokens_per_round"] / 1e3 for s in drafting + plain]
     return [
         spread(off),
         spread(auto),
         ratios(auto, off),
         ratios(*([stats["decode_tok_s"] for stats in replies] for replies in (drafting, plain))),
-        f"{1 + kept / passes:.2f}",
+        f"{1 + kept / steps:.2f}",
         f"{kept} of {drafted}",
         f"{max(covered, key=lambda share: abs(share - 1)):.1%}",
     ]
@@ -68,11 +72,11 @@ def main() -> None:
         with LLM(model, spec="off", **options) as plain, LLM(model, spec="auto", **options) as drafting:
             engines = {"off": plain, "auto": drafting}
             for kind in args.kinds:
-                rounds = [answer_all(engines, PROMPTS[kind], bool(turn % 2)) for turn in range(args.rounds)]
-                rows.append([name, kind, *summarise(rounds)])
-    head = ["off tok/s", "auto tok/s", "speed-up", "by reply", "tokens a round", "drafts kept", "terms"]
+                runs = [answer_all(engines, PROMPTS[kind], flipped=bool(turn % 2)) for turn in range(args.rounds)]
+                rows.append([name, kind, *summarise(runs)])
+    head = ["off tok/s", "auto tok/s", "speed-up", "by reply", "tokens a step", "drafts kept", "terms"]
     print_table(["file", "kind", *head], rows)
-    print(f"\nMedians and ranges of {args.rounds} rounds.")
+    print(f"\nMedians and ranges of {args.rounds} repetitions.")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""What collecting the engine's stats costs a round of decoding.
+"""What collecting the engine's stats costs a step of decoding.
 
 It is far too small to see in tokens a second, so each piece of bookkeeping is timed where it runs, with caches as cold
-as a round leaves them. The timer's own cost is left in, and each of native code's readings of the clock is charged as a
+as a step leaves them. The timer's own cost is left in, and each of native code's readings of the clock is charged as a
 call from Python, so the result is an upper bound.
 """
 
@@ -44,7 +44,7 @@ def main() -> None:
         for name in names:
             setattr(owner, name, timed(getattr(owner, name), times))
 
-    costs, rounds = [], []
+    costs, step_times = [], []
     with closing(Session(args.model, {}, Workload(16, 128))) as session:
         # The CPU's runner reads the clock after each op; the doorbell reads it less often.
         native = (len(session.llm.model.plan.ops) + 2) * timeit(perf_counter, number=100_000) / 100_000
@@ -53,9 +53,9 @@ def main() -> None:
             times.clear()
             decode = session.run(number).decode
             costs.append(1e6 * (sum(times) / decode.steps + native))
-            rounds.append(1e6 * decode.wall / decode.steps)
-    shares = [100 * cost / whole for cost, whole in zip(costs, rounds, strict=True)]
-    print_table(["round, us", "stats, us", "share, %"], [[spread(rounds, 0), spread(costs), spread(shares, 2)]])
+            step_times.append(1e6 * decode.wall / decode.steps)
+    shares = [100 * cost / whole for cost, whole in zip(costs, step_times, strict=True)]
+    print_table(["step, us", "stats, us", "share, %"], [[spread(step_times, 0), spread(costs), spread(shares, 2)]])
 
 
 if __name__ == "__main__":

@@ -50,22 +50,25 @@ def main() -> None:
     with LLM(args.model, spec="lookup", ctx=max(4096, stretch), temperature=0, **options) as llm:
         for turn, verified in enumerate(interleaved(verify_sizes, args.rounds + 1)):
             llm.engine.speculator.drafters = [WalkDrafter(verified)]
-            start, count = FIRST + turn * stretch + args.prompt, 1 + args.tokens // verified * verified
+            start = FIRST + turn * stretch + args.prompt
+            count = 1 + args.tokens // verified * verified
             result = llm.generate(range(start - args.prompt, start), max_tokens=count)
             if result.tokens != list(range(start, start + count)) or result.stats["tokens_per_round"] != verified:
                 sys.exit(f"With batches of {verified} the reply left the walk, or did not fill them.")
-            if turn >= len(verify_sizes):  # the first round warms up
+            if turn >= len(verify_sizes):  # the first repetition warms up
                 runs[verified].append(result.stats)
 
-    terms, rows = list(runs[1][0]["terms_ms"]), []
-    for verified, each in runs.items():
-        times, hits = [stats["round_ms"] for stats in each], [stats["hit_rate"] for stats in each]
+    terms = list(runs[1][0]["terms_ms"])
+    rows = []
+    for verified, replies in runs.items():
+        times = [stats["round_ms"] for stats in replies]
+        hits = [stats["hit_rate"] for stats in replies]
         cells = [spread(times, 2), ratios(times, [stats["round_ms"] for stats in runs[1]])]
-        cells += [spread([stats["decode_tok_s"] for stats in each]), "-" if None in hits else spread(hits, 2)]
-        cells += [f"{statistics.median(stats['terms_ms'].get(term, 0) for stats in each):.2f}" for term in terms]
+        cells += [spread([stats["decode_tok_s"] for stats in replies]), "-" if None in hits else spread(hits, 2)]
+        cells += [f"{statistics.median(stats['terms_ms'].get(term, 0) for stats in replies):.2f}" for term in terms]
         rows.append([str(verified), *cells])
-    print_table(["window", "ms a round", "in batches of 1", "tok/s", "hit rate", *terms], rows)
-    print(f"\nMedians and ranges of {args.rounds} rounds; the terms are in ms a round.")
+    print_table(["rows", "ms a step", "in batches of 1", "tok/s", "hit rate", *terms], rows)
+    print(f"\nMedians and ranges of {args.rounds} repetitions; the terms are in ms a step.")
 
 
 if __name__ == "__main__":

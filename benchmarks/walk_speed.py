@@ -37,7 +37,7 @@ def wait_until_ready(url: str, server: subprocess.Popen, seconds: float = 300) -
 
 
 def one_run(url: str, start: int, prompt: int, tokens: int, **sampling: float) -> tuple[float, float]:
-    """Prefill and decode speed, in tokens a second."""
+    """Returns prefill and decode speed, in tokens a second."""
     body = {
         "model": "walk",
         "prompt": list(range(start, start + prompt)),
@@ -48,7 +48,8 @@ def one_run(url: str, start: int, prompt: int, tokens: int, **sampling: float) -
     request = urllib.request.Request(
         f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
-    sent, pieces = time.perf_counter(), []
+    sent = time.perf_counter()
+    pieces = []
     with urllib.request.urlopen(request, timeout=300) as reply:
         for line in reply:
             if line.startswith(b"data: {"):
@@ -82,7 +83,8 @@ def measure(command: list[str], work: Callable[[str], dict[str, object]]) -> dic
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    url, began = f"http://127.0.0.1:{port}", time.perf_counter()
+    url = f"http://127.0.0.1:{port}"
+    began = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
         server = subprocess.Popen([word.replace("{port}", str(port)) for word in command], stdout=log, stderr=log)
         try:
