@@ -26,33 +26,33 @@ SHARED_LIMITS = dict.fromkeys([75, 86, 90, 120], 48 << 10)
 
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
-    """The widest variants that a 30B model needs, the kernels of later families, and each format's unpacking."""
+    """The largest variants that a 30B model needs, the kernels of later families, and each format's unpacking."""
 
     def needed(family, kv="f16", **shape):
         path = write_hollow(tmp_path_factory.mktemp("kernels") / "model.gguf", family, **shape)
         plan = load_model(ModelFile.open(path), kv=kv, mtp=True).plan
         with closing(open_cuda("emulated", plan, Capacity(16, 8, 1, 1, 2), cached=0.5)) as backend:
-            return {each for each in backend.kernels() if dict(each.defines).get("BATCH", 8) == 8}
+            return {variant for variant in backend.kernels() if dict(variant.defines).get("BATCH", 8) == 8}
 
-    widest = needed("qwen3moe", **QWEN3_30B | {"layers": 1, "experts": 16, "vocabulary": 320})
+    largest = needed("qwen3moe", **QWEN3_30B | {"layers": 1, "experts": 16, "vocabulary": 320})
     later = needed("qwen4exp", "q8_0", mtp=True, head=256, delta_head=128, index_head=128) | needed("gpt-oss")
-    later = {each for each in later if each.name not in ("linear", "matmul", "experts_up")}
-    return widest | later | {kernel("stamp")} | {kernel("embed", FORMAT=name) for name in FORMATS}
+    later = {variant for variant in later if variant.name not in ("linear", "matmul", "experts_up")}
+    return largest | later | {kernel("stamp")} | {kernel("embed", FORMAT=name) for name in FORMATS}
 
 
 def test_no_kernel_is_left_out(kernels):
-    assert {each.name for each in kernels} == {path.stem for path in SOURCES.glob("*.cu")}
+    assert {variant.name for variant in kernels} == {path.stem for path in SOURCES.glob("*.cu")}
 
 
 @pytest.mark.parametrize("capability", SHARED_LIMITS)
 def test_kernels_compile_and_fit(kernels, capability):
     with ThreadPoolExecutor(2) as threads:
-        built = threads.map(lambda each: compiler.compile_kernel(each, capability, "--ptxas-options=-v"), kernels)
-        for each, (image, report) in zip(kernels, built, strict=True):
+        built = threads.map(lambda variant: compiler.compile_kernel(variant, capability, "--ptxas-options=-v"), kernels)
+        for variant, (image, report) in zip(kernels, built, strict=True):
             assert image.startswith(b"\x7fELF")
             assert "registers" in report
             shared = re.search(r"(\d+) bytes smem", report)
-            assert not shared or int(shared[1]) <= SHARED_LIMITS[capability], each
+            assert not shared or int(shared[1]) <= SHARED_LIMITS[capability], variant
 
 
 def test_a_damaged_cached_kernel_is_compiled_again(tmp_path, monkeypatch):

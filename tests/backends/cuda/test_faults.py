@@ -117,7 +117,7 @@ def test_an_op_with_no_kernel_is_an_error():
     class Novel:
         pass
 
-    with pytest.raises(NotImplementedError, match="no kernel for Novel"):
+    with pytest.raises(AssertionError, match="Novel"):
         list(dense_launches(Novel(), None, None))
     with pytest.raises(AssertionError, match="Novel"):
         temporaries(Novel(), Capacity(1, 1, 1))

@@ -109,8 +109,10 @@ def test_a_projection_prepares_joins_scales_and_accumulates(on_gpu, tensors, for
         if before == "swiglu":
             prepared = swiglu(*np.split(prepared, 2, axis=1))
         errors = [
-            half_error(prepared, each) if rows > 8 else fragments.product_error(prepared, each, 8 * ROUNDING * prepared)
-            for each in weights
+            half_error(prepared, weight)
+            if rows > 8
+            else fragments.product_error(prepared, weight, 8 * ROUNDING * prepared)
+            for weight in weights
         ]
         assert_within(*results(backends, {op.source: x, op.target: old}, op.target), 0.5 * np.hstack(errors))
 

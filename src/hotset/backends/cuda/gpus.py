@@ -57,7 +57,7 @@ def _checked(gpu: Gpu) -> Gpu:
 
 
 def _driver_version() -> int | None:
-    """The driver's CUDA version, from libcuda itself, so that no machine without a GPU is told to get the extra."""
+    """Ask libcuda itself for its CUDA version, so that a machine with no GPU is not told to install the extra."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:

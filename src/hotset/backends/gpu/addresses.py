@@ -25,41 +25,26 @@ class Addresses:
     def __init__(self, device: Device, plan: Plan, layout: GpuLayout, staging_buffer: StagingBuffer) -> None:
         self.capacity = layout.capacity
         self.deterministic = layout.deterministic
+        self._device = device
         self._addresses: dict[Placed, int] = {None: 0}
 
-        def place(pieces: list[int]) -> list[int]:
-            *starts, end = sizes.offsets(pieces)
-            base = device.allocate(max(end, 1))
-            return [base + start for start in starts]
-
-        temporary, self.inputs, self.chain, *buffers = place(sizes.scratch_pieces(plan, self.capacity))
+        # `inputs` holds the packed batch, and `chain` that of a draft's later depths.
+        temporary, self.inputs, self.chain, *buffers = self._allocate(sizes.scratch_pieces(plan, self.capacity))
         self._addresses.update(zip(plan.buffers, buffers, strict=True))
         # By identity, since hashing an op takes longer than launching it.
         self._temporaries = {id(op): _place_temporaries(op, self.capacity, temporary) for op in plan.all_ops}
 
         # A page holds all layers, one after another, so that it is saved and restored in one copy.
         self.page_bytes = {kind: plan.bytes_of(kind) for kind in CacheKind}
-        starts = place([self.capacity.pages_of(kind) * self.page_bytes[kind] for kind in CacheKind])
+        starts = self._allocate([self.capacity.pages_of(kind) * self.page_bytes[kind] for kind in CacheKind])
         self._first_pages = dict(zip(CacheKind, starts, strict=True))
         for kind, start in self._first_pages.items():
             self._addresses.update((spec, start + offset) for spec, offset in plan.places(kind).items())
 
-        ropes = list({op.rope: None for op in plan.all_ops if isinstance(op, RopeStore | SparseIndexer)})
-        for rope, address in zip(ropes, place([rope.frequencies.nbytes for rope in ropes]), strict=True):
-            self._addresses[rope] = address
-            device.upload(address, np.ascontiguousarray(rope.frequencies))
-
+        self._load_ropes(plan)
         for table in layout.host_tables:
-            with contextlib.suppress(CudaError):  # then it goes on the GPU after all
-                mapped = device.allocate_mapped(sizes.padded(table.nbytes))
-                table.read_into(mapped.array[: table.nbytes])
-                self._addresses[table] = mapped.address
-        tensors = [tensor for tensor in plan.dense_tensors if tensor not in self._addresses]
-        for tensor, address in zip(tensors, place(list(map(sizes.tensor_bytes, tensors))), strict=True):
-            self._addresses[tensor] = address
-            if len(tensor.shape) == 1:
-                device.upload(address, tensor.floats())
-        staging_buffer.load((tensor, self[tensor]) for tensor in tensors if len(tensor.shape) > 1)
+            self._map_table(table)
+        self._load_tensors([tensor for tensor in plan.dense_tensors if tensor not in self._addresses], staging_buffer)
 
     def __getitem__(self, thing: Placed) -> int:
         return self._addresses[thing]
@@ -103,6 +88,34 @@ class Addresses:
     def temporaries(self, op: Op) -> tuple[int, ...]:
         """Where each of the op's `sizes.temporaries` starts."""
         return self._temporaries[id(op)]
+
+    def _allocate(self, pieces: list[int]) -> list[int]:
+        """Make one allocation for pieces of these sizes, and return where each starts."""
+        *starts, end = sizes.offsets(pieces)
+        base = self._device.allocate(max(end, 1))
+        return [base + start for start in starts]
+
+    def _load_ropes(self, plan: Plan) -> None:
+        ropes = list(dict.fromkeys(op.rope for op in plan.all_ops if isinstance(op, RopeStore | SparseIndexer)))
+        starts = self._allocate([rope.frequencies.nbytes for rope in ropes])
+        for rope, address in zip(ropes, starts, strict=True):
+            self._addresses[rope] = address
+            self._device.upload(address, np.ascontiguousarray(rope.frequencies))
+
+    def _map_table(self, table: Tensor) -> None:
+        """Keep an embedding table in mapped host memory. If that is refused, it goes on the GPU after all."""
+        with contextlib.suppress(CudaError):
+            mapped = self._device.allocate_mapped(sizes.padded(table.nbytes))
+            table.read_into(mapped.array[: table.nbytes])
+            self._addresses[table] = mapped.address
+
+    def _load_tensors(self, tensors: list[Tensor], staging_buffer: StagingBuffer) -> None:
+        starts = self._allocate([sizes.tensor_bytes(tensor) for tensor in tensors])
+        for tensor, address in zip(tensors, starts, strict=True):
+            self._addresses[tensor] = address
+            if len(tensor.shape) == 1:
+                self._device.upload(address, tensor.floats())
+        staging_buffer.load((tensor, self[tensor]) for tensor in tensors if len(tensor.shape) > 1)
 
 
 def _place_temporaries(op: Op, capacity: Capacity, base: int) -> tuple[int, ...]:

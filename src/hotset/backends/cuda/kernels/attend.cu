@@ -35,12 +35,18 @@ attend(const float* qkv, float* target, float* partials, int n_heads, int query_
        int run_rows, int splits, int reach, const int* blocks, const float* sinks) {
   constexpr int STEPS = HEAD_DIM / 32;
   constexpr float NOTHING = -3e38f;
-  int group_size = n_heads / n_kv_heads, items = run_rows * group_size;
-  int kv_head = blockIdx.y % n_kv_heads, split = blockIdx.y / n_kv_heads;
+  int group_size = n_heads / n_kv_heads;
+  int items = run_rows * group_size;
+  int kv_head = blockIdx.y % n_kv_heads;
+  int split = blockIdx.y / n_kv_heads;
   // The last tiles have the most pages, so they start first.
-  int tile = (gridDim.x - 1 - blockIdx.x) * (blockDim.x / 32) + warp_id(), first_row = blockIdx.z * run_rows;
-  int g = lane_id() / 4, t = lane_id() % 4, start = peek(positions + first_row);
-  int first_tile = STAGED ? tile - warp_id() : tile, last_tile = STAGED ? first_tile + blockDim.x / 32 - 1 : tile;
+  int tile = (gridDim.x - 1 - blockIdx.x) * (blockDim.x / 32) + warp_id();
+  int first_row = blockIdx.z * run_rows;
+  int g = lane_id() / 4;
+  int t = lane_id() % 4;
+  int start = peek(positions + first_row);
+  int first_tile = STAGED ? tile - warp_id() : tile;
+  int last_tile = STAGED ? first_tile + blockDim.x / 32 - 1 : tile;
   AttentionSpan span(start + min(16 * last_tile + 15, items - 1) / group_size, reach);
   int earliest = AttentionSpan(start + 16 * first_tile / group_size, reach).first / PAGE_TOKENS,
       last_stretch = span.last / PAGE_TOKENS;
@@ -63,7 +69,8 @@ attend(const float* qkv, float* target, float* partials, int n_heads, int query_
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     int item = min(16 * tile + 8 * h + g, items - 1);
-    row[h] = first_row + item / group_size, head[h] = kv_head * group_size + item % group_size;
+    row[h] = first_row + item / group_size;
+    head[h] = kv_head * group_size + item % group_size;
     auto pack = [](float low, float high) { return pack_halves(clamp_to_half(low), clamp_to_half(high)); };
 #pragma unroll
     for (int s = 0; s < STEPS; ++s) {
@@ -73,7 +80,9 @@ attend(const float* qkv, float* target, float* partials, int n_heads, int query_
   }
 
   scale *= LOG2_E;
-  float sums[HEAD_DIM / 8][4] = {}, row_max[2] = {NOTHING, NOTHING}, row_sum[2] = {};
+  float sums[HEAD_DIM / 8][4] = {};
+  float row_max[2] = {NOTHING, NOTHING};
+  float row_sum[2] = {};
   for (int turn = 0; stretch <= last_stretch; stretch += splits, turn ^= 1) {
     bool more = stretch + splits <= last_stretch;
     if constexpr (STAGED) {
@@ -105,7 +114,8 @@ attend(const float* qkv, float* target, float* partials, int n_heads, int query_
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       AttentionSpan own(start + row[h] - first_row, reach);
-      int from = own.first - stretch * PAGE_TOKENS - 8 * t, to = own.last - stretch * PAGE_TOKENS - 8 * t;
+      int from = own.first - stretch * PAGE_TOKENS - 8 * t;
+      int to = own.last - stretch * PAGE_TOKENS - 8 * t;
       float new_max = row_max[h], score[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -118,13 +128,17 @@ attend(const float* qkv, float* target, float* partials, int n_heads, int query_
       row_sum[h] *= rescale;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        float low = exp2f(score[2 * j] - new_max), high = exp2f(score[2 * j + 1] - new_max);
+        float low = exp2f(score[2 * j] - new_max);
+        float high = exp2f(score[2 * j + 1] - new_max);
         p[h][j] = pack_halves(low, high);
         row_sum[h] += low + high;
       }
       if (rescale == 1.0f) continue;  // as it mostly is, far into a sequence
 #pragma unroll
-      for (int n = 0; n < HEAD_DIM / 8; ++n) sums[n][2 * h] *= rescale, sums[n][2 * h + 1] *= rescale;
+      for (int n = 0; n < HEAD_DIM / 8; ++n) {
+        sums[n][2 * h] *= rescale;
+        sums[n][2 * h + 1] *= rescale;
+      }
     }
 
     // Tokens out of sight weigh 0, and what is stored there is always finite.
@@ -157,6 +171,9 @@ attend(const float* qkv, float* target, float* partials, int n_heads, int query_
       if (splits == 1) v = {gated(v.x, query(h), query_stride, i), gated(v.y, query(h), query_stride, i + 1)};
       *reinterpret_cast<float2*>(out + i) = v;
     }
-    if (splits > 1 && t == 0) out[HEAD_DIM] = row_max[h], out[HEAD_DIM + 1] = total;
+    if (splits > 1 && t == 0) {
+      out[HEAD_DIM] = row_max[h];
+      out[HEAD_DIM + 1] = total;
+    }
   }
 }

@@ -14,7 +14,9 @@ struct AttentionSpan {
   DEVICE AttentionSpan(int position, int reach) : first(0), last(position), chosen(0), skipped(0) {
     if constexpr (BLOCK > 0) {
       int whole = (position + 1) / BLOCK * BLOCK;
-      chosen = min(whole, reach * BLOCK), skipped = whole - chosen, last -= skipped;
+      chosen = min(whole, reach * BLOCK);
+      skipped = whole - chosen;
+      last -= skipped;
     } else if (reach) {
       first = max(position + 1 - reach, 0);
     }

@@ -9,7 +9,7 @@ constexpr float HALF_MAX = 65504.0f;
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
-// Reads past the L1 cache. For a read before `await_turn`, when it may hold what an earlier kernel replaced.
+// Reads past the L1 cache, which before `await_turn` may still hold what an earlier kernel has replaced.
 DEVICE int peek(const int* address) { return *static_cast<const volatile int*>(address); }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE float clamp_to_half(float x) { return fminf(fmaxf(x, -HALF_MAX), HALF_MAX); }  // and no NaN
@@ -73,7 +73,8 @@ DEVICE int sum_before(int value) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
     int other = __shfl_xor_sync(~0u, value, step);
-    before += lane_id() & step ? other : 0, value += other;
+    before += lane_id() & step ? other : 0;
+    value += other;
   }
   __syncthreads();  // the last call's readers are done
   if (lane_id() == 0) totals[warp_id()] = value;

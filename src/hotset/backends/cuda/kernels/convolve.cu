@@ -27,7 +27,8 @@ convolve(const float* source, float* target, int width, const float* weight, int
 #pragma unroll
       for (int i = 0; i < STEP; ++i) {
         u64 offset = u64(min(base + i, run.rows - 1)) * width;
-        line[REACH + i] = x[offset], old[i] = accumulate ? y[offset] : 0.0f;
+        line[REACH + i] = x[offset];
+        old[i] = accumulate ? y[offset] : 0.0f;
       }
 #pragma unroll
       for (int i = 0; i < STEP; ++i) {

@@ -15,10 +15,14 @@ struct RowInput {
 KERNEL(128)
 delta_rule(const float* qkv, const float* gates, float* target, int n_k_heads, const float* ssm_a, const float* dt_bias,
            const Run* runs, int rows, u8* cache, u64 page_bytes) {
-  int head = blockIdx.y, n_v_heads = gridDim.y, column = blockIdx.x * 16 + threadIdx.x / 8, part = threadIdx.x % 8 * 4;
+  int head = blockIdx.y;
+  int n_v_heads = gridDim.y;
+  int column = blockIdx.x * 16 + threadIdx.x / 8;
+  int part = threadIdx.x % 8 * 4;
   int qkv_width = (2 * n_k_heads + n_v_heads) * HEAD_DIM, gates_width = n_v_heads * (HEAD_DIM + 2),
       logged = qkv_width + 2 * n_v_heads;
-  int own = (head * HEAD_DIM + column) * HEAD_DIM + part, log_start = n_v_heads * HEAD_DIM * HEAD_DIM;
+  int own = (head * HEAD_DIM + column) * HEAD_DIM + part;
+  int log_start = n_v_heads * HEAD_DIM * HEAD_DIM;
   float rate = ssm_a[head], shift = dt_bias[head];
   if (runs->source >= 0)
     for (int i = 0; i < FOURS; ++i) prefetch(state_page(cache, page_bytes, runs->source) + own + 32 * i);
@@ -42,7 +46,8 @@ delta_rule(const float* qkv, const float* gates, float* target, int n_k_heads, c
       for (int i = 0; i < FOURS; ++i)
         input.q[i] = load4(q + 32 * i), input.k[i] = load4(q + n_k_heads * HEAD_DIM + 32 * i);
       input.v = vectors(row)[(2 * n_k_heads + head) * HEAD_DIM + column];
-      input.b = numbers(row)[head], input.a = numbers(row)[n_v_heads + head];
+      input.b = numbers(row)[head];
+      input.a = numbers(row)[n_v_heads + head];
       return input;
     };
     auto dot = [](const float4(&x)[FOURS], const float4(&y)[FOURS]) {
@@ -64,7 +69,8 @@ delta_rule(const float* qkv, const float* gates, float* target, int n_k_heads, c
       if (row == run.rows) break;
       const RowInput now = next;
       next = load(min(row + 1, run.rows - 1));
-      float a = now.a + shift, decay = expf(rate * (fmaxf(a, 0.0f) + log1pf(expf(-fabsf(a)))));
+      float a = now.a + shift;
+      float decay = expf(rate * (fmaxf(a, 0.0f) + log1pf(expf(-fabsf(a)))));
       float q_scale = 1.0f / sqrtf((dot(now.q, now.q) + 1e-6f) * HEAD_DIM),
             k_scale = 1.0f / sqrtf(dot(now.k, now.k) + 1e-6f);
       float change = sigmoid(now.b) * k_scale * fmaf(-decay * k_scale, dot(now.k, state), now.v);

@@ -23,7 +23,10 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   int i = threadIdx.x, count = rows * top_k;
 
   // Everything that depends on no other thread is read first, so that the latencies overlap.
-  int expert = i < count ? ids[i] : -1, slot = -1, start = 0, victim = -1;
+  int expert = i < count ? ids[i] : -1;
+  int slot = -1;
+  int start = 0;
+  int victim = -1;
   float score = 0.0f, credit = jobs->credit;
   u32 step = *step_number;
   if (expert >= 0) slot = slot_of[first_key + expert];
@@ -38,15 +41,21 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   int leader = i;
   for (int j = count - 1; j >= 0 && i < count; --j)
     if (pairs[j].expert == expert) leader = j;
-  bool leads = expert >= 0 && leader == i, hit = leads && slot >= 0, missed = leads && slot < 0;
-  if (i < count) pairs[i].slot = hit ? slot : -1, pairs[i].score = missed ? score : -1.0f;
+  bool leads = expert >= 0 && leader == i;
+  bool hit = leads && slot >= 0;
+  bool missed = leads && slot < 0;
+  if (i < count) {
+    pairs[i].slot = hit ? slot : -1;
+    pairs[i].score = missed ? score : -1.0f;
+  }
   __syncthreads();
 
   // Hits are ranked in order, and misses by score: the likeliest to be chosen again are the ones pulled.
   int hits = 0, misses = 0, rank = 0;
   for (int j = 0; j < count; ++j) {
     Pair other = pairs[j];
-    hits += other.slot >= 0, misses += other.score >= 0;
+    hits += other.slot >= 0;
+    misses += other.score >= 0;
     rank += hit ? other.slot >= 0 && j < i : other.score > score || (other.score == score && j < i);
     if (other.slot == victim) victim = -1;
   }
@@ -56,8 +65,12 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
     pulls = max(0, min(int(floorf(credit + 0.5f)), min(misses, min(most_pulls, victim_count - hits))));
     credit = fminf(fmaxf(credit - pulls, -0.5f), 0.49f);
   }
-  int job = hit ? rank : missed && rank < pulls ? hits + rank : -1, pooled = misses - pulls;
-  if (i < count) job_of[i] = job, usable[i] = victim >= 0;
+  int job = hit ? rank : missed && rank < pulls ? hits + rank : -1;
+  int pooled = misses - pulls;
+  if (i < count) {
+    job_of[i] = job;
+    usable[i] = victim >= 0;
+  }
   __syncthreads();
 
   bool on_gpu = expert >= 0 && job_of[leader] >= 0;
@@ -65,10 +78,17 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   if (mail) {
     u32 wants = (pooled ? WANTS_POOL : 0) | (pulls && staging ? WANTS_STAGING : 0);
     if (i < count) mail->routed[i] = expert;
-    if (i == 0) mail->hits = hits, mail->pulls = pulls, mail->pooled = pooled;
+    if (i == 0) {
+      mail->hits = hits;
+      mail->pulls = pulls;
+      mail->pooled = pooled;
+    }
     if (staging && job >= hits) mail->pulled[job - hits] = expert;
     if (pooled) {
-      if (i < count) mail->pool_ids[i] = on_gpu ? -1 : expert, mail->weights[i] = weights[i];
+      if (i < count) {
+        mail->pool_ids[i] = on_gpu ? -1 : expert;
+        mail->weights[i] = weights[i];
+      }
       for (int k = 4 * i; k < rows * width; k += 4 * 256) store4(host_inputs + k, load4(source + k));
     }
     __syncthreads();
@@ -97,7 +117,14 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
     int members = 0;
     for (int j = i; j < count; ++j)
       if (pairs[j].expert == expert && members < rows) mine.pairs[members++] = j;
-    mine.slot = slot, mine.expert = expert, mine.count = members;
+    mine.slot = slot;
+    mine.expert = expert;
+    mine.count = members;
   }
-  if (i == 0) jobs->hits = hits, jobs->pulls = pulls, jobs->pooled = pooled, jobs->credit = credit;
+  if (i == 0) {
+    jobs->hits = hits;
+    jobs->pulls = pulls;
+    jobs->pooled = pooled;
+    jobs->credit = credit;
+  }
 }

@@ -10,7 +10,8 @@ experts_sum(const float* results, const int* ids, const float* weights, int top_
   await_turn();
   u64 row = blockIdx.y;
   int k = min(4 * int(blockIdx.x * 128 + threadIdx.x), width);
-  bool mine = k < width, pooled = mail ? jobs->pooled != 0 : answer != nullptr;
+  bool mine = k < width;
+  bool pooled = mail ? jobs->pooled != 0 : answer != nullptr;
   float4 sum = {}, old = {};
   if (mine) {
     old = load4(target + row * width + k);

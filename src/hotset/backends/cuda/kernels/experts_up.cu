@@ -10,7 +10,8 @@
 DEVICE void pull(const Jobs* jobs, const u8* host, int staging, u8* slots, u64 slot_bytes, u64 begin, u64 end,
                  int blocks) {
   constexpr int DEPTH = 4;  // loads in flight a thread
-  int words = (end - begin) / 16, step = blocks * MATVEC_THREADS;
+  int words = (end - begin) / 16;
+  int step = blocks * MATVEC_THREADS;
   for (int p = 0; p < jobs->pulls; ++p) {
     const Job& job = jobs->jobs[jobs->hits + p];
     const uint4* from = reinterpret_cast<const uint4*>(host + (staging ? p : job.expert) * slot_bytes + begin);
@@ -47,8 +48,10 @@ experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 
     return;
   }
 
-  int blocks = (height + Gate::BLOCK_ROWS - 1) / Gate::BLOCK_ROWS, block = blockIdx.x - pull_blocks;
-  int index = block / (2 * blocks), is_up = block / blocks % 2;
+  int blocks = (height + Gate::BLOCK_ROWS - 1) / Gate::BLOCK_ROWS;
+  int block = blockIdx.x - pull_blocks;
+  int index = block / (2 * blocks);
+  int is_up = block / blocks % 2;
   if (index >= (phase ? jobs->pulls : jobs->hits)) return;
   const Job& job = jobs->jobs[phase ? jobs->hits + index : index];
   auto input = [&](int r) { return source + (BATCH == 1 ? 0 : job.pairs[r] / top_k) * WIDTH; };

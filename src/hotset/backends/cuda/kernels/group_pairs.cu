@@ -18,7 +18,10 @@ group_pairs(const int* ids, int pairs, int experts, int* order, Tile* tiles, int
   __syncthreads();
   if (e < experts) {
     int first = 0, tile = 0;
-    for (int other = 0; other < e; ++other) first += counts[other], tile += (counts[other] + TILE_ROWS - 1) / TILE_ROWS;
+    for (int other = 0; other < e; ++other) {
+      first += counts[other];
+      tile += (counts[other] + TILE_ROWS - 1) / TILE_ROWS;
+    }
     next[e] = first;
     for (int done = 0; done < counts[e]; done += TILE_ROWS)
       tiles[tile++] = {e, first + done, min(TILE_ROWS, counts[e] - done)};

@@ -7,7 +7,8 @@ index_score(const float* source, const int* positions, const int* first_page, co
             u64 page_bytes, int budget, float* scores, int most_blocks) {
   __shared__ float4 queries[N_HEADS][INDEX_DIM / 4];
   await_turn();
-  int row = blockIdx.y, count = (positions[row] + 1) / BLOCK;
+  int row = blockIdx.y;
+  int count = (positions[row] + 1) / BLOCK;
   if (count <= budget || int(blockIdx.x) * 128 >= count) return;
   for (int i = threadIdx.x; i < N_HEADS * INDEX_DIM / 4; i += 128)
     queries[i / (INDEX_DIM / 4)][i % (INDEX_DIM / 4)] = load4(source + u64(row) * (N_HEADS + 1) * INDEX_DIM + 4 * i);

@@ -10,7 +10,9 @@ index_store(float* source, int n_heads, int pooling, const int* positions, const
             const float* norm, float eps) {
   __shared__ float mean[INDEX_DIM];
   await_turn();
-  int head = blockIdx.x, row = blockIdx.y, position = positions[row];
+  int head = blockIdx.x;
+  int row = blockIdx.y;
+  int position = positions[row];
   pages += first_page[row];
   Rope rope{frequencies, pairs, adjacent, magnitude};
   auto keep = [](u16* key, const float* values) {

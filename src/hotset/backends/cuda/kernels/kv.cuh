@@ -8,7 +8,8 @@
 
 static_assert(PAGE_TOKENS == 32, "the layout of the scales, and attend's tiles, are written for 32 tokens");
 
-constexpr int KV_VALUE_BYTES = QUANTISED ? 1 : 2, KV_CELLS = PAGE_TOKENS * HEAD_DIM;
+constexpr int KV_VALUE_BYTES = QUANTISED ? 1 : 2;
+constexpr int KV_CELLS = PAGE_TOKENS * HEAD_DIM;
 constexpr int KV_HEAD_BYTES = 2 * KV_CELLS * KV_VALUE_BYTES + (QUANTISED ? 4 * HEAD_DIM : 0);
 
 DEVICE uint2 dequantise_four(u32 codes, float4 scales) {
@@ -31,7 +32,8 @@ struct KvHead {
 
   // A warp stores a token's values `first` to `first` + 31, one a lane.
   DEVICE void store(bool is_key, int token, int first, float x) const {
-    int i = first + lane_id(), index = is_key ? token * HEAD_DIM + i : KV_CELLS + i * PAGE_TOKENS + token;
+    int i = first + lane_id();
+    int index = is_key ? token * HEAD_DIM + i : KV_CELLS + i * PAGE_TOKENS + token;
     x = clamp_to_half(x);
     if constexpr (QUANTISED) {
       float scale = across_lanes(fabsf(x), Max()) / 127;

@@ -14,13 +14,16 @@ linear(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, int
       larger<Part<FORMAT0>::SHARED_BYTES, larger<Part<FORMAT1>::SHARED_BYTES, Part<FORMAT2>::SHARED_BYTES>>;
   __shared__ uint4 shared[BYTES / 16];
   constexpr int STEP = MATVEC_WARPS * SPAN;
-  int blocks0 = (height0 + STEP - 1) / STEP, blocks1 = (height1 + STEP - 1) / STEP, block = blockIdx.x;
+  int blocks0 = (height0 + STEP - 1) / STEP;
+  int blocks1 = (height1 + STEP - 1) / STEP;
+  int block = blockIdx.x;
   int part = (block >= blocks0) + (block >= blocks0 + blocks1);
   block -= part == 0 ? 0 : part == 1 ? blocks0 : blocks0 + blocks1;
   target += part == 0 ? 0 : part == 1 ? height0 : height0 + height1;
   const float* bias = part == 0 ? bias0 : part == 1 ? bias1 : bias2;
 
-  int first = blockIdx.y * BATCH, stride = height0 + height1 + height2;
+  int first = blockIdx.y * BATCH;
+  int stride = height0 + height1 + height2;
   auto input = [&](int r) { return source + u64(first + r) * source_width; };
   auto output = [&](int r, int column, float value) {
     float& cell = target[u64(first + r) * stride + column];

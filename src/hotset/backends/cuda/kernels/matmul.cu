@@ -19,13 +19,15 @@ matmul(const u8* matrix, int height, int width, const uint4* halves, const float
   __shared__ uint4 inputs[2][TILE_ROWS][16];
   __shared__ int pairs[TILE_ROWS], sources[TILE_ROWS];
 
-  int first = blockIdx.y * TILE_ROWS, count = min(TILE_ROWS, rows - first);
+  int first = blockIdx.y * TILE_ROWS;
+  int count = min(TILE_ROWS, rows - first);
   if (tiles) {
     Tile tile = tiles[blockIdx.y];
     if (tile.count == 0 || slot_of[tile.expert] < 0) return;
     matrix += slot_of[tile.expert] * slot_bytes;
     if (bias) bias += tile.expert * height;
-    first = tile.first, count = tile.count;
+    first = tile.first;
+    count = tile.count;
   }
   if (threadIdx.x < TILE_ROWS) {
     int index = first + min(int(threadIdx.x), count - 1);
@@ -34,7 +36,10 @@ matmul(const u8* matrix, int height, int width, const uint4* halves, const float
   }
   __syncthreads();
 
-  int g = lane_id() / 4, t = lane_id() % 4, groups = width / 32, top = blockIdx.x * 128 + warp_id() * 16;
+  int g = lane_id() / 4;
+  int t = lane_id() % 4;
+  int groups = width / 32;
+  int top = blockIdx.x * 128 + warp_id() * 16;
   auto copy_inputs = [&](int base) {
     int group = threadIdx.x / 4 % 4;
     const uint4* column = halves + 4 * min(base + group, groups - 1) + t;
@@ -75,7 +80,9 @@ matmul(const u8* matrix, int height, int width, const uint4* halves, const float
         for (int n = 0; n < 2; ++n) b[n] = inputs[base / 4 % 2][8 * (two + n) + g][place(g, t, part)];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          int n = i % 2, half = i / 2, k = 4 * part + 2 * half;
+          int n = i % 2;
+          int half = i / 2;
+          int k = 4 * part + 2 * half;
           mma(sums[two + n], a[0][k], a[1][k], a[0][k + 1], a[1][k + 1], half ? b[n].z : b[n].x,
               half ? b[n].w : b[n].y);
         }
@@ -88,7 +95,8 @@ matmul(const u8* matrix, int height, int width, const uint4* halves, const float
     int input = i / 2 * 8 + 2 * t + i % 2;
     if (input >= count) continue;
     int pair = pairs[input];
-    float factor = factors[sources[input]], row_scale = row_scales ? scale * row_scales[pair] : scale;
+    float factor = factors[sources[input]];
+    float row_scale = row_scales ? scale * row_scales[pair] : scale;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int column = top + 8 * r + g;

@@ -15,8 +15,10 @@ struct PlainInput {
 
 template <class F, int kWidth, int kRows, int kSpan, class In, bool kInt8 = F::quantised>
 struct MatVec {
-  static constexpr int GROUPS = kWidth / 32, BLOCK_ROWS = MATVEC_WARPS * kSpan;
-  static constexpr int CAPACITY = 40960 / (kRows * (kInt8 ? 40 : 144)) / 32 * 32, ALL = (GROUPS + 31) / 32 * 32;
+  static constexpr int GROUPS = kWidth / 32;
+  static constexpr int BLOCK_ROWS = MATVEC_WARPS * kSpan;
+  static constexpr int CAPACITY = 40960 / (kRows * (kInt8 ? 40 : 144)) / 32 * 32;
+  static constexpr int ALL = (GROUPS + 31) / 32 * 32;
   static constexpr int TILE = ALL < CAPACITY ? ALL : CAPACITY;  // groups staged at a time
 
   struct Int8Row {
@@ -92,7 +94,8 @@ struct MatVec {
       prefetch(line);
     await_turn();
 
-    float sums[kRows][kSpan] = {}, squares[kRows] = {};
+    float sums[kRows][kSpan] = {};
+    float squares[kRows] = {};
     float* warp_squares = reinterpret_cast<float*>(shared + kRows * ROW_BYTES);  // [kRows][MATVEC_WARPS]
     for (int base = 0; base < GROUPS; base += TILE) {
       if (base) __syncthreads();
@@ -102,7 +105,8 @@ struct MatVec {
         const float* row = input(r);
 #pragma unroll 4
         for (int step = 0; step < TILE; step += 32) {
-          int g = step + threadIdx.x / 8, k = 32 * (base + step) + 4 * threadIdx.x;
+          int g = step + threadIdx.x / 8;
+          int k = 32 * (base + step) + 4 * threadIdx.x;
           stage(shared + r * ROW_BYTES, g, k < kWidth ? In::load(row, k, kWidth, norm, squares[r]) : float4{});
         }
         if (In::normed && base + TILE >= GROUPS) {

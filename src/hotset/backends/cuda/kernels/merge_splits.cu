@@ -7,7 +7,9 @@ static_assert(MAX_SPLITS == 64, "each lane of one warp weighs two splits");
 KERNEL(256)
 merge_splits(const float* partials, float* target, const int* positions, int splits, int reach, const float* sinks,
              const float* qkv, int qkv_width, int query_stride) {
-  constexpr int STRIDE = HEAD_DIM + 4, COLUMNS = HEAD_DIM / 4, PARTS = 256 / COLUMNS;
+  constexpr int STRIDE = HEAD_DIM + 4;
+  constexpr int COLUMNS = HEAD_DIM / 4;
+  constexpr int PARTS = 256 / COLUMNS;
   __shared__ float shares[MAX_SPLITS];
   __shared__ float4 sums[PARTS][COLUMNS];
   u64 index = u64(blockIdx.y) * gridDim.x + blockIdx.x;
@@ -20,7 +22,8 @@ merge_splits(const float* partials, float* target, const int* positions, int spl
   await_turn();
 
   constexpr int PER_THREAD = (MAX_SPLITS + PARTS - 1) / PARTS;
-  int column = threadIdx.x % COLUMNS, part = threadIdx.x / COLUMNS;
+  int column = threadIdx.x % COLUMNS;
+  int part = threadIdx.x / COLUMNS;
   float4 loaded[PER_THREAD], sum = {};
 #pragma unroll
   for (int i = 0; i < PER_THREAD; ++i)
@@ -38,7 +41,8 @@ merge_splits(const float* partials, float* target, const int* positions, int spl
     float rescale[2] = {exp2f(mine[0].x - best), exp2f(mine[1].x - best)};
     float total =
         with_sink(across_lanes(fmaf(rescale[0], mine[0].y, rescale[1] * mine[1].y), Sum()), best, sinks, blockIdx.x);
-    shares[lane_id()] = rescale[0] / total, shares[32 + lane_id()] = rescale[1] / total;
+    shares[lane_id()] = rescale[0] / total;
+    shares[32 + lane_id()] = rescale[1] / total;
   }
   __syncthreads();
 #pragma unroll

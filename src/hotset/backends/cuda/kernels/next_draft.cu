@@ -11,7 +11,13 @@ next_draft(int count, const int* drawn, const SamplingParams* last_params, const
   if (i >= count) return;
   int row = last_outputs[i];
   SamplingParams draw = last_params[i];
-  draw.position += 1, draw.adjustments = 0, draw.mask = -1;
-  params[i] = draw, outputs[i] = i, tokens[i] = drawn[i], sources[i] = row;
-  positions[i] = last_positions[row] + 1, first_page[i] = last_first_page[row];
+  draw.position += 1;
+  draw.adjustments = 0;
+  draw.mask = -1;
+  params[i] = draw;
+  outputs[i] = i;
+  tokens[i] = drawn[i];
+  sources[i] = row;
+  positions[i] = last_positions[row] + 1;
+  first_page[i] = last_first_page[row];
 }

@@ -7,7 +7,8 @@ ple_gate(const float* memory, float* residual, float* normed, int width, const f
   await_turn();
   int own = blockIdx.y * width;
   memory += u64(blockIdx.x) * (gridDim.y + 1) * width;
-  residual += copy_index() * width, normed += copy_index() * width;
+  residual += copy_index() * width;
+  normed += copy_index() * width;
   const float* value = memory + gridDim.y * width;
   Normed key(memory + own, width, key_norm + own, key_eps), query(residual, width, query_norm + own, query_eps);
   float match = 0.0f;

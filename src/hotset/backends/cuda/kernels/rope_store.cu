@@ -7,7 +7,9 @@ rope_store(float* qkv, int n_heads, int query_stride, int n_kv_heads, const int*
            const int* pages, u8* cache, u64 page_bytes, const float* frequencies, int pairs, int adjacent,
            float magnitude, const float* query_norm, float query_eps, const float* key_norm, float key_eps) {
   __shared__ float keys[4][HEAD_DIM];
-  int head = blockIdx.x * 4 + warp_id(), row = blockIdx.y, position = peek(positions + row);
+  int head = blockIdx.x * 4 + warp_id();
+  int row = blockIdx.y;
+  int position = peek(positions + row);
   int page = pages[peek(first_page + row) + position / PAGE_TOKENS];
   await_turn();
   Rope rope{frequencies, pairs, adjacent, magnitude};

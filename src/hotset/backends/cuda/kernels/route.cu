@@ -61,7 +61,10 @@ route(const float* source, const float* norm, float eps, int width, float* norme
     int rank = 0;
     for (int j = 0; j < count; ++j)
       rank += candidates[j].score > score || (candidates[j].score == score && candidates[j].expert < e);
-    if (rank < top_k) ids[row * top_k + rank] = e, chosen[rank] = gating == SOFTMAX ? score : logits[e];
+    if (rank < top_k) {
+      ids[row * top_k + rank] = e;
+      chosen[rank] = gating == SOFTMAX ? score : logits[e];
+    }
   }
   __syncwarp();
 

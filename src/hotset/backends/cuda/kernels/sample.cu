@@ -52,7 +52,9 @@ sample(const float* logits, int vocabulary, const SamplingParams* params, const 
   await_turn();
   SamplingParams draw = params[blockIdx.x];
   u64 offset = u64(blockIdx.x) * vocabulary;
-  logits += offset, edited += offset, candidates += offset;
+  logits += offset;
+  edited += offset;
+  candidates += offset;
   const float* plain = logits;
   if (threadIdx.x == 0) count = 0;
 
