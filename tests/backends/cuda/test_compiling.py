@@ -32,7 +32,7 @@ def kernels(tmp_path_factory):
         path = write_hollow(tmp_path_factory.mktemp("kernels") / "model.gguf", family, **shape)
         plan = load_model(ModelFile.open(path), kv=kv, mtp=True).plan
         with closing(open_cuda("emulated", plan, Capacity(16, 8, 1, 1, 2), cached=0.5)) as backend:
-            return {variant for variant in backend.kernels() if dict(variant.defines).get("BATCH", 8) == 8}
+            return {variant for variant in backend.kernels() if dict(variant.defines).get("ROWS", 8) == 8}
 
     largest = needed("qwen3moe", **QWEN3_30B | {"layers": 1, "experts": 16, "vocabulary": 320})
     later = needed("qwen4exp", "q8_0", mtp=True, head=256, delta_head=128, index_head=128) | needed("gpt-oss")

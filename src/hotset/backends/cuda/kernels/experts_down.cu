@@ -1,5 +1,5 @@
 // The activation and down GEMV of a decode batch's hits and pulls. Grid: (matrix blocks, jobs).
-// Defines: FORMAT, WIDTH, BATCH, SPAN, and those of input.cuh.
+// Defines: FORMAT, WIDTH, ROWS, SPAN, and those of input.cuh.
 #include "experts.cuh"
 #include "input.cuh"
 #include "matvec.cuh"
@@ -7,7 +7,7 @@
 KERNEL(MATVEC_THREADS)
 experts_down(const Jobs* jobs, const u8* first_down, u64 slot_bytes, int height, const float* bias, const float* inner,
              float* results) {
-  using Down = MatVec<FORMAT, WIDTH, BATCH, SPAN, FusedInput>;
+  using Down = MatVec<FORMAT, WIDTH, ROWS, SPAN, FusedInput>;
   __shared__ uint4 shared[Down::SHARED_BYTES / 16];
   await_turn();
   if (int(blockIdx.y) >= jobs->hits + jobs->pulls) return;

@@ -2,7 +2,7 @@
 //
 // Phase 0 computes the hits while the pulls' gate and up cross PCIe; phase 1 computes those while their down
 // follows. So PCIe and compute overlap in a CUDA graph with no branches, which is much cheaper to launch.
-// Defines: GATE, UP, WIDTH, BATCH, SPAN.
+// Defines: GATE, UP, WIDTH, ROWS, SPAN.
 #include "experts.cuh"
 #include "matvec.cuh"
 
@@ -32,8 +32,8 @@ KERNEL(MATVEC_THREADS)
 experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 down_offset, int height,
            const float* gate_bias, const float* up_bias, const float* source, int top_k, float* inner, int pull_blocks,
            const u8* host, int staging, const u32* step_number, Mail* mail, u32* voided, u64 patience_ns) {
-  using Gate = MatVec<GATE, WIDTH, BATCH, SPAN, PlainInput>;
-  using Up = MatVec<UP, WIDTH, BATCH, SPAN, PlainInput>;
+  using Gate = MatVec<GATE, WIDTH, ROWS, SPAN, PlainInput>;
+  using Up = MatVec<UP, WIDTH, ROWS, SPAN, PlainInput>;
   __shared__ uint4 shared[larger<Gate::SHARED_BYTES, Up::SHARED_BYTES> / 16];
 
   await_turn();
@@ -54,7 +54,7 @@ experts_up(Jobs* jobs, int phase, u8* slots, u64 slot_bytes, u64 up_offset, u64 
   int is_up = block / blocks % 2;
   if (index >= (phase ? jobs->pulls : jobs->hits)) return;
   const Job& job = jobs->jobs[phase ? jobs->hits + index : index];
-  auto input = [&](int r) { return source + (BATCH == 1 ? 0 : job.pairs[r] / top_k) * WIDTH; };
+  auto input = [&](int r) { return source + (ROWS == 1 ? 0 : job.pairs[r] / top_k) * WIDTH; };
   auto output = [&](int r, int column, float value) {
     if (gate_bias) value += (is_up ? up_bias : gate_bias)[job.expert * height + column];
     inner[(2 * job.pairs[r] + is_up) * height + column] = value;

@@ -1,10 +1,10 @@
-// The Linear op as a GEMV, of up to three matrices that share an input. Grid: (matrix blocks, rows / BATCH).
-// Defines: FORMAT0, FORMAT1, FORMAT2, WIDTH, BATCH, SPAN, FLOAT_ONLY (a router takes no int8), and those of input.cuh.
+// The Linear op as a GEMV, of up to three matrices that share an input. Grid: (matrix blocks, rows / ROWS).
+// Defines: FORMAT0, FORMAT1, FORMAT2, WIDTH, ROWS, SPAN, FLOAT_ONLY (a router takes no int8), and those of input.cuh.
 #include "input.cuh"
 #include "matvec.cuh"
 
 template <class F>
-using Part = MatVec<F, WIDTH, BATCH, SPAN, FusedInput, F::quantised && !FLOAT_ONLY>;
+using Part = MatVec<F, WIDTH, ROWS, SPAN, FusedInput, F::quantised && !FLOAT_ONLY>;
 
 KERNEL(MATVEC_THREADS)
 linear(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, int height1, int height2,
@@ -22,7 +22,7 @@ linear(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, int
   target += part == 0 ? 0 : part == 1 ? height0 : height0 + height1;
   const float* bias = part == 0 ? bias0 : part == 1 ? bias1 : bias2;
 
-  int first = blockIdx.y * BATCH;
+  int first = blockIdx.y * ROWS;
   int stride = height0 + height1 + height2;
   auto input = [&](int r) { return source + u64(first + r) * source_width; };
   auto output = [&](int r, int column, float value) {
@@ -39,7 +39,7 @@ linear(const u8* matrix0, const u8* matrix1, const u8* matrix2, int height0, int
                 part == 0   ? height0
                 : part == 1 ? height1
                             : height2,
-                block, min(BATCH, rows - first), norm, eps, input, output);
+                block, min(ROWS, rows - first), norm, eps, input, output);
   };
   if (!same<FORMAT1, FORMAT0> && part == 1) {
     run(Part<FORMAT1>());

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from hotset.backends.cuda.lowering.products import (
     MATVEC_THREADS,
     MATVEC_WARPS,
-    batch_for,
     gemm,
     gemm_input,
-    preparation,
-    span_for,
+    gemv_rows,
+    gemv_span,
+    input_defines,
 )
 from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu import sizes
@@ -171,9 +171,9 @@ def _gate_and_up(
     gate_bias, up_bias, _ = addresses.three(op.biases)
     blob = blob_layout(op)
     width, hidden = gate.shape
-    span = span_for(2 * width * op.ids.width, (gate, up))
+    span = gemv_span(2 * width * op.ids.width, (gate, up))
     variant = kernel(
-        "experts_up", GATE=gate.format.name, UP=up.format.name, WIDTH=hidden, BATCH=batch_for(shape.rows), SPAN=span
+        "experts_up", GATE=gate.format.name, UP=up.format.name, WIDTH=hidden, ROWS=gemv_rows(shape.rows), SPAN=span
     )
     pull_blocks = PULL_BLOCKS if host.mail else 0
     grid = (pull_blocks + _most_jobs(op, shape.rows) * 2 * blocks(width, MATVEC_WARPS * span),)
@@ -209,9 +209,9 @@ def _down(op: Experts, addresses: Addresses, rows: int, slots: SlotAddresses) ->
     _, _, down_bias = addresses.three(op.biases)
     blob = blob_layout(op)
     width, hidden = gate.shape
-    span = span_for(hidden * op.ids.width, (down,))
+    span = gemv_span(hidden * op.ids.width, (down,))
     variant = kernel(
-        "experts_down", FORMAT=down.format.name, WIDTH=width, BATCH=batch_for(rows), SPAN=span, **preparation(op)
+        "experts_down", FORMAT=down.format.name, WIDTH=width, ROWS=gemv_rows(rows), SPAN=span, **input_defines(op)
     )
     return variant.launch(
         (blocks(hidden, MATVEC_WARPS * span), _most_jobs(op, rows)),

@@ -16,18 +16,18 @@ MATVEC_WARPS = MATVEC_THREADS // 32
 _GEMV_ROWS = (1, 4, MAX_DECODE_ROWS)  # the counts of input rows that GEMV kernels are compiled for
 
 
-def batch_for(rows: int) -> int:
+def gemv_rows(rows: int) -> int:
     """How many input rows a GEMV's thread block takes."""
     return next((count for count in _GEMV_ROWS if count >= rows), MAX_DECODE_ROWS)
 
 
-def span_for(height: int, matrices: Sequence[Tensor]) -> int:
+def gemv_span(height: int, matrices: Sequence[Tensor]) -> int:
     """How many matrix rows a GEMV's warp takes. More share the staging of the input, but few blocks idle the GPU."""
     span = 4 if height >= 8192 else 2 if height >= 4096 else 1
     return span if all(matrix.format.quantised for matrix in matrices) else min(span, 2)
 
 
-def preparation(op: ops.Linear | ops.Experts | None) -> dict[str, str | int]:
+def input_defines(op: ops.Linear | ops.Experts | None) -> dict[str, str | int]:
     """The macros of input.cuh: the RMSNorm or activation that a product of this op applies to its input."""
     limit, slope = (op.limit, op.slope) if isinstance(op, ops.Experts) else (0.0, 0.0)
     return {
@@ -38,18 +38,9 @@ def preparation(op: ops.Linear | ops.Experts | None) -> dict[str, str | int]:
     }
 
 
-def to_halves(op: ops.Linear | ops.Experts | None, rows: int, *arguments: int | float) -> Launch:
-    return Launch(kernel("to_halves", **preparation(op)), (rows,), 256, arguments)
-
-
-def matmul(matrix: Tensor, address: int, tiles: int, *more: int | float) -> Launch:
-    grid = (blocks(matrix.shape[0], 128), tiles)
-    return Launch(kernel("matmul", FORMAT=matrix.format.name), grid, 256, (address, *matrix.shape, *more))
-
-
 def gemm_input(op: ops.Linear | ops.Experts | None, rows: int, /, **named: Argument) -> Launch:
     """Convert a GEMM's input to f16, after the norm or activation of `op`. `named` are to_halves.cu's parameters."""
-    return kernel("to_halves", **preparation(op)).launch((rows,), 256, **named)
+    return kernel("to_halves", **input_defines(op)).launch((rows,), 256, **named)
 
 
 def gemm(tensor: Tensor, n_tiles: int, /, **named: Argument) -> Launch:
@@ -97,19 +88,19 @@ def _linear_gemv(op: ops.Linear, addresses: Addresses, rows: int, *, target: int
     matrices = op.weights + op.weights[:1] * absent
     heights = [matrix.shape[0] for matrix in op.weights] + [0] * absent
     biases = addresses.three(op.biases)
-    block_rows = batch_for(rows)
+    block_rows = gemv_rows(rows)
     row_blocks = blocks(rows, block_rows)
-    span = span_for(sum(heights) * row_blocks, op.weights)
+    span = gemv_span(sum(heights) * row_blocks, op.weights)
     variant = kernel(
         "linear",
         FORMAT0=matrices[0].format.name,
         FORMAT1=matrices[1].format.name,
         FORMAT2=matrices[2].format.name,
         WIDTH=matrices[0].shape[1],
-        BATCH=block_rows,
+        ROWS=block_rows,
         SPAN=span,
         FLOAT_ONLY=int(float_only),
-        **preparation(op),
+        **input_defines(op),
     )
     return variant.launch(
         (sum(blocks(height, MATVEC_WARPS * span) for height in heights), row_blocks),
