@@ -106,10 +106,6 @@ class EmulatedDevice:
         self._check(source, target.nbytes)
         self._queue(Stream.COMPUTE, ctypes.memmove, target.ctypes.data, source, target.nbytes).result()
 
-    def copy(self, target, source, size):
-        self._check(target, size)
-        self._queue(Stream.COMPUTE, ctypes.memmove, target, source, size)
-
     def prepare(self, kernels):
         """Compiles nothing: a test uses few of them."""
 

@@ -115,9 +115,6 @@ class Driver:
         _call(cu.cuMemcpyDtoHAsync, target.ctypes.data, source, target.nbytes, self._compute)
         _call(cu.cuStreamSynchronize, self._compute)
 
-    def copy(self, target: int, source: int, size: int) -> None:
-        _call(cu.cuMemcpyDtoDAsync, target, source, size, self._compute)
-
     def load(self, kernels: Iterable[Kernel]) -> None:
         if not (missing := {kernel for kernel in kernels if kernel not in self._functions}):
             return

@@ -52,8 +52,6 @@ class Device(Protocol):
     def download(self, target: NDArray[Any], source: int) -> None:
         """Waits for the compute stream, and copies."""
 
-    def copy(self, target: int, source: int, size: int) -> None: ...
-
     def prepare(self, kernels: Iterable[Kernel]) -> None:
         """Compiles kernels that may be loaded later, together, so that no request waits for the compiler."""
 
