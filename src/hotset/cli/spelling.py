@@ -262,7 +262,8 @@ class _Line:
 
     def _check_operands(self) -> None:
         """Explains words that the command has no place for. Typer does so for commands that open no model."""
-        command, operands = self._command, self._operands
+        command = self._command
+        operands = self._operands
         texts = [word for word in operands if word != "-"]
         if "-m" not in self._own or not operands:
             return

@@ -109,7 +109,8 @@ class _TokenCount(Intake[int]):
 
 def _model_entry(llm: LLM) -> Json:
     """OpenAI's fields and Anthropic's, with the context under each name that clients look for."""
-    name, now = llm.model.name, time.time()
+    name = llm.model.name
+    now = time.time()
     return {
         "id": name,
         "object": "model",

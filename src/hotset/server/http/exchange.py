@@ -114,19 +114,23 @@ class Exchange(Intake[Reply]):
         known = (event.progress for choice, event in self._events.copy() if event.progress and not choice)
         await self._write(reply.start(next(known, Progress(0, len(self._running[0].prompt.tokens), 0))))
         results: dict[int, Result] = {}
-        due = look = self._loop.time() + PING_SECONDS
-        written = -math.inf
+        ping_due = self._loop.time() + PING_SECONDS
+        wake_time = ping_due
+        last_write = -math.inf
         while len(results) < len(self._running):
-            await self._wait(look)
+            await self._wait(wake_time)
             events = [self._events.popleft() for _ in range(min(len(self._events), 4 * PACK_EVENTS))]
-            wrote, now = await self._write(_frames(reply, events, results)), self._loop.time()
-            written = now if wrote else written
-            if wrote or now >= due:
-                due = now + PING_SECONDS
+            wrote = await self._write(_frames(reply, events, results))
+            now = self._loop.time()
+            if wrote:
+                last_write = now
+            if wrote or now >= ping_due:
+                ping_due = now + PING_SECONDS
                 if not wrote:
                     await self._write(reply.ping())
             # What comes in the gap wakes nobody, and must not wait for a slow step or the end of a call.
-            look = written + HOLD_SECONDS if now < written + HOLD_SECONDS else due
+            hold_end = last_write + HOLD_SECONDS
+            wake_time = hold_end if now < hold_end else ping_due
             for _, event in events:
                 if event.error is not None:
                     raise event.error

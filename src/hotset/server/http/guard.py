@@ -57,7 +57,8 @@ class Access:
 
         A page that points its own name at this machine shows in Host. Any other page shows in Origin.
         """
-        host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
+        host = request.headers.get("host", "localhost")
+        origin = request.headers.get("origin")
         name = _name(host)
         if not (self.names is None or self.names.fullmatch(name) or address(name)):
             raise ApiError(403, f"The Host {host!r:.100} is not allowed. Start the server with --allow-host NAME.")

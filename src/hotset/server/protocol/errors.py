@@ -32,7 +32,8 @@ _KINDS: dict[int, tuple[str, str, str | None]] = {
 class ApiError(Exception):
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
-        self.status, self.headers = status, dict(headers or {})
+        self.status = status
+        self.headers = dict(headers or {})
         if status in (429, 503):
             self.headers["Retry-After"] = str(RETRY_SECONDS)
 
@@ -56,7 +57,8 @@ class ContextError(ApiError):
 
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(400, f"prompt is too long: {tokens} tokens > {limit} maximum")
-        self.tokens, self.limit = tokens, limit
+        self.tokens = tokens
+        self.limit = limit
 
     def for_openai(self) -> dict[str, Any]:
         message = (

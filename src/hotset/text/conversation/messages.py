@@ -42,7 +42,9 @@ def read_messages(messages: Messages) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise HotsetError('messages must be a list of at least one message, like [{"role": "user", "content": "Hi"}].')
     try:
-        return [one if isinstance(one, Message) else _read(one, f"messages[{at}]") for at, one in enumerate(messages)]
+        return [
+            one if isinstance(one, Message) else _read(one, f"messages[{index}]") for index, one in enumerate(messages)
+        ]
     except RecursionError:
         raise HotsetError("A message's parts are nested too deeply. Flatten them.") from None
 

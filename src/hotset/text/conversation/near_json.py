@@ -58,16 +58,16 @@ def repair(text: str, start: int = 0, close: bool = False) -> tuple[str, int]:
     """
     out: list[str] = []
     brackets: list[tuple[str, int]] = []  # the closer that is due, and the place of its opener in `out`
-    at = _skip(_SPACE, text, start)
+    offset = _skip(_SPACE, text, start)
     while brackets or not out:
-        token = _TOKEN.match(text, at)
+        token = _TOKEN.match(text, offset)
         if token is None or (token[0] in _CLOSERS.values() and not (brackets and token[0] == brackets[-1][0])):
-            if not (close and brackets and _ONLY_CLOSERS.match(text, at)):
+            if not (close and brackets and _ONLY_CLOSERS.match(text, offset)):
                 raise ValueError("neither JSON nor Python")
             out += [closer for closer, _ in reversed(brackets)]
-            at = len(text)
+            offset = len(text)
             break
-        at = token.end()
+        offset = token.end()
         if token[0] in _CLOSERS:
             if len(brackets) == MAX_DEPTH:
                 raise ValueError("nested too deeply")
@@ -78,7 +78,7 @@ def repair(text: str, start: int = 0, close: bool = False) -> tuple[str, int]:
         else:
             out.append(_scalar(token))
     load(repaired := "".join(out))
-    return repaired, at
+    return repaired, offset
 
 
 def _close(out: list[str], closer: str, opened: int) -> None:
@@ -116,13 +116,13 @@ def _escape(match: re.Match[str]) -> str:
 
 def children(text: str) -> Iterator[str]:
     """Yields the text of each item of a valid JSON list, or of an object's keys and values by turns."""
-    at = _skip(_GAP, text, 1)
-    while at < len(text) - 1:
-        end = _DECODER.raw_decode(text, at)[1]
-        yield text[at:end]
-        at = _skip(_GAP, text, end)
+    offset = _skip(_GAP, text, 1)
+    while offset < len(text) - 1:
+        end = _DECODER.raw_decode(text, offset)[1]
+        yield text[offset:end]
+        offset = _skip(_GAP, text, end)
 
 
-def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
-    match = pattern.match(text, at)
-    return match.end() if match else at
+def _skip(pattern: re.Pattern[str], text: str, offset: int) -> int:
+    match = pattern.match(text, offset)
+    return match.end() if match else offset

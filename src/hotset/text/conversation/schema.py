@@ -110,7 +110,8 @@ def _inner(schema: Schema) -> Iterator[Any]:
 
 def check_limits(schema: Any, where: str) -> None:
     """Refuses a schema that is too large or too deep. `where` starts the message, like "The schema of tool 'x'"."""
-    count = characters = 0
+    count = 0
+    characters = 0
     for value in _values(schema):
         count += len(value) if isinstance(value, Mapping | list | tuple) else 0
         characters += len(value) if isinstance(value, str) else 0

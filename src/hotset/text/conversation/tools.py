@@ -64,7 +64,8 @@ def member(schema: Any, key: str | None) -> Schema:
     named: list[Any] = []
     others: list[Any] = []
     for form in _forms(schema):
-        properties, patterns = form.get("properties"), form.get("patternProperties")
+        properties = form.get("properties")
+        patterns = form.get("patternProperties")
         if key is None:
             named += listed(form.get("prefixItems")) + listed(form.get("items"))
         elif isinstance(properties, Mapping) and key in properties:
@@ -190,7 +191,8 @@ def read_tool_choice(choice: Any, tools: Mapping[str, Tool]) -> Offer:
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
         allowed = choice["allowed_tools"] if isinstance(choice.get("allowed_tools"), Mapping) else choice
         names = [_chosen_name(one, tools) for one in listed(allowed.get("tools"))]
-        tools, choice = {name: tools[name] for name in names}, allowed.get("mode")
+        tools = {name: tools[name] for name in names}
+        choice = allowed.get("mode")
     elif isinstance(choice, Mapping):
         name = _chosen_name(choice, tools)
         return Offer({name: tools[name]}, required=True, once=True)

@@ -57,7 +57,9 @@ class _Vocabulary:
         self.tokens = [tokenizer.piece(token) for token in range(tokenizer.size)]
         self.special_token_ids = sorted({*tokenizer.tags.values(), *tokenizer.end_tokens})
         special = set(self.special_token_ids)
-        self._bytes = {piece[0]: at for at, piece in enumerate(self.tokens) if len(piece) == 1 and at not in special}
+        self._bytes = {
+            piece[0]: index for index, piece in enumerate(self.tokens) if len(piece) == 1 and index not in special
+        }
 
     def __call__(self, text: bytes) -> list[int]:
         """Ids for exactly these bytes, with no space put first and nothing normalised."""
@@ -78,7 +80,8 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, style: Style) -> None:
         if not tokenizer.end_tokens:
             raise HotsetError("This model has no end token, so its replies cannot be held to a format or to tools.")
-        self.tokenizer, self.style = tokenizer, style
+        self.tokenizer = tokenizer
+        self.style = style
         self.spell = _Vocabulary(tokenizer)
         try:
             wrapper = llguidance.TokenizerWrapper(self.spell)
@@ -128,10 +131,10 @@ class Compiler:
             if not tools:
                 return grammar
         deadline = time.monotonic() + _SORTING_SECONDS
-        for at, tool in enumerate(tools):
+        for index, tool in enumerate(tools):
             if time.monotonic() > deadline:
                 raise HotsetError(f"The tools' schemas take over {_SORTING_SECONDS} s to compile. Send fewer of them.")
-            tools[at] = self._usable_tool(tool)
+            tools[index] = self._usable_tool(tool)
         try:
             return attempt()
         except GrammarError as error:
@@ -145,7 +148,7 @@ class Compiler:
 
     def _usable_answer(self, style: Style, answer: Source | Pattern) -> tuple[Source | Pattern, str]:
         try:
-            return answer, self._build(style, [], False, answer, True)
+            return answer, self._build(style, [], parallel=False, answer=answer, may_answer=True)
         except GrammarError as error:
             if isinstance(answer, Pattern):
                 raise HotsetError(f"The {_PATTERN_NAMES[answer.kind]} cannot be used: {error}. Change it.") from error
@@ -155,7 +158,7 @@ class Compiler:
 
     def _usable_tool(self, tool: Source) -> Source:
         try:
-            self._build(self.style, [tool], False, None, False)
+            self._build(self.style, [tool], parallel=False, answer=None, may_answer=False)
         except GrammarError as error:
             if isinstance(error, TooLargeError) and not tool.loose:
                 return self._usable_tool(replace(tool, loose=True))

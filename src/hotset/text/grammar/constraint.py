@@ -67,7 +67,8 @@ class Grammar:
         `answer` is the supplied beginning of the answer. With `raw`, the model's style does not apply.
         """
         self.error: str | None = None
-        self._compiler, self._demand = compiler, demand
+        self._compiler = compiler
+        self._demand = demand
         self._tokenizer = compiler.tokenizer
         self._style = Style("json") if raw else compiler.style
         self._harmony = self._style.kind == "harmony"
@@ -97,7 +98,8 @@ class Grammar:
         cls, compiler: Compiler, schema: Schema | None = None, pattern: Pattern | None = None, strict: bool = False
     ) -> Self:
         """Makes the grammar of a raw completion, which has no reasoning and no calls."""
-        return cls(compiler, Demand((), False, False, schema, strict, pattern), Opening.ANSWER, raw=True)
+        demand = Demand(tools=(), must_call=False, parallel=False, schema=schema, strict=strict, pattern=pattern)
+        return cls(compiler, demand, Opening.ANSWER, raw=True)
 
     @property
     def breach(self) -> str | None:
@@ -158,21 +160,21 @@ class Grammar:
 
     def _watch(self, parts: list[str]) -> None:
         """Follows free text to where the grammar starts, which may be inside a token."""
-        for at, part in enumerate(parts):
+        for index, part in enumerate(parts):
             tag = part if isinstance(part, Tag) else None
             if self._harmony:
                 if tag == END:
                     self._bind()
             elif self._phase is _Phase.THINKING:
                 if tag == self._style.end_think and self._demand.binding:
-                    return self._bind_answer("".join(parts[at + 1 :]))
+                    return self._bind_answer("".join(parts[index + 1 :]))
                 self._phase = _Phase.FREE if tag == self._style.end_think else _Phase.THINKING
             elif tag == self._style.think and self._phase is _Phase.UNDECIDED:
                 self._phase = _Phase.THINKING
             elif tag in self._style.openers:
                 opener = [part if self._style.kind == "framed" else Tag(self._style.openers[0])]
                 opener += ["\n", FUNCTION] if tag == FUNCTION and self._style.kind == "xml" else []
-                return self._bind(*opener, *parts[at + 1 :], *self._scanner.finish())
+                return self._bind(*opener, *parts[index + 1 :], *self._scanner.finish())
             elif part.strip():
                 self._phase = _Phase.FREE
         return None
@@ -243,7 +245,10 @@ class Budget:
         self, inner: Constraint | None, parser: ReplyParser, tokens: int, closer: list[int], tokenizer: Tokenizer
     ) -> None:
         """Takes a parser of its own, which no one else may push to."""
-        self._inner, self._parser, self._tokens, self._closer = inner, parser, tokens, closer
+        self._inner = inner
+        self._parser = parser
+        self._tokens = tokens
+        self._closer = closer
         self._tokenizer = tokenizer
         self._written = 0  # of the closer
 

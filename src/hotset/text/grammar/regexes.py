@@ -40,18 +40,18 @@ class _Translator:
         first = branch[0] if branch else None
         if isinstance(first, Group) and _has(first, "start") and depth < 32:
             return either(self.search([*inner, *branch[1:]], around, depth + 1) for inner in first.branches)
-        at = next((at for at, node in enumerate(branch) if not isinstance(node, Lookahead)), 0)
-        anchored = around == _EMPTY or branch[at : at + 1] == ["start"]
+        index = next((index for index, node in enumerate(branch) if not isinstance(node, Lookahead)), 0)
+        anchored = around == _EMPTY or branch[index : index + 1] == ["start"]
         return f"{_EMPTY if anchored else around} {self._sequence(branch, around, anchored)}"
 
     def _sequence(self, nodes: list[Node], rest: str, at_start: bool) -> str:
         """Gives the nodes and then `rest`. `at_start` says that no text comes before them."""
         leading = next(
-            (at for at, node in enumerate(nodes) if node != "start" and not isinstance(node, Lookahead)), None
+            (index for index, node in enumerate(nodes) if node != "start" and not isinstance(node, Lookahead)), None
         )
         parts = [rest]  # in reverse
-        for at, node in reversed(list(enumerate(nodes))):
-            first = at_start and (leading is None or at <= leading)
+        for index, node in reversed(list(enumerate(nodes))):
+            first = at_start and (leading is None or index <= leading)
             if node == "start":
                 self.exact &= first
             elif node == "end":

@@ -91,7 +91,9 @@ class Rules:
 
     def _calls(self, arguments: Mapping[str, str], parallel: bool) -> str:
         """Writes the rule of a reply's calls. `arguments` has each tool's rule, by its name."""
-        rule, marks, edge = self._lark.rule, self._json.marks, self._json.edge
+        rule = self._lark.rule
+        marks = self._json.marks
+        edge = self._json.edge
         if self._style.kind == "framed":
             return either(self._frame(frame, arguments, parallel) for frame in self._style.frames)
         if self._style.kind == "glm":  # 4.5 and 4.6 break the line between tags, and 4.7 does not
@@ -123,7 +125,9 @@ class Rules:
 
     def _harmony(self, arguments: Mapping[str, str], answer: str | None, may_answer: bool) -> str:
         """Writes the rule of a reply in Harmony. The rule of a message whose body is free ends with its header."""
-        channel, message, constrain = self._tag(CHANNEL), self._tag(MESSAGE), self._tag(CONSTRAIN)
+        channel = self._tag(CHANNEL)
+        message = self._tag(MESSAGE)
+        constrain = self._tag(CONSTRAIN)
         edge = self._json.edge
         messages = [f'{channel} "analysis" {message}']
         if answer:
@@ -202,7 +206,7 @@ class Rules:
         elif END_VALUE in self._tags:
             body = f"{text or ANY_TEXT} {end}"
         else:
-            body = self._text_until(text, END_VALUE, end, False)
+            body = self._text_until(text, END_VALUE, end, own_line=False)
         return f'{self._tag(KEY)} {key} {self._tag(END_KEY)} "\\n"? {self._tag(VALUE)} {body} "\\n"?'
 
     def _text_until(self, text: str | None, tag: str, end: str, own_line: bool) -> str:

@@ -133,7 +133,7 @@ class Form:
         return low, high and -high
 
     def _bounds(self, word: str, exclusive: str) -> list[Bound]:
-        bounds = [Bound(number, False) for number in self._numbers(exclusive)]
+        bounds = [Bound(number, inclusive=False) for number in self._numbers(exclusive)]
         for part in self.parts:
             inclusive = part.schema.get(exclusive) is not True  # a flag in draft 4
             if (number := decimal(part.schema.get(word))) is not None:
@@ -221,7 +221,7 @@ class Forms:
     @staticmethod
     def _members(part: Part, word: str) -> list[Part]:
         members = part.schema.get(word)
-        return [part.inner(word, at) for at in range(len(members))] if isinstance(members, list) else []
+        return [part.inner(word, index) for index in range(len(members))] if isinstance(members, list) else []
 
     def _cross(self, firsts: list[Form], seconds: list[Form], part: Part) -> list[Form]:
         if len(firsts) > 1 < len(seconds) and len(firsts) * len(seconds) > _MAX_FORMS:

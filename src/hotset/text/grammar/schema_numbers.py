@@ -76,7 +76,7 @@ def multiples(step: Decimal) -> str | None:
     for ending in range(0, 10**width, int(digits)):
         # What each place must hold, by its power of ten. Higher places are free, and lower ones hold zeros.
         places = dict.fromkeys(range(last), "0") | dict.fromkeys(range(last, 0), _DIGITS)
-        places |= {last + at: str(ending // 10**at % 10) for at in range(width)}
+        places |= {last + index: str(ending // 10**index % 10) for index in range(width)}
         whole = "".join(places[place] for place in range(last + width - 1, -1, -1))
         fraction = "0*"
         may_end = True
@@ -89,7 +89,7 @@ def multiples(step: Decimal) -> str | None:
 
 def _next_integer(low: Bound) -> Bound:
     whole = int(low.value)
-    return Bound(Decimal(whole if is_between(Decimal(whole), low, None) else whole + 1), True)
+    return Bound(Decimal(whole if is_between(Decimal(whole), low, None) else whole + 1), inclusive=True)
 
 
 def _positive(lark: Lark, low: Bound | None, high: Bound | None, integer: bool) -> str:
@@ -129,14 +129,16 @@ def _exponents_above(power: int) -> str:
     if power >= 0:
         text = str(power)
         later = [
-            f"{text[:at]}[{int(one) + 1}-9]{_DIGITS}{{{len(text) - at - 1}}}"
-            for at, one in enumerate(text)
+            f"{text[:index]}[{int(one) + 1}-9]{_DIGITS}{{{len(text) - index - 1}}}"
+            for index, one in enumerate(text)
             if one != "9"
         ]
         return rf"\+?0*({'|'.join([f'[1-9]{_DIGITS}{{{len(text)},}}', *later])})"
     text = str(-power).zfill(3)
     earlier = [
-        f"{text[:at].lstrip('0')}[0-{int(one) - 1}]{_DIGITS}{{{2 - at}}}" for at, one in enumerate(text) if one != "0"
+        f"{text[:index].lstrip('0')}[0-{int(one) - 1}]{_DIGITS}{{{2 - index}}}"
+        for index, one in enumerate(text)
+        if one != "0"
     ]
     shorter = [f"{_DIGITS}{{1,{len(str(-power)) - 1}}}"] if power <= -10 else []
     return rf"\+?{_DIGITS}+|-0*({'|'.join(earlier + shorter)})"
@@ -162,8 +164,8 @@ def _greater(digits: str, power: int, inclusive: bool) -> str:
         return f"{_DIGITS}{{{missing}}}{_FRACTION}" if missing >= 0 else f"{_DIGITS}*"
 
     options = [
-        f"{_prefix(digits[: at + 1], power)[:-1]}[{int(digit) + 1}-9]{any_rest(at + 1)}"
-        for at, digit in enumerate(digits)
+        f"{_prefix(digits[: index + 1], power)[:-1]}[{int(digit) + 1}-9]{any_rest(index + 1)}"
+        for index, digit in enumerate(digits)
         if digit != "9"
     ]
     missing = power + 1 - len(digits)

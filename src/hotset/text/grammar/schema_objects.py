@@ -148,7 +148,8 @@ class Objects:
         overflow = members.required[_COUNTER:] if required > _BITS else []
         tracked = members.required[:_COUNTER] if overflow else (members.required + members.optional)[:_BITS]
         repeatable = members.repeatable + members.optional[max(len(tracked) - required, 0) :]
-        next_, after = lark.reserve(), lark.reserve()
+        next_ = lark.reserve()
+        after = lark.reserve()
 
         done = [f"is_ones([0:{min(required, len(tracked))}])"] if required else []
         done += [f"bit_count_ge(_, {least})"] if least > required else []
@@ -156,14 +157,14 @@ class Objects:
         conditions = [f"bit_clear({bit})" for bit in range(len(tracked))]
         if most is not None and most < len(tracked):
             more = f"bit_count_lt(_, {most})"
-            room = f"bit_count_lt([{required}:{len(tracked)}], {most - required})"
-            conditions[required:] = [f"and({one}, {room})" for one in conditions[required:]]
+            below_limit = f"bit_count_lt([{required}:{len(tracked)}], {most - required})"
+            conditions[required:] = [f"and({one}, {below_limit})" for one in conditions[required:]]
         options = [f"{one} {after}::set_bit({bit}) %if {conditions[bit]}" for bit, one in enumerate(tracked)]
         if overflow:
             # Counting cannot tell a repeated key from a new one, so a strict schema has these come in its order.
             counter = f"[{_COUNTER}:{_BITS}]"
-            for at, one in enumerate(overflow):
-                condition = f"eq({counter}, {at})" if self._strict else f"lt({counter}, {len(overflow)})"
+            for index, one in enumerate(overflow):
+                condition = f"eq({counter}, {index})" if self._strict else f"lt({counter}, {len(overflow)})"
                 options.append(f"{one} {after}::incr({counter}) %if {condition}")
             done.append(f"eq({counter}, {len(overflow)})")
             more = f"or({more}, lt({counter}, {len(overflow)}))"
@@ -209,8 +210,8 @@ def sequence(
     if rest is not None and (most is None or most > len(items)):
         later = lark.rule(f"{separator} {rest}")
         tail = repeat(later, max(least - len(items), 0), most and most - len(items))
-    for at in reversed(range(len(items))):
-        tail = f"{separator if at else ''} {items[at]} {tail}"
-        if at >= least:
+    for index in reversed(range(len(items))):
+        tail = f"{separator if index else ''} {items[index]} {tail}"
+        if index >= least:
             tail = lark.rule(tail) + "?"
     return lark.rule(f"{opener} {tail} {closer}")

@@ -264,13 +264,13 @@ class Values:
         length = max((len(first) for _, first, _ in layouts), default=0)
         unevaluated = [] if form.having("contains") else form.having("unevaluatedItems")
 
-        def item(at: int) -> str | None:
-            parts = [first[at] if at < len(first) else rest for _, first, rest in layouts]
+        def item(index: int) -> str | None:
+            parts = [first[index] if index < len(first) else rest for _, first, rest in layouts]
             return self._value(list(filter(None, parts)) or [part.inner("unevaluatedItems") for part in unevaluated])
 
         first = []
-        for at in range(length):
-            if (name := item(at)) is None:
+        for index in range(length):
+            if (name := item(index)) is None:
                 break
             first.append(name)
         rest = item(length) if len(first) == length else None
@@ -290,7 +290,7 @@ def _layout(part: Part) -> tuple[list[Part], Part | None]:
         ("items", "additionalItems") if isinstance(part.schema.get("items"), list) else ("prefixItems", "items")
     )
     count = len(part.schema[first]) if isinstance(part.schema.get(first), list) else 0
-    return [part.inner(first, at) for at in range(count)], part.inner(rest) if rest in part.schema else None
+    return [part.inner(first, index) for index in range(count)], part.inner(rest) if rest in part.schema else None
 
 
 def _schema_of(value: list[Any] | dict[str, Any]) -> dict[str, Any]:

@@ -91,15 +91,15 @@ def _turns(roles: str, calls: int, style: Style) -> list[Turn]:
 
     The second turn makes the calls, and every result answers the first of them.
     """
-    turns: list[Turn] = [{"role": role, "content": f"word{at}x"} for at, role in enumerate(roles.split())]
+    turns: list[Turn] = [{"role": role, "content": f"word{index}x"} for index, role in enumerate(roles.split())]
     for turn in turns:
         if turn["role"] == "tool":
             turn |= {"tool_call_id": style.call_id("abcdefgh0"), "name": "f"}
     if calls:
-        functions = [{"name": "f", "arguments": {"key": f"word1{at}x"}} for at in range(calls)]
+        functions = [{"name": "f", "arguments": {"key": f"word1{index}x"}} for index in range(calls)]
         listed = [
-            {"id": style.call_id(f"abcdefgh{at}"), "type": "function", "function": function}
-            for at, function in enumerate(functions)
+            {"id": style.call_id(f"abcdefgh{index}"), "type": "function", "function": function}
+            for index, function in enumerate(functions)
         ]
         turns[1] |= {"content": "", "tool_calls": listed}
     return turns

@@ -13,22 +13,25 @@ _SAMPLE = 120  # characters at each end of a text
 
 def first_lost(prompt: str, messages: Sequence[Message], tools: Mapping[str, Tool]) -> str | None:
     """Names the first thing that is missing, such as "a system message". It looks for a phrase from each end."""
-    at = 0
+    offset = 0
     for what, text in _texts(messages, tools):
         for sample in dict.fromkeys((text[:_SAMPLE], text[-_SAMPLE:])):
             phrase = max(_WORDS.findall(sample), key=len, default="")
-            if (at := _find(prompt, phrase, at)) < 0 and (at := _find(prompt, json.dumps(phrase)[1:-1], 0)) < 0:
+            offset = _find(prompt, phrase, offset)
+            if offset < 0:  # a template may have written it as JSON
+                offset = _find(prompt, json.dumps(phrase)[1:-1], 0)
+            if offset < 0:
                 return what
     return None
 
 
-def _find(prompt: str, phrase: str, at: int) -> int:
+def _find(prompt: str, phrase: str, offset: int) -> int:
     """Finds a text in the prompt.
 
     Most texts come in order, so going on from the last one keeps the whole search linear.
     """
-    found = prompt.find(phrase, at)
-    return found if found >= 0 else prompt.rfind(phrase, 0, at + len(phrase))
+    found = prompt.find(phrase, offset)
+    return found if found >= 0 else prompt.rfind(phrase, 0, offset + len(phrase))
 
 
 def _texts(messages: Sequence[Message], tools: Mapping[str, Tool]) -> Iterator[tuple[str, str]]:

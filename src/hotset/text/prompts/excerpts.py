@@ -31,14 +31,15 @@ def in_pieces(
     Each piece is rendered with a few turns that stand for those before and after it, and cut out again.
     """
     cuts = [0]
-    for at in range(1, len(turns)):
-        if at - cuts[-1] >= size and turns[at]["role"] == "assistant" and _can_mark(turns[at - 1]):
-            cuts.append(at)
-    last = {turn["role"]: at for at, turn in enumerate(turns) if "tool_calls" not in turn}
+    for index in range(1, len(turns)):
+        if index - cuts[-1] >= size and turns[index]["role"] == "assistant" and _can_mark(turns[index - 1]):
+            cuts.append(index)
+    last = {turn["role"]: index for index, turn in enumerate(turns) if "tool_calls" not in turn}
     texts = []
     for start, end in pairwise([*cuts, len(turns)]):
         excerpt = [*_before(turns, start), *turns[start:end]]
-        if more := end < len(turns):
+        more = end < len(turns)
+        if more:
             excerpt[-1] = _marked(excerpt[-1])
             excerpt += [{"role": role, "content": "a"} for role in ("assistant", "user") if last.get(role, 0) >= end]
         parts = render(excerpt, tools[:1] if tools and start else tools).split(_CUT)

@@ -103,12 +103,12 @@ class History:
             opener = f"{START}assistant" if harmony else self._style.openers[0]
             waiting = dict(enumerate(self._beside_calls))
             pieces = _PLACES.split(text)  # text and a place's number, by turns
-            for at in range(1, len(pieces), 2):
-                before = pieces[at - 1]
-                beside = waiting.pop(int(pieces[at]), "")
+            for index in range(1, len(pieces), 2):
+                before = pieces[index - 1]
+                beside = waiting.pop(int(pieces[index]), "")
                 if beside and (cut := before.rfind(opener)) >= 0:
                     beside = f"{opener}{CHANNEL}commentary{MESSAGE}{beside}{END}" if harmony else beside
-                    pieces[at - 1] = before[:cut] + beside + before[cut:]
+                    pieces[index - 1] = before[:cut] + beside + before[cut:]
             text = "".join(pieces[::2])
         return _HARMONY_CALL.sub(_HARMONY_CALL_AS_WRITTEN, text) if harmony else text
 
@@ -262,10 +262,10 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
     out: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         calls = out[-1].tool_calls if are_results and out else ()
-        places = {call.id: at for at, call in enumerate(calls)}
-        for at, message in enumerate(sorted(run, key=lambda result: places.get(result.tool_call_id, len(calls)))):
-            if at < len(calls) and message.tool_call_id in ("", calls[at].id):  # some templates need both
-                out.append(replace(message, tool_call_id=calls[at].id, name=message.name or calls[at].name))
+        places = {call.id: index for index, call in enumerate(calls)}
+        for index, message in enumerate(sorted(run, key=lambda result: places.get(result.tool_call_id, len(calls)))):
+            if index < len(calls) and message.tool_call_id in ("", calls[index].id):  # some templates need both
+                out.append(replace(message, tool_call_id=calls[index].id, name=message.name or calls[index].name))
             elif are_results and message.name and not calls:  # no call shows its name
                 out.append(replace(message, content=f"{message.name}: {message.content}"))
             else:
@@ -276,18 +276,20 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Puts each call in a turn of its own, followed by its result. The results are in the order of the calls."""
     out: list[Message] = []
-    at = 0
-    while at < len(messages):
-        message = messages[at]
-        at += 1
+    position = 0
+    while position < len(messages):
+        message = messages[position]
+        position += 1
         if len(message.tool_calls) < 2:
             out.append(message)
             continue
         ids = Counter(call.id for call in message.tool_calls)
         results: dict[str | None, deque[Message]] = defaultdict(deque)  # by id; None for those that name no call
-        while at < len(messages) and messages[at].role == "tool":
-            results[messages[at].tool_call_id if messages[at].tool_call_id in ids else None].append(messages[at])
-            at += 1
+        while position < len(messages) and messages[position].role == "tool":
+            results[messages[position].tool_call_id if messages[position].tool_call_id in ids else None].append(
+                messages[position]
+            )
+            position += 1
         for index, call in enumerate(message.tool_calls):
             out.append(replace(message if index == 0 else Message("assistant"), tool_calls=(call,)))
             if own := results[call.id] or results[None]:

@@ -86,14 +86,14 @@ class ChatTemplate:
         return self._history([*opening, Message("user", "b")], tools, variables, allowance)
 
     def render_after(
-        self, at: int, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
+        self, index: int, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
     ) -> str | None:
-        """Renders the prompt from the tag that ends the reply `messages[at]`.
+        """Renders the prompt from the tag that ends the reply `messages[index]`.
 
         None if there is no telling where that is.
         """
-        before = _shortened(messages[:at]) if self._forgets else messages[:at]
-        return self._told(*self._after([*before, *messages[at:]], len(before), tools, variables, allowance))
+        before = _shortened(messages[:index]) if self._forgets else messages[:index]
+        return self._told(*self._after([*before, *messages[index:]], len(before), tools, variables, allowance))
 
     @cached_property
     def style(self) -> Style:
@@ -156,14 +156,14 @@ class ChatTemplate:
         yield Abilities()
 
     def _after(
-        self, messages: Sequence[Message], at: int, tools: Tools, variables: Variables, allowance: Allowance
+        self, messages: Sequence[Message], index: int, tools: Tools, variables: Variables, allowance: Allowance
     ) -> tuple[str | None, str | None]:
-        calls = messages[at].tool_calls if self.abilities.calls else ()
+        calls = messages[index].tool_calls if self.abilities.calls else ()
         if len(calls) > 1 and not self.abilities.parallel_calls:
             return None, None
         marked = tuple(ToolCall(call.name, dump({"key": _STAND_IN}), call.id) for call in calls)
         reply = Message("assistant", "" if calls else _STAND_IN, tool_calls=marked)
-        whole, lost = self._best([*messages[:at], reply, *messages[at + 1 :]], tools, variables, allowance)
+        whole, lost = self._best([*messages[:index], reply, *messages[index + 1 :]], tools, variables, allowance)
         _, found, text = whole.rpartition(_STAND_IN)
         if calls:
             if not (closers := self._after_arguments.match(text)):
@@ -200,10 +200,10 @@ class ChatTemplate:
         """Whether the text after a reply is the same without the turns before it. Some templates number the calls."""
         allowance = Allowance(2 * _PROBE_SECONDS)
         with suppress(TemplateError):
-            for at in (8, 10):
-                before = _shortened(_SAMPLE[:at])
-                short = self._after([*before, *_SAMPLE[at:]], len(before), _TOOLS, {}, allowance)
-                if short != self._after(_SAMPLE, at, _TOOLS, {}, allowance):
+            for index in (8, 10):
+                before = _shortened(_SAMPLE[:index])
+                short = self._after([*before, *_SAMPLE[index:]], len(before), _TOOLS, {}, allowance)
+                if short != self._after(_SAMPLE, index, _TOOLS, {}, allowance):
                     return False
             return True
         return False
@@ -325,12 +325,12 @@ def _sample() -> list[Message]:
     """Builds a conversation with every usual kind of turn, for the probes."""
     roles = "system user call tool assistant user call tool call tool assistant user"
     messages = []
-    for at, role in enumerate(roles.split()):
+    for index, role in enumerate(roles.split()):
         if role == "call":
-            calls = (ToolCall("fg"[at % 4 // 2], "{}", f"call{at}"),)
-            messages.append(Message("assistant", "", f"thought{at}", calls))
+            calls = (ToolCall("fg"[index % 4 // 2], "{}", f"call{index}"),)
+            messages.append(Message("assistant", "", f"thought{index}", calls))
         else:
-            messages.append(Message(role, f"text{at}", f"thought{at}" if role == "assistant" else ""))
+            messages.append(Message(role, f"text{index}", f"thought{index}" if role == "assistant" else ""))
     return messages
 
 

@@ -78,7 +78,8 @@ def _with_integers(text: str, schema: Any) -> str:
         return text if respelled == written else "[" + ", ".join(respelled) + "]"
     if text.startswith("{"):
         parts = list(children(text))
-        keys, written = parts[::2], parts[1::2]
+        keys = parts[::2]
+        written = parts[1::2]
         respelled = [_with_integers(one, member(schema, load(key))) for key, one in zip(keys, written, strict=True)]
         members = map(": ".join, zip(keys, respelled, strict=True))
         return text if respelled == written else "{" + ", ".join(members) + "}"
@@ -121,26 +122,26 @@ def _name(written: str, tools: Tools) -> str:
     return written.strip()
 
 
-def _after_json(text: str, at: int) -> int:
-    match = _AFTER_JSON.match(text, at)
-    return match.end() if match else at
+def _after_json(text: str, offset: int) -> int:
+    match = _AFTER_JSON.match(text, offset)
+    return match.end() if match else offset
 
 
 def _json_calls(text: str, tools: Tools, whole: bool, bare: bool) -> Read:
     """Objects that hold a name and arguments, in a list or one after another. `bare` ones have no tag before them."""
     text = _unfenced(text)
     calls: list[ToolCall] = []
-    at = 0
-    while not calls or _MORE_JSON.match(text, at):  # more JSON may be arguments that were closed too soon
-        value, end = repair(text, at, close=whole)
+    offset = 0
+    while not calls or _MORE_JSON.match(text, offset):  # more JSON may be arguments that were closed too soon
+        value, end = repair(text, offset, close=whole)
         listed = list(children(value)) if value.startswith("[") else [value]
         if not listed:
             raise ValueError("the list is empty")
         calls += [_json_call(one, tools, bare) for one in listed]
-        at = _after_json(text, end)
-    if bare and text[at:].strip():
+        offset = _after_json(text, end)
+    if bare and text[offset:].strip():
         raise ValueError("an untagged call that text follows is only an example")
-    return calls, text[at:]
+    return calls, text[offset:]
 
 
 def _json_call(text: str, tools: Tools, bare: bool) -> ToolCall:
@@ -207,22 +208,22 @@ _NAMED = {  # by opener
 def _named_calls(text: str, tools: Tools, whole: bool, form: _Named) -> Read:
     text = text.lstrip()
     calls: list[ToolCall] = []
-    at = 0
-    while head := form.head.match(text, at):
+    offset = 0
+    while head := form.head.match(text, offset):
         try:
             arguments, end = _arguments_at(text, head.end(), whole, form)
             calls.append(ToolCall(_name(head["name"], tools), arguments, (head["id"] or "").strip()))
         except ValueError:  # the calls before it stand
             break
-        at = end
-    return calls, text[at:]
+        offset = end
+    return calls, text[offset:]
 
 
-def _arguments_at(text: str, at: int, whole: bool, form: _Named) -> tuple[str, int]:
+def _arguments_at(text: str, offset: int, whole: bool, form: _Named) -> tuple[str, int]:
     """Gives the arguments, and where the call ends."""
-    if (tail := form.tail.match(text, at)) and (tail[0] or (whole and at == len(text))):
+    if (tail := form.tail.match(text, offset)) and (tail[0] or (whole and offset == len(text))):
         return "{}", tail.end()
-    arguments, end = repair(text, at, close=whole)
+    arguments, end = repair(text, offset, close=whole)
     if _MORE_JSON.match(text, end := _after_json(text, end)):
         raise ValueError("the arguments were closed too soon")
     tail = form.tail.match(text, end)
@@ -299,11 +300,11 @@ def _param_call(text: str, tools: Tools, whole: bool) -> Read:
     if not whole or not (head := _PARAM_FUNCTION.match(text)):
         raise ValueError("the call is cut short")
     values = []
-    at = head.end()
-    while param := _PARAM.match(text, at):
+    offset = head.end()
+    while param := _PARAM.match(text, offset):
         values.append((param[1], param[2] or param[3] or ""))
-        at = param.end()
-    if text[at:].strip():
+        offset = param.end()
+    if text[offset:].strip():
         raise ValueError("text follows the parameters")
     return [_bare_call(_tool(head[1], tools), iter(values))], ""
 

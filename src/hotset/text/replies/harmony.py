@@ -28,7 +28,8 @@ class HarmonyParser(ReplyParser):
         self._channel = {Opening.MID_THOUGHT: "analysis", Opening.MID_ANSWER: "final"}.get(opening)  # None in a header
         self._recipient = ""
         self._body: list[str] = []
-        self._said = self._drop_space = False
+        self._said = False
+        self._drop_space = False
 
     @property
     def thinking(self) -> bool:
@@ -96,7 +97,10 @@ class HarmonyParser(ReplyParser):
             self._say("".join(self._header))  # a reply with no header at all
         elif self._channel is None and (whole or " " in _stray_text("".join(self._header))):
             self._end_header()  # the model left out <|message|>, and no limit merely cut a word of the header
-        self._header, self._channel, self._recipient, self._body = [], None, "", []
+        self._header = []
+        self._channel = None
+        self._recipient = ""
+        self._body = []
 
     def _close(self) -> None:
         self._end_message(self._ended)

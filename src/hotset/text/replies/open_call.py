@@ -25,7 +25,8 @@ class OpenCall:
         self._head = ""  # without white space
         self._tail = ""
         self._ending = ""  # the tail as it was before any trailing white space
-        self._in_string = self._escaped = False  # of JSON
+        self._in_string = False  # of JSON
+        self._escaped = False  # by a backslash in such a string
         self._marked = False  # an opening marker came last
         self._markers = _markers(opener, style)
 

@@ -43,11 +43,14 @@ class _Trimmer:
         if not body:
             self._held.append(text)
             return ""
-        shown, self._held, self.started = self.release() + body, [text[len(body) :]], True
+        shown = self.release() + body
+        self._held = [text[len(body) :]]
+        self.started = True
         return shown
 
     def release(self) -> str:
-        held, self._held = "".join(self._held), []
+        held = "".join(self._held)
+        self._held = []
         return held
 
 
@@ -65,15 +68,19 @@ class ReplyParser(ABC):
         self.calls: list[Call] = []
         self.stop_string: str | None = None
         self.reasoning_tokens = 0
-        self._tokenizer, self._style, self._tools = tokenizer, style, tools
+        self._tokenizer = tokenizer
+        self._style = style
+        self._tools = tools
         self._scanner = Scanner(tokenizer, style, calls=bool(tools), starts_text=opening is Opening.FRESH)
         stop = [stop] if isinstance(stop, str) else stop
         self._finder = Finder(stop)
         self._stop_tokens = {tokenizer.tags[text]: text for text in stop if text in tokenizer.tags}
-        self._thought, self._answer = _Trimmer(opening is Opening.MID_THOUGHT), _Trimmer(started=True)
+        self._thought = _Trimmer(started=opening is Opening.MID_THOUGHT)
+        self._answer = _Trimmer(started=True)
         self._events: list[Part] = []
         self._ended = False  # by the model, not by a limit
-        self._pushed = self._claimed = 0  # tokens; those between the two may yet turn out to be answer text
+        self._pushed = 0  # tokens
+        self._claimed = 0  # tokens; those from here to `_pushed` may yet turn out to be answer text
         self._open(opening)
 
     @property
@@ -116,9 +123,9 @@ class ReplyParser(ABC):
     def _in_argument(self) -> bool: ...
 
     def _push_control(self, token: int) -> list[Part]:
-        """Takes a control token.
+        """Takes a control token that is no part of the style.
 
-        A control token that is no part of the style is not shown, but an argument keeps it and a stop matches it.
+        It is not shown, but an argument keeps it and a stop string matches it.
         """
         if self._in_argument:
             return self._read([*self._scanner.finish(), self._tokenizer.decode([token], special=True)])
@@ -133,12 +140,14 @@ class ReplyParser(ABC):
         for part in parts:
             if not self.stopped:
                 self._take(part)
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _claim(self) -> range:
         """Gives the positions of the tokens since the last claim."""
-        span, self._claimed = range(self._claimed, self._pushed), self._pushed
+        span = range(self._claimed, self._pushed)
+        self._claimed = self._pushed
         return span
 
     def _reason(self, text: str) -> None:
@@ -151,12 +160,18 @@ class ReplyParser(ABC):
             return
         text, self.stop_string, _ = self._finder.push(text)
         # Templates put their own line breaks between text and calls, so those are not part of the text.
-        if text := self._answer.push(text) + (self._answer.release() if self.stopped or not self._tools else ""):
+        text = self._answer.push(text)
+        if self.stopped or not self._tools:
+            text += self._answer.release()
+        if text:
             self._events.append(Text(text, self._claim()))
 
     def _flush_answer(self, keep_space: bool) -> None:
-        text, space = self._answer.push(self._finder.finish()), self._answer.release()
-        if text := text + (space if keep_space else ""):
+        text = self._answer.push(self._finder.finish())
+        space = self._answer.release()
+        if keep_space:
+            text += space
+        if text:
             self._events.append(Text(text, self._claim()))
 
     def _call(self, calls: Sequence[ToolCall]) -> None:
@@ -220,9 +235,9 @@ class TaggedParser(ReplyParser):
             self._take_text(part)
         elif tag == style.think and self._may_open_block(tag):
             self._spelled_think = isinstance(tag, Spelling)
-            self._set_thinking(True)
+            self._set_thinking(thinking=True)
         elif tag == style.end_think and (self._thinking or self._may_think):
-            self._set_thinking(False)
+            self._set_thinking(thinking=False)
         elif tag in style.openers:
             self._open_call = OpenCall(tag, style, self._tools)
             self._may_think = False
@@ -230,7 +245,7 @@ class TaggedParser(ReplyParser):
             self._header_tag = tag
             self._header = ""
         elif tag == frames.SOLAR_CONTENT and not self._thinking:
-            self._set_thinking(False)
+            self._set_thinking(thinking=False)
         elif tag not in style.fillers or self._thinking:
             self._write(part)
 

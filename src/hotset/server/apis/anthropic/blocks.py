@@ -36,9 +36,9 @@ class Transcript:
         if text := "\n\n".join(filter(None, (_BILLING.sub("", self._text(block)) for block in blocks))):
             self.messages.append({"role": "system", "content": text})
         self._start = len(self.messages)
-        last_user = max((at for at, turn in enumerate(turns) if turn.get("role") == "user"), default=0)
-        for at, turn in enumerate(turns):
-            self._read(turn, f"messages.{at}", past=at < last_user)
+        last_user = max((index for index, turn in enumerate(turns) if turn.get("role") == "user"), default=0)
+        for index, turn in enumerate(turns):
+            self._read(turn, f"messages.{index}", past=index < last_user)
 
     def _offer(self, tool: Json, deferred: bool) -> list[str]:
         offers = read_tool(tool)
@@ -122,7 +122,7 @@ class Transcript:
             case {"type": "tool_addition", "tool": {"definition": dict(tool)}}:
                 return "\n".join(map(self.toolbox.announce, self._offer(tool, deferred=True)))
             case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
-                self.toolbox.allow(lambda other, offer: other == name, False)
+                self.toolbox.allow(lambda other, offer: other == name, allowed=False)
                 return f"[the tool {name} is no longer available]"
             case dict() if _kind(block).endswith(_HOSTED):
                 return outline(block)

@@ -31,9 +31,9 @@ class RecentItems:
         """Puts in each reference's place the item that it names."""
         resolved = []
         size = 0
-        for at, item in enumerate(items):
+        for index, item in enumerate(items):
             if item.get("type") == "item_reference" or (not item.get("type") and "id" in item and "role" not in item):
-                text = self._find(str(item.get("id")), at)
+                text = self._find(str(item.get("id")), index)
                 size += len(text)
                 if size > MAX_BYTES:
                     raise ApiError(
@@ -44,13 +44,13 @@ class RecentItems:
                 resolved.append(item)
         return resolved
 
-    def _find(self, name: str, at: int) -> str:
+    def _find(self, name: str, index: int) -> str:
         with self._lock:
             if name not in self._items:
                 raise ApiError(
                     400,
-                    f"input.{at} is an item_reference to {name!r:.80}, which this server does not have: it keeps only "
-                    "recent output, until it stops. Set store: false in the client, so that it sends whole items.",
+                    f"input.{index} is an item_reference to {name!r:.80}, which this server does not have: it keeps "
+                    "only recent output, until it stops. Set store: false in the client, so that it sends whole items.",
                 )
             self._items.move_to_end(name)
             return self._items[name]

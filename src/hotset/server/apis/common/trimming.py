@@ -43,16 +43,19 @@ def truncated(chat: ChatRequest, llm: LLM, max_tokens: int | None) -> ChatReques
     """Drops the oldest turns of a chat that overflows the context, until a reply has room."""
     if count_tokens(chat, llm) < llm.context:
         return chat
-    room = llm.context // 4 if max_tokens is None else min(max(max_tokens, 1), llm.context // 4)
+    reply_tokens = llm.context // 4 if max_tokens is None else min(max(max_tokens, 1), llm.context // 4)
     messages = read_messages(chat.messages)
-    question = max((at for at, message in enumerate(messages) if message.role == "user"), default=-1)
+    question = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
 
     def from_cut(cut: int) -> ChatRequest:
-        kept = [one for at, one in enumerate(messages) if at >= cut or at == question or one.role == "system"]
+        kept = [one for index, one in enumerate(messages) if index >= cut or index == question or one.role == "system"]
         return replace(chat, messages=kept)
 
-    cuts = _cuts(messages, question, llm.context // 2)
-    first = bisect_left(cuts, True, key=lambda cut: count_tokens(from_cut(cut), llm) <= llm.context - room)
+    def fits(cut: int) -> bool:
+        return count_tokens(from_cut(cut), llm) <= llm.context - reply_tokens
+
+    cuts = _cuts(messages, question, stride=llm.context // 2)
+    first = bisect_left(cuts, True, key=fits)
     return from_cut(cuts[min(first, len(cuts) - 1)]) if cuts else chat
 
 
@@ -64,11 +67,11 @@ def _cuts(messages: Sequence[Message], question: int, stride: int) -> list[int]:
     places = []
     cuts = []
     characters = 0
-    for at, message in enumerate(messages):
-        if at and message.role == ("user" if at <= question else "assistant"):
-            places.append(at)
-            if characters >= stride or at == question:
-                cuts.append(at)
+    for index, message in enumerate(messages):
+        if index and message.role == ("user" if index <= question else "assistant"):
+            places.append(index)
+            if characters >= stride or index == question:
+                cuts.append(index)
                 characters = 0
         characters += len(message.content) + sum(len(call.arguments) for call in message.tool_calls)
     return sorted({*cuts, *places[-1:]})
@@ -76,7 +79,8 @@ def _cuts(messages: Sequence[Message], question: int, stride: int) -> list[int]:
 
 def check_uncompacted(chat: ChatRequest, llm: LLM, threshold: int) -> None:
     """Refuses a request for compaction once it would take effect. Until then it changes nothing."""
-    if (tokens := count_tokens(chat, llm)) > threshold and tokens <= llm.context:
+    tokens = count_tokens(chat, llm)
+    if threshold < tokens <= llm.context:
         cause = f"the prompt's {tokens} tokens are past its threshold, and this server does not summarise a history"
         raise unsupported("context_management", f"{cause}. Compact it in the client")
 
@@ -117,15 +121,18 @@ def _without_thinking(messages: Sequence[Any], edit: Edit) -> tuple[list[Json], 
     if (edit.keep.type if isinstance(edit.keep, Amount) else edit.keep) == "all":
         return [], 0
     turns: list[list[int]] = [[]]
-    for at, message in enumerate(messages):
+    for index, message in enumerate(messages):
         if message["role"] == "user":
             turns.append([])
         elif message.get("reasoning_content"):
-            turns[-1].append(at)
+            turns[-1].append(index)
     turns = [turn for turn in turns if turn]
     cleared = turns[: max(0, len(turns) - _value(edit.keep, 1))]
-    places = {at for turn in cleared for at in turn}
-    return [one | {"reasoning_content": ""} if at in places else one for at, one in enumerate(messages)], len(cleared)
+    places = {index for turn in cleared for index in turn}
+    kept = list(messages)
+    for index in places:
+        kept[index] = kept[index] | {"reasoning_content": ""}
+    return kept, len(cleared)
 
 
 def _without_results(chat: ChatRequest, llm: LLM, edit: Edit) -> tuple[list[Json], int]:

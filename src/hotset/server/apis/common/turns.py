@@ -54,5 +54,5 @@ def with_note(chat: ChatRequest, note: str) -> ChatRequest:
     """Adds a system message after those that open the conversation."""
     messages: Sequence[Any] = chat.messages
     roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
-    at = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
-    return replace(chat, messages=[*messages[:at], {"role": "system", "content": note}, *messages[at:]])
+    index = next((index for index, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+    return replace(chat, messages=[*messages[:index], {"role": "system", "content": note}, *messages[index:]])

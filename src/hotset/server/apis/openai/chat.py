@@ -70,14 +70,14 @@ class ChatBody(ChoicesBody, TurnsBody):
         """Gives the functions for the model, and the names of those that stand for custom tools."""
         functions = []
         custom = set()
-        for at, tool in enumerate(self.tools or ()):
+        for index, tool in enumerate(self.tools or ()):
             kind = tool.get("type") or "function"
             if kind == "function":
                 functions.append(tool)
             elif kind == "custom":
                 own = tool.get("custom", tool)
                 if not isinstance(own, dict) or not isinstance(own.get("name"), str):
-                    raise ApiError(400, f'tools.{at} has no name. Give it one, like "custom": {{"name": "sql"}}.')
+                    raise ApiError(400, f'tools.{index} has no name. Give it one, like "custom": {{"name": "sql"}}.')
                 functions.append(custom_function(own["name"], own))
                 custom.add(own["name"])
             else:
@@ -120,7 +120,9 @@ def _with_documents(chat: ChatRequest, documents: list[Json], llm: LLM) -> ChatR
 
 
 class ChatCompletion(Choices):
-    ID, CHUNK, WHOLE = "chatcmpl-", "chat.completion.chunk", "chat.completion"
+    ID = "chatcmpl-"
+    CHUNK = "chat.completion.chunk"
+    WHOLE = "chat.completion"
 
     def __init__(self, llm: LLM, body: ChatBody, custom: Collection[str], logprobs: bool, echoed: str) -> None:
         super().__init__(llm, body, 1)

@@ -43,11 +43,13 @@ class CompletionBody(ChoicesBody):
             raise ApiError(400, "A prompt's own logprobs are not reported. Leave out echo or logprobs.")
         special = served.parse_special if self.parse_special is None else self.parse_special
         prompts = [self._fitted(prompt, llm, special) for prompt in self._prompts()]
-        if (count := len(prompts) * self.choices) > (most := llm.config.parallel + llm.config.max_queue):
-            cause = f"The prompts and n make {count} choices, and only {most} requests may be open."
+        count = len(prompts) * self.choices
+        max_open = llm.config.parallel + llm.config.max_queue
+        if count > max_open:
+            cause = f"The prompts and n make {count} choices, and only {max_open} requests may be open."
             raise ApiError(400, f"{cause} Send several requests, or raise --max-queue.")
         reply = Completion(llm, self, prompts, logprobs is not None)
-        raw = Raw(special, not self.skip_special_tokens, self.form())
+        raw = Raw(special=special, show_special=not self.skip_special_tokens, form=self.form())
         return Job(prompts, reply, self.sampling(llm), logprobs, self.choices, raw)
 
     def _prompts(self) -> list[Any]:
@@ -89,7 +91,9 @@ def _as_text(prompt: str | list[Any], llm: LLM, special: bool) -> str:
 
 
 class Completion(Choices):
-    ID, CHUNK, WHOLE = "cmpl-", "text_completion", "text_completion"
+    ID = "cmpl-"
+    CHUNK = "text_completion"
+    WHOLE = "text_completion"
 
     def __init__(self, llm: LLM, body: CompletionBody, prompts: list[Any], logprobs: bool) -> None:
         super().__init__(llm, body, len(prompts))

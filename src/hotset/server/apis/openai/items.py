@@ -25,9 +25,9 @@ class Conversation:
         self._ignored = ignored
         self._before: Any = None  # the last item's type
         self._offer(tools)
-        for at, item in enumerate(items):
+        for index, item in enumerate(items):
             kind = content_text(item.get("type")) or "message"
-            self._read(kind, item, f"input.{at}")
+            self._read(kind, item, f"input.{index}")
             self._before = kind
         for message in self.messages:
             if message["role"] == "assistant":  # its texts were gathered in pieces
@@ -90,18 +90,18 @@ class Conversation:
         if not isinstance(tools := item.get("tools"), dict):
             return
         if "replace" in tools:
-            self.toolbox.allow(lambda name, offer: True, False)
+            self.toolbox.allow(lambda name, offer: True, allowed=False)
         for entry in (*_list(tools.get("replace")), *_list(tools.get("add"))):
             match entry:
                 case {"definition": definition}:
                     if text := self._load([definition]):
                         self._add("system", text)
                 case {"reference": dict(reference)}:
-                    self._allow(reference, True)
+                    self._allow(reference, allowed=True)
                 case _:
                     raise ApiError(400, f"{where}.tools has an entry with no definition or reference. Give it one.")
         for reference in _list(tools.get("remove")):
-            self._allow(reference if isinstance(reference, dict) else {"name": reference}, False)
+            self._allow(reference if isinstance(reference, dict) else {"name": reference}, allowed=False)
 
     def _allow(self, reference: Json, allowed: bool) -> None:
         """Allows or rules out what a reference stands for: one tool, or a whole namespace."""

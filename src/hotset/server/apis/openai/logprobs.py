@@ -64,15 +64,15 @@ class Ledger:
 
     def _by_name(self, position: int) -> Json:
         start = position * self._width
-        return {self._name(at): self._figure(at) for at in (*range(start + 1, start + self._width), start)}
+        return {self._name(index): self._figure(index) for index in (*range(start + 1, start + self._width), start)}
 
-    def _candidate(self, at: int) -> Json:
-        piece = self._tokenizer.piece(self._tokens[at])
-        return {"token": self._name(at), "logprob": self._figure(at), "bytes": list(piece)}
+    def _candidate(self, index: int) -> Json:
+        piece = self._tokenizer.piece(self._tokens[index])
+        return {"token": self._name(index), "logprob": self._figure(index), "bytes": list(piece)}
 
-    def _name(self, at: int) -> str:
-        token = self._tokens[at]
+    def _name(self, index: int) -> str:
+        token = self._tokens[index]
         return f"token_id:{token}" if self._as_ids else self._tokenizer.piece(token).decode(errors="backslashreplace")
 
-    def _figure(self, at: int) -> float:
-        return max(LEAST, self._figures[at])
+    def _figure(self, index: int) -> float:
+        return max(LEAST, self._figures[index])

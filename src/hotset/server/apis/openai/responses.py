@@ -148,7 +148,8 @@ class ResponseReply(Reply):
         yield self._event("in_progress", response=self._response)
 
     def finish(self, results: Sequence[Result]) -> Frames:
-        stats, cut = results[0].stats, results[0].finish_reason == "length"
+        stats = results[0].stats
+        cut = results[0].finish_reason == "length"
         status = "incomplete" if cut else "completed"
         yield from self._close(status)
         usage = {
