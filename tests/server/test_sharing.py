@@ -173,8 +173,8 @@ def test_metrics_of_a_gpu(own):
     server = own()
     run, counters = server.backend.run, {"expert_uses": 4, "expert_hits": 3, "pool_bytes": 100, "link_bytes": 7}
 
-    def counted(window):
-        outcome = run(window)
+    def counted(batch):
+        outcome = run(batch)
         outcome.counters |= counters
         return outcome
 

@@ -93,7 +93,7 @@ def _pulled_share(value: str) -> str:
 
 _MEBIBYTES = _count(lambda count: f"{count}M")
 _WORKERS = _count(lambda threads: threads - 1, least=1)
-_BATCH = _count(lambda drafts: min(drafts + 1, MAX_VERIFY_ROWS))
+_VERIFY_ROWS = _count(lambda drafts: min(drafts + 1, MAX_VERIFY_ROWS))
 _BENCHMARKS = ("bench", "ab", "calibrate")
 
 # The first that matches is taken. Where a spelling is ours too, only values that ours would refuse are converted.
@@ -133,7 +133,7 @@ SAME = (
         "--spec-draft-n-max --draft-max --draft-n --draft N",
         "--spec-window",
         f"N + 1, up to {MAX_VERIFY_ROWS}.",
-        _BATCH,
+        _VERIFY_ROWS,
     ),
     Same("--spec-draft-p-min --draft-p-min P", "--spec-min-p"),
     Same("--chat-template-file FILE", "--chat-template"),

@@ -153,6 +153,7 @@ class _Line:
             self._read_lacking(name, given, entry)
 
     def _entry(self, name: str) -> Foreign | None:
+        """Finds another program's flag of this name that applies to the command."""
         for entry in FLAGS:
             elsewhere = isinstance(entry, Same) and entry.commands and self._command not in entry.commands
             if entry.matches(name) and not elsewhere:
@@ -222,6 +223,7 @@ class _Line:
         return self._words.popleft()
 
     def _join_pairs(self) -> None:
+        """Translates the flags that mean something only together with another."""
         paired = self._paired
         if "-hf" in paired and self._names_model():
             self._problems.append("-m and -hf each name a model. Give one of them.")
@@ -244,6 +246,7 @@ class _Line:
         return "-m" in self._flags or "--model" in self._flags
 
     def _unknown_flag(self, name: str, subject: str | None = None) -> str:
+        """Words the refusal of a flag, with the nearest one that exists."""
         if others := [command for command, flags in self._commands.items() if name in flags]:
             return f"{subject or name} is a flag of {', '.join(others)}, and not of {self._command}."
         meanings = {own: own for own in self._own}

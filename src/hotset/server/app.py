@@ -37,6 +37,7 @@ _PREFIX = re.compile(r"(?:/v1(?=/|$))*")
 
 
 def make_app(service: Service, access: Access) -> ASGIApp:
+    """Builds the routes, behind the checks of who may ask."""
     model_entry = _model_entry(service.llm)
 
     def generate(kind: type[Body]) -> Callable[[Request], Awaitable[ASGIApp]]:
@@ -88,7 +89,7 @@ def canonical_path(path: str) -> str:
 
     Clients join a base URL to a path, and so leave out /v1, double it, or add slashes.
     """
-    path = "/" + "/".join(quote(step, safe=":@") for step in path.split("/") if step)
+    path = "/" + "/".join(quote(part, safe=":@") for part in path.split("/") if part)
     bare = _PREFIX.sub("", path, count=1)
     if bare in ("/health", "/metrics"):
         return bare

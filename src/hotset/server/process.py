@@ -89,7 +89,7 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Looks ten times a second, when uvicorn wakes the loop anyway."""
+        """Waits for a condition. It looks ten times a second, when uvicorn wakes the loop anyway."""
         while not condition():
             self._ticked.clear()
             await self._ticked.wait()
@@ -101,7 +101,7 @@ class Server(uvicorn.Server):
 
 
 def serve(llm: LLM, listener: socket.socket, access: Access, drain_seconds: float, parse_special: bool = True) -> None:
-    """Returns after SIGTERM. Ctrl-C and a failure of the engine are raised once the open requests have been told."""
+    """Serves until SIGTERM. Ctrl-C and a failure of the engine are raised once the open requests have been told."""
     llm.chats.warm()
     service = Service(llm, parse_special)
     server = Server(service, listener, access)
@@ -118,6 +118,7 @@ def serve(llm: LLM, listener: socket.socket, access: Access, drain_seconds: floa
 
 
 async def _run(server: Server, service: Service, listener: socket.socket, drain_seconds: float) -> list[int]:
+    """Listens and serves. Gives the signals that ended it."""
     loop = asyncio.get_running_loop()
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -133,6 +134,7 @@ async def _run(server: Server, service: Service, listener: socket.socket, drain_
 
 
 async def _stop(server: Server, service: Service, signals: list[int], drain_seconds: float) -> None:
+    """Waits for a signal or the engine's failure, lets open requests drain, and then ends the server."""
     await server.until(lambda: signals or service.llm.engine.state != "ok")
     service.drain()
     if signals == [signal.SIGTERM]:

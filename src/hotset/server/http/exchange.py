@@ -82,13 +82,17 @@ class Exchange(Intake[Reply]):
         self._events.append((choice, event))
         piled_up = event.logprobs and len(self._events) % PACK_EVENTS == 0
         if not (event.last or piled_up):
-            if not (self._stream and (event.parts or event.progress)) or (now := time.monotonic()) < self._quiet_until:
+            if not (self._stream and (event.parts or event.progress)):
+                return
+            now = time.monotonic()
+            if now < self._quiet_until:
                 return
             self._quiet_until = now + GAP_SECONDS if event.parts else 0.0
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._notice, event)
 
     def _notice(self, event: Event) -> None:
+        """Takes note of an event on the loop's thread, and wakes the writer."""
         if event.result is not None:  # even if the client has left
             self._service.metrics.record(self._request.scope["path"], event.result)
         if event.logprobs and len(self._events) > MAX_UNSENT_EVENTS and not self._over:
@@ -97,6 +101,7 @@ class Exchange(Intake[Reply]):
         self._wake.set()
 
     async def _wait(self, deadline: float) -> None:
+        """Waits for an event or the deadline, and raises any interruption."""
         if self._events:
             await asyncio.sleep(0)  # a reply that is always behind must still let the others run
         elif not self._interruption:

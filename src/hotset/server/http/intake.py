@@ -58,8 +58,10 @@ class Intake(ABC, Generic[T]):
             if self.uploading:  # a refusal may linger
                 data.clear()
             self._leave()
-            short = isinstance(error, MemoryError)
-            await self._fail(ApiError(503, "The server is out of memory. Send less.") if short else as_api_error(error))
+            if isinstance(error, MemoryError):
+                await self._fail(ApiError(503, "The server is out of memory. Send less."))
+            else:
+                await self._fail(as_api_error(error))
         finally:
             self._leave()
 
@@ -76,9 +78,8 @@ class Intake(ABC, Generic[T]):
         self._service.open.discard(self)
 
     async def _fail(self, error: ApiError) -> None:
-        await self._service.metrics.refusal(self._request, error)(
-            self._request.scope, self._request.receive, self._send
-        )
+        response = self._service.metrics.refusal(self._request, error)
+        await response(self._request.scope, self._request.receive, self._send)
 
     async def _read(self, data: bytearray) -> None:
         headers = self._request.headers

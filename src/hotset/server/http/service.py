@@ -19,7 +19,7 @@ _SPARE_CONNECTIONS = 4  # that replies may not take, so that /health can be aske
 T = TypeVar("T")
 
 
-class Open(Protocol):
+class OpenRequest(Protocol):
     """A request, from the end of its headers to the end of its reply."""
 
     uploading: bool
@@ -34,15 +34,15 @@ class Service:
         self.llm = llm
         self.served = Served(llm, parse_special)
         self.metrics = Metrics(llm)
-        self.open: set[Open] = set()
+        self.open: set[OpenRequest] = set()
         self.draining = False
         self.bytes_in_flight = 0
-        self._most = llm.config.parallel + llm.config.max_queue
-        self.connections = Connections(self._most)
-        self._bodies: dict[Open, int] = {}  # bytes
+        self._max_requests = llm.config.parallel + llm.config.max_queue
+        self.connections = Connections(self._max_requests)
+        self._bodies: dict[OpenRequest, int] = {}  # bytes
         self._preparing = 0
-        self._workers = Workers(width=4, most=16)
-        self._large_workers = Workers(width=1, most=2)  # few, since parsing takes several times a body's size
+        self._workers = Workers(width=4, max_threads=16)
+        self._large_workers = Workers(width=1, max_threads=2)  # few, since parsing takes several times a body's size
 
     @property
     def state(self) -> str:
@@ -52,7 +52,7 @@ class Service:
             return "draining"
         return "stalled" if self._workers.stalled or self._large_workers.stalled else "ok"
 
-    def admit(self, request: Open) -> None:
+    def admit(self, request: OpenRequest) -> None:
         if self.draining:
             raise _shutting_down()
         self.open.add(request)
@@ -64,24 +64,24 @@ class Service:
             if request.uploading:
                 request.interrupt(_shutting_down())
 
-    def hold(self, request: Open, size: int) -> None:
+    def hold(self, request: OpenRequest, size: int) -> None:
         """Counts more bytes of a body. Past the limit, the largest body that is still arriving is refused."""
         self._bodies[request] = self._bodies.get(request, 0) + size
         self.bytes_in_flight += size
         if self.bytes_in_flight <= MAX_BYTES_IN_FLIGHT:
             return
-        largest = max((one for one in self._bodies if one.uploading), key=self._bodies.__getitem__)
+        largest = max((sender for sender in self._bodies if sender.uploading), key=self._bodies.__getitem__)
         if self._bodies[largest] > SMALL_BYTES:
             self.release(largest)
             message = f"The bodies in flight exceed the limit of {MAX_BYTES_IN_FLIGHT >> 20} MiB in all. Retry soon."
             largest.interrupt(ApiError(429, message))
 
-    def release(self, request: Open) -> None:
+    def release(self, request: OpenRequest) -> None:
         self.bytes_in_flight -= self._bodies.pop(request, 0)
 
     async def prepare(self, work: Callable[[], T], size: int) -> T:
         """Runs the slow work on a body of `size` bytes in a thread. Its queue is bounded as the engine's is."""
-        if self._preparing >= self._most:
+        if self._preparing >= self._max_requests:
             raise ApiError(429, f"{self._preparing} requests are open already. Retry soon, or raise --max-queue.")
         if sum(not request.uploading for request in self.open) > self.connections.limit - _SPARE_CONNECTIONS:
             raise ApiError(429, "The server is at its limit of connections. Retry soon, or raise `ulimit -n`.")

@@ -17,21 +17,21 @@ T = TypeVar("T")
 
 
 class Workers:
-    """Runs `width` jobs at once, and more beside those that are slow, up to `most` in all.
+    """Runs `width` jobs at once, and more beside those that are slow, up to `max_threads` in all.
 
     A thread cannot be stopped. So each is a daemon, which the process does not wait for, and counts until it ends.
     """
 
-    def __init__(self, width: int, most: int) -> None:
-        self._most = most
+    def __init__(self, width: int, max_threads: int) -> None:
+        self._max_threads = max_threads
         self._turns = asyncio.Semaphore(width)
-        self._threads = asyncio.Semaphore(most)
+        self._threads = asyncio.Semaphore(max_threads)
         self._stuck: set[threading.Thread] = set()
 
     @property
     def stalled(self) -> bool:
         """Whether every thread is stuck."""
-        return len(self._stuck) == self._most
+        return len(self._stuck) == self._max_threads
 
     async def run(self, work: Callable[[], T]) -> T:
         """Waits for a turn, and then for the result. If this is cancelled, work that has begun goes on."""

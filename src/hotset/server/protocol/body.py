@@ -61,7 +61,7 @@ class Fields(pydantic.BaseModel):
             return cls.model_validate(_parse_json(data))
         except pydantic.ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
-            where = ".".join(str(step) for step in first["loc"] if "[" not in str(step)) or "The body"
+            where = ".".join(str(part) for part in first["loc"] if "[" not in str(part)) or "The body"
             cause = "Input should be an object" if first["type"] in ("model_type", "dict_type") else first["msg"]
             raise ApiError(400, f"{where[:200]}: {cause[:200]}.") from None
 
@@ -118,7 +118,7 @@ def _check_shape(data: bytes | bytearray) -> None:
         keys += int(np.count_nonzero(marks == ord(":")))
         if keys > MAX_KEYS:
             raise ApiError(400, f"The body has more than the limit of {MAX_KEYS:,} keys. Send less.")
-        steps = opens.view(np.int8) - closes.view(np.int8)
-        if depth + steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        changes = opens.view(np.int8) - closes.view(np.int8)
+        if depth + changes.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
             raise ApiError(400, f"The body is nested more than the limit of {MAX_DEPTH} deep. Flatten it.")
-        depth += int(steps.sum())
+        depth += int(changes.sum())

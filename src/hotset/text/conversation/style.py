@@ -66,6 +66,7 @@ class Style:
 
 
 def detect_style(source: str, tags: Mapping[str, int]) -> Style:
+    """Tells a model's style from its template's source and its vocabulary's tags."""
     if CHANNEL in source and all(tag in tags for tag in HARMONY):
         return Style("harmony", (), closers=())
     think, end_think = _reasoning_tags(source, tags)
@@ -220,18 +221,19 @@ class Scanner:
         # Mistral has users ask for reasoning in a system turn. There the tags are plain text, which a model may copy.
         copied = [style.think, style.end_think] if style.think == MISTRAL_THINK else []
         self._finder = Finder([name for name in names if name not in tokenizer.tags or name in copied])
-        self._characters = Detokenizer(tokenizer, starts_text)
+        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
 
     def knows(self, token: int) -> bool:
+        """Whether a token is one of the style's tags."""
         return token in self._by_id
 
     def push(self, token: int) -> list[str]:
         if token in self._by_id:
             return [*self.finish(), self._by_id[token]]
-        return list(self._cut(self._characters.push(token)))
+        return list(self._cut(self._detokenizer.push(token)))
 
     def finish(self) -> list[str]:
-        return [part for part in (*self._cut(self._characters.finish()), self._finder.finish()) if part]
+        return [part for part in (*self._cut(self._detokenizer.finish()), self._finder.finish()) if part]
 
     def _cut(self, text: str) -> Iterator[str]:
         while text:

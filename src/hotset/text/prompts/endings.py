@@ -18,13 +18,13 @@ def ending(style: Style, prompt: str, reasoning: str, answer: str, may_think: bo
         answer = frames.spell(lead, {}) + answer
     if closed:
         return answer, answering
-    line = "\n" if style.think == THINK else ""
-    if not (opened or (style.thinks and (line or reasoning))):
+    newline = "\n" if style.think == THINK else ""
+    if not (opened or (style.thinks and (newline or reasoning))):
         return answer, Opening.MID_ANSWER if answer else Opening.FRESH
-    block = ("" if opened else style.think + line) + reasoning
+    block = ("" if opened else style.think + newline) + reasoning
     if answer or (opened and not may_think):  # some templates open the block whatever they are told
         header = f"{frames.SOLAR_BEGIN}assistant" if frames.SOLAR_HEADER in lead else ""
-        return f"{block}{line}{style.end_think}{2 * line}{header}{answer}", answering
+        return f"{block}{newline}{style.end_think}{2 * newline}{header}{answer}", answering
     if reasoning:
         return block, Opening.MID_THOUGHT
     return "", Opening.THINKING if opened else Opening.FRESH

@@ -64,15 +64,15 @@ class History:
     Every change depends only on a turn and its neighbours, so a longer conversation keeps the same beginning.
     """
 
-    def __init__(self, style: Style, can: Abilities, escaper: SpecialTokenEscaper) -> None:
+    def __init__(self, style: Style, abilities: Abilities, escaper: SpecialTokenEscaper) -> None:
         self._style = style
-        self._can = can
+        self._abilities = abilities
         self._escaper = escaper
         self._beside_calls: list[str] = []  # texts that the template would drop, by their places' numbers
 
     def fit(self, messages: Sequence[Message], tools: Mapping[str, Tool]) -> tuple[list[Turn], list[Turn] | None]:
         """Gives the template's `messages` and `tools`."""
-        can = self._can
+        can = self._abilities
         messages = _results_in_order(messages)
         if can.calls and not can.parallel_calls:
             messages = _one_call_a_turn(messages)
@@ -85,6 +85,14 @@ class History:
                 turns[0]["content"] += "\n\n" + self._explain(tools)
             else:
                 turns.insert(0, {"role": "system", "content": self._explain(tools)})
+        self._fit_opening(turns)
+        if not (tools and can.tools):
+            return turns, None
+        return turns, [self._definition(tool) for tool in tools.values()]
+
+    def _fit_opening(self, turns: list[Turn]) -> None:
+        """Makes the first turns ones that the template accepts, adding an empty user turn if it needs one."""
+        can = self._abilities
         if turns and turns[0]["role"] == "system" and not can.system:
             turns[0]["role"] = "user"
             if len(turns) > 1 and turns[1]["role"] == "user":
@@ -93,8 +101,8 @@ class History:
         needs_opening = roles[:1] == ["assistant"] and not can.any_opening
         asks = any(map(_is_question, turns)) if can.repeats else "user" in roles
         if needs_opening or not (asks or (can.no_user and turns)):
-            turns.insert(int(bool(turns) and turns[0]["role"] == "system"), {"role": "user", "content": ""})
-        return turns, list(map(self._definition, tools.values())) if tools and can.tools else None
+            has_system = bool(turns) and turns[0]["role"] == "system"
+            turns.insert(1 if has_system else 0, {"role": "user", "content": ""})
 
     def finish(self, text: str) -> str:
         """Puts into the template's text what it could not be given."""
@@ -113,22 +121,24 @@ class History:
         return _HARMONY_CALL.sub(_HARMONY_CALL_AS_WRITTEN, text) if harmony else text
 
     def _append(self, turns: list[Turn], turn: Turn) -> None:
+        """Adds a turn, joined to the last one where the template takes no two of a role in a row."""
         last = turns[-1] if turns else {}
         role = turn["role"]
-        alone = self._can.later_system if role == "system" else self._can.repeats or role == "tool"
+        alone = self._abilities.later_system if role == "system" else self._abilities.repeats or role == "tool"
         if last.get("role") == role and not alone and "tool_calls" not in last:
-            if "tool_calls" in turn and not self._can.text_with_calls:
+            if "tool_calls" in turn and not self._abilities.text_with_calls:
                 turns[-1] = self._carry(turn, last["content"])
             else:
                 last["content"] += "\n\n" + turn.pop("content")
                 last |= turn
             return
-        if last.get("role") == "tool" and role == "user" and not self._can.user_after_results:
+        if last.get("role") == "tool" and role == "user" and not self._abilities.user_after_results:
             turns.append({"role": "assistant", "content": " "})
         turns.append(turn)
 
     def _turns(self, message: Message, last: Turn) -> list[Turn]:
-        can = self._can
+        """Gives a message as the turns that the template can show after `last`."""
+        can = self._abilities
         if message.role == "assistant":
             return self._assistant(message)
         content = self._escaper.text(message.content)
@@ -143,8 +153,9 @@ class History:
         return [{"role": message.role, "content": content}]
 
     def _result(self, content: str, name: str, call_id: str, last: Turn) -> Turn:
+        """Gives a tool's result as its own role's turn, or else as the user's."""
         follows_call = last["role"] == "tool" or "tool_calls" in last
-        if self._can.results and (self._can.stray_results or follows_call):
+        if self._abilities.results and (self._abilities.stray_results or follows_call):
             names = {"tool_call_id": self._escaper.text(self._style.call_id(call_id)), "name": name}
             return {"role": "tool", "content": content} | {key: value for key, value in names.items() if value}
         return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
@@ -156,19 +167,19 @@ class History:
         turn: Turn = {"role": "assistant"}
         if reasoning := text(message.reasoning_content):
             turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
-            if style.think == BRACKET_THINK and not self._can.reasoning:  # its templates read it only from parts
+            if style.think == BRACKET_THINK and not self._abilities.reasoning:  # its templates read it only from parts
                 content = style.think + reasoning + style.end_think + content
         if not message.tool_calls:
-            return [turn | {"content": content if content or self._can.empty_replies else " "}]
+            return [turn | {"content": content if content or self._abilities.empty_replies else " "}]
         calls: list[Turn] = [
             {"id": text(style.call_id(call.id)), "type": "function", "function": self._function(call)}
             for call in message.tool_calls
         ]
-        if not self._can.calls:
+        if not self._abilities.calls:
             return [turn | {"content": self._spell(content, calls)}]
         if style.kind == "harmony":  # its template would take the text for reasoning, and drop it with that
             return [self._carry(turn | {"content": "", "tool_calls": calls}, content)]
-        if self._can.text_with_calls or not content:
+        if self._abilities.text_with_calls or not content:
             return [turn | {"content": content, "tool_calls": calls}]
         return [turn | {"content": content}, {"role": "assistant", "content": "", "tool_calls": calls}]
 
@@ -181,6 +192,7 @@ class History:
         return turn
 
     def _function(self, call: ToolCall) -> Turn:
+        """Gives a call's `function` object. Arguments that are no JSON object go under the key "raw"."""
         written = call.arguments.strip()
         value = parse_object(call.arguments)
         try:
@@ -215,11 +227,14 @@ class History:
 
     def _definition(self, tool: Tool) -> Turn:
         escaped: Turn = self._escaper.value(tool.definition)  # which also refuses what JSON cannot hold
-        if not self._can.whole_schemas:
-            escaped = self._escaper.value(with_typescript(tool) if self._can.type_lists else with_descriptions(tool))
+        if not self._abilities.whole_schemas:
+            escaped = self._escaper.value(
+                with_typescript(tool) if self._abilities.type_lists else with_descriptions(tool)
+            )
         return escaped
 
     def _explain(self, tools: Mapping[str, Tool]) -> str:
+        """Describes the tools and how to call them, for a template that does not."""
         listing = "\n".join(
             json.dumps(self._escaper.value(one.definition), ensure_ascii=False) for one in tools.values()
         )
@@ -236,7 +251,8 @@ def _is_question(turn: Turn) -> bool:
     return bool(turn["role"] == "user" and not turn["content"].startswith("<tool_response>"))
 
 
-def _bare(arguments: Mapping[str, Any]) -> dict[str, str]:
+def _bare_values(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """Gives arguments as they stand between tags: strings as they are, and the rest as JSON."""
     return {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for key, value in arguments.items()
@@ -245,12 +261,14 @@ def _bare(arguments: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _glm_call(name: str, arguments: Mapping[str, Any]) -> str:
-    pairs = "".join(f"{KEY}{key}{END_KEY}\n{VALUE}{value}{END_VALUE}\n" for key, value in _bare(arguments).items())
+    pairs = "".join(
+        f"{KEY}{key}{END_KEY}\n{VALUE}{value}{END_VALUE}\n" for key, value in _bare_values(arguments).items()
+    )
     return f"{CALL}{name}\n{pairs}{END_CALL}"
 
 
 def _xml_call(name: str, arguments: Mapping[str, Any]) -> str:
-    pairs = "".join(f"{PARAMETER}{key}>\n{value}\n{END_PARAMETER}\n" for key, value in _bare(arguments).items())
+    pairs = "".join(f"{PARAMETER}{key}>\n{value}\n{END_PARAMETER}\n" for key, value in _bare_values(arguments).items())
     return f"{CALL}\n{FUNCTION}{name}>\n{pairs}{END_FUNCTION}\n{END_CALL}"
 
 
@@ -259,43 +277,42 @@ def _results_in_order(messages: Sequence[Message]) -> list[Message]:
 
     Clients send results as they finish, but templates show no ids, so a model can only pair them by place.
     """
-    out: list[Message] = []
+    arranged: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        calls = out[-1].tool_calls if are_results and out else ()
+        calls = arranged[-1].tool_calls if are_results and arranged else ()
         places = {call.id: index for index, call in enumerate(calls)}
         for index, message in enumerate(sorted(run, key=lambda result: places.get(result.tool_call_id, len(calls)))):
             if index < len(calls) and message.tool_call_id in ("", calls[index].id):  # some templates need both
-                out.append(replace(message, tool_call_id=calls[index].id, name=message.name or calls[index].name))
+                arranged.append(replace(message, tool_call_id=calls[index].id, name=message.name or calls[index].name))
             elif are_results and message.name and not calls:  # no call shows its name
-                out.append(replace(message, content=f"{message.name}: {message.content}"))
+                arranged.append(replace(message, content=f"{message.name}: {message.content}"))
             else:
-                out.append(message)
-    return out
+                arranged.append(message)
+    return arranged
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Puts each call in a turn of its own, followed by its result. The results are in the order of the calls."""
-    out: list[Message] = []
+    arranged: list[Message] = []
     position = 0
     while position < len(messages):
         message = messages[position]
         position += 1
         if len(message.tool_calls) < 2:
-            out.append(message)
+            arranged.append(message)
             continue
         ids = Counter(call.id for call in message.tool_calls)
         results: dict[str | None, deque[Message]] = defaultdict(deque)  # by id; None for those that name no call
         while position < len(messages) and messages[position].role == "tool":
-            results[messages[position].tool_call_id if messages[position].tool_call_id in ids else None].append(
-                messages[position]
-            )
+            result = messages[position]
+            results[result.tool_call_id if result.tool_call_id in ids else None].append(result)
             position += 1
         for index, call in enumerate(message.tool_calls):
-            out.append(replace(message if index == 0 else Message("assistant"), tool_calls=(call,)))
+            arranged.append(replace(message if index == 0 else Message("assistant"), tool_calls=(call,)))
             if own := results[call.id] or results[None]:
-                out.append(own.popleft())
+                arranged.append(own.popleft())
             ids[call.id] -= 1
             if not ids[call.id]:  # a second result of one call stays with it
-                out += results.pop(call.id)
-        out += results[None]
-    return out
+                arranged += results.pop(call.id)
+        arranged += results[None]
+    return arranged

@@ -63,6 +63,7 @@ class _Process:
         return self._child.poll() is None
 
     def ask(self, source: str, job: str, allowance: Allowance) -> str:
+        """Runs one job, and charges its CPU time. The answer starts with one of the sandbox's letters."""
         try:
             sandbox.write_frame(self._stream, source)
             sandbox.write_frame(self._stream, job)
@@ -100,6 +101,7 @@ def _close_idle() -> None:
 
 
 def _take() -> _Process:
+    """Gives an idle process that is still alive, or starts one."""
     with suppress(IndexError):
         while not (process := _idle.pop()).alive:
             process.close()

@@ -73,7 +73,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance) -> str:
         """Gives escaped text. If the template refuses the conversation or drops part of it, it gets a plainer one."""
-        return self._told(*self._best(messages, tools, variables, allowance))
+        return self._warn_of_loss(*self._render_best(messages, tools, variables, allowance))
 
     def head(self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance) -> str | None:
         """Gives what the template makes of the tools and variables.
@@ -83,7 +83,7 @@ class ChatTemplate:
         if not self._only_appends:
             return None
         opening = [Message("system", "a")] if messages and messages[0].role == "system" else []
-        return self._history([*opening, Message("user", "b")], tools, variables, allowance)
+        return self._render_history([*opening, Message("user", "b")], tools, variables, allowance)
 
     def render_after(
         self, index: int, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
@@ -92,8 +92,10 @@ class ChatTemplate:
 
         None if there is no telling where that is.
         """
-        before = _shortened(messages[:index]) if self._forgets else messages[:index]
-        return self._told(*self._after([*before, *messages[index:]], len(before), tools, variables, allowance))
+        before = _shortened(messages[:index]) if self._ignores_earlier_turns else messages[:index]
+        return self._warn_of_loss(
+            *self._text_after([*before, *messages[index:]], len(before), tools, variables, allowance)
+        )
 
     @cached_property
     def style(self) -> Style:
@@ -116,7 +118,7 @@ class ChatTemplate:
         self.check()
         return probe_efforts(partial(self._try, [{"role": "user", "content": "a"}], None), self._source.text)
 
-    def _best(
+    def _render_best(
         self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
     ) -> tuple[str, str | None]:
         """Gives the text, and what it lacks if no form of the conversation comes through whole."""
@@ -139,12 +141,13 @@ class ChatTemplate:
             raise self._explained(refusals[0])
         return lossy[0]
 
-    def _told(self, text: _Text, lost: str | None) -> _Text:
+    def _warn_of_loss(self, text: _Text, lost: str | None) -> _Text:
         if lost:
             self.tell(f"{self._name} drops or rewrites {lost}. If that matters, {_ANOTHER}")
         return text
 
     def _fallbacks(self) -> Iterator[Abilities]:
+        """Yields the template's abilities, and then ever fewer of them."""
         can = self.abilities
         yield can
         yield replace(can, system=False, later_system=False)  # Mistral Nemo shows it only before a user's last turn
@@ -155,22 +158,26 @@ class ChatTemplate:
         yield plain
         yield Abilities()
 
-    def _after(
+    def _text_after(
         self, messages: Sequence[Message], index: int, tools: Tools, variables: Variables, allowance: Allowance
     ) -> tuple[str | None, str | None]:
+        """Renders with a stand-in for the reply `messages[index]`. Gives what follows it, and what is lost."""
         calls = messages[index].tool_calls if self.abilities.calls else ()
         if len(calls) > 1 and not self.abilities.parallel_calls:
             return None, None
         marked = tuple(ToolCall(call.name, dump({"key": _STAND_IN}), call.id) for call in calls)
         reply = Message("assistant", "" if calls else _STAND_IN, tool_calls=marked)
-        whole, lost = self._best([*messages[:index], reply, *messages[index + 1 :]], tools, variables, allowance)
+        whole, lost = self._render_best([*messages[:index], reply, *messages[index + 1 :]], tools, variables, allowance)
         _, found, text = whole.rpartition(_STAND_IN)
         if calls:
-            if not (closers := self._after_arguments.match(text)):
+            closers = self._after_arguments.match(text)
+            if not closers:
                 return None, None
             text = text[closers.end() :]
         text = text.lstrip()
-        return text if found and self.escaper.starts_with_tag(text) else None, lost
+        if not (found and self.escaper.starts_with_tag(text)):
+            return None, lost
+        return text, lost
 
     @cached_property
     def _after_arguments(self) -> re.Pattern[str]:
@@ -181,29 +188,33 @@ class ChatTemplate:
         tail = self.style.frames[0].spell([call]).rpartition(_STAND_IN)[2]
         return re.compile(re.escape(tail).replace("\\}\\}", r'\}(?:, "id": "\w+")?\}'))
 
-    def _history(
+    def _render_history(
         self, messages: Sequence[Message], tools: Tools, variables: Variables, allowance: Allowance
     ) -> str | None:
+        """Renders without the generation prompt. Gives None if the template refuses."""
         try:
-            return self._best(messages, tools, {**variables, "add_generation_prompt": False}, allowance)[0]
+            return self._render_best(messages, tools, {**variables, "add_generation_prompt": False}, allowance)[0]
         except TemplateError:
             return None
 
     @cached_property
     def _only_appends(self) -> bool:
+        """Whether a longer conversation's text starts with a shorter one's."""
         messages = [Message(role, role[0]) for role in ("system", "user", "assistant", "user")]
-        short, long = (self._history(messages[:count], _TOOLS, {}, Allowance(_PROBE_SECONDS)) for count in (2, 4))
+        short, long = (
+            self._render_history(messages[:count], _TOOLS, {}, Allowance(_PROBE_SECONDS)) for count in (2, 4)
+        )
         return short is not None and long is not None and long.startswith(short)
 
     @cached_property
-    def _forgets(self) -> bool:
+    def _ignores_earlier_turns(self) -> bool:
         """Whether the text after a reply is the same without the turns before it. Some templates number the calls."""
         allowance = Allowance(2 * _PROBE_SECONDS)
         with suppress(TemplateError):
             for index in (8, 10):
                 before = _shortened(_SAMPLE[:index])
-                short = self._after([*before, *_SAMPLE[index:]], len(before), _TOOLS, {}, allowance)
-                if short != self._after(_SAMPLE, index, _TOOLS, {}, allowance):
+                short = self._text_after([*before, *_SAMPLE[index:]], len(before), _TOOLS, {}, allowance)
+                if short != self._text_after(_SAMPLE, index, _TOOLS, {}, allowance):
                     return False
             return True
         return False
@@ -223,6 +234,7 @@ class ChatTemplate:
         return False
 
     def _run_long(self, turns: list[Turn], tools: list[Turn] | None, variables: Variables, allowance: Allowance) -> str:
+        """Runs the template, in pieces if the conversation is long and the template is slow on those."""
         run = partial(self._run, variables=variables, allowance=allowance)
         if len(turns) > 4 * excerpts.TURNS and self._splits:
             try:
@@ -234,6 +246,7 @@ class ChatTemplate:
         return run(turns, tools)
 
     def _try(self, turns: list[Turn], tools: list[Turn] | None, variables: Variables | None = None) -> str | None:
+        """Runs the template for a probe. Gives None if it refuses."""
         try:
             return self._run(turns, tools, variables or {}, Allowance(_PROBE_SECONDS))
         except TemplateError:
@@ -296,6 +309,7 @@ class ChatTemplate:
         return f"The chat template of {self._path or self._file.path}"
 
     def _explained(self, error: TemplateError) -> TemplateError:
+        """Gives the sandbox's error with its cause and remedy in words."""
         cause = unescape(str(error))[:300].rstrip(".")
         limits = f"{sandbox.MAX_BYTES >> 20} MiB, or wrote more than {sandbox.MAX_CHARACTERS:,} characters"
         faults = {

@@ -17,6 +17,7 @@ _HEADER = re.compile(
 
 
 def _stray_text(header: str) -> str:
+    """Gives the text in a header that is no part of one."""
     return _HEADER.sub("", _RECIPIENT.sub("", header) + MESSAGE).removesuffix(MESSAGE).strip()
 
 
