@@ -250,7 +250,7 @@ def test_what_a_completion_returns_besides_its_text(server):
 def test_samplers_that_are_left_out_are_off_and_their_order_is_kept(server):
     def drawn(**given):
         answer(server, CHAT, max_tokens=1, temperature=0.5, top_k=3, min_p=0.5, **given)
-        return server.backend.batches[-1].draws[["temperature", "top_k", "top_p", "min_p"]].tolist()
+        return server.backend.batches[-1].params[["temperature", "top_k", "top_p", "min_p"]].tolist()
 
     assert drawn(samplers=["top_k"]) == [(1, 3, 1, 0)]
     assert drawn(samplers="tm") == [(0.5, 0, 1, 0.5)]

@@ -229,7 +229,7 @@ def test_sampling_settings_reach_the_engine_and_unknown_fields_do_not_matter(ser
     }
     for path in (CHAT, COMPLETIONS, MESSAGES, RESPONSES):
         server.post(path, asking(path, **fields))
-        assert server.backend.batches[-1].draws[["temperature", "top_k", "top_p", "seed"]].tolist() == [
+        assert server.backend.batches[-1].params[["temperature", "top_k", "top_p", "seed"]].tolist() == [
             (0.5, 3, 0.25, 9)
         ]
     server.say("Yes")
