@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hotset.backends.reference.backend import swiglu
+from hotset.backends.reference.maths import swiglu
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
 from hotset.weights.formats import FORMATS

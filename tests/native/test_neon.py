@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hotset.backends.reference.backend import swiglu
+from hotset.backends.reference.maths import swiglu
 from hotset.plan.ops import PAGE_TOKENS
 from hotset.weights.codebooks import CODEBOOKS, codebook
 from hotset.weights.formats import FORMATS

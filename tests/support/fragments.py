@@ -1,9 +1,10 @@
-"""Plans of an op or two, over tensors in a temporary file, and the windows and values to run them on."""
+"""Plans of an op or two, over tensors in a temporary file, and the batches and values to run them on."""
 
 import numpy as np
 
 from hotset.backends.base import Capacity
-from hotset.backends.reference.backend import ReferenceBackend, swiglu
+from hotset.backends.reference.backend import ReferenceBackend
+from hotset.backends.reference.maths import swiglu
 from hotset.plan import ops
 from hotset.plan.batch import Batch, greedy_params
 from hotset.plan.ops import PAGE_TOKENS, Buffer, Plan
@@ -19,12 +20,14 @@ class Tensors:
     """Appends tensors to one file."""
 
     def __init__(self, path, seed=0):
-        self.path, self.random = path, np.random.default_rng(seed)
+        self.path = path
+        self.random = np.random.default_rng(seed)
         path.write_bytes(b"")
 
     def stored(self, data, format_name):
-        """From uint8 [..., row bytes]."""
-        kind, offset = FORMATS[format_name], self.path.stat().st_size
+        """Appends a tensor that is already in its format, as uint8 [..., row bytes]."""
+        kind = FORMATS[format_name]
+        offset = self.path.stat().st_size
         with self.path.open("ab") as file:
             file.write(data.tobytes())
         shape = (*data.shape[:-1], data.shape[-1] // kind.block_bytes * kind.block)
@@ -34,7 +37,7 @@ class Tensors:
         return self.stored(quantise(floats, format_name), format_name)
 
     def matrix(self, rows, columns, format_name="F32"):
-        """Keeps the size of what it multiplies."""
+        """Appends a random matrix that keeps the size of what it multiplies."""
         floats = self.random.standard_normal((rows, columns)) / np.sqrt(columns)
         return self.stored(like(floats, format_name), format_name)
 
@@ -52,7 +55,9 @@ class Tensors:
             for _ in range(count)
         )
         ids, weights = Buffer("ids", top_k, integer=True), Buffer("weights", top_k)
-        return ops.Experts(Buffer("x", hidden), ids, weights, Buffer("y", hidden), 0, experts, scale=scale)
+        return ops.Experts(
+            Buffer("x", hidden), ids, weights, Buffer("y", hidden), layer=0, experts=experts, scale=scale
+        )
 
 
 def project(*weights, before=None, **options):
@@ -65,7 +70,7 @@ def project(*weights, before=None, **options):
 
 
 def batch_of(*sequences, outputs=None, **sampling):
-    """Each sequence is (tokens, first position, pages). Every row is an output, drawn greedily, unless told."""
+    """Makes a batch of (tokens, first position, pages). Every row is an output, drawn greedily, unless told."""
     tokens, positions, first_page, pages = [], [], [], []
     for new, start, own_pages in sequences:
         tokens += list(new)
@@ -78,7 +83,7 @@ def batch_of(*sequences, outputs=None, **sampling):
 
 
 def plain_batch(rows, start=0, **options):
-    """One sequence of token 0, in pages 0, 1, 2 and so on."""
+    """Makes a batch of one sequence of token 0, in pages 0, 1, 2 and so on."""
     return batch_of(([0] * rows, start, range((start + rows) // PAGE_TOKENS + 1)), **options)
 
 
@@ -91,7 +96,8 @@ def run_on(backend, inputs, batch=None):
 
 def with_reference(make_backend, plan_ops, rows, pages=1):
     """The backend under test and the reference, for the same plan."""
-    plan, capacity = Plan(tuple(plan_ops)), Capacity(rows, rows, pages, pages)
+    plan = Plan(tuple(plan_ops))
+    capacity = Capacity(rows=rows, outputs=rows, pages=pages, sliding_pages=pages)
     return make_backend(plan, capacity), ReferenceBackend(plan, capacity)
 
 
@@ -117,7 +123,8 @@ def exact_activations(random, rows, columns):
     """Rows that int8 holds exactly, in blocks of 32 or more. The first ones are at full range throughout."""
     x = random.integers(-127, 128, (rows, columns))
     x[:, ::32] = 127
-    x[0], x[1:2] = 127, -127
+    x[0] = 127
+    x[1:2] = -127
     return x.astype(np.float32) / 4
 
 
@@ -159,7 +166,8 @@ def experts_error(op, x, ids, weights):
 
 
 def assert_within(got, expected, bound):
-    """`expected` is the reference's, which was itself rounded to float32."""
-    error, bound = np.abs(got.astype(np.float64) - expected), bound + 2 * ROUNDING * np.abs(expected)
+    """Checks each value against its bound. `expected` is the reference's, which was itself rounded to float32."""
+    error = np.abs(got.astype(np.float64) - expected)
+    bound = bound + 2 * ROUNDING * np.abs(expected)
     worst = np.unravel_index(np.argmax(np.nan_to_num(error - bound, nan=np.inf)), error.shape)
     assert error[worst] <= bound[worst], f"at {worst}: {got[worst]}, not {expected[worst]} within {bound[worst]}"

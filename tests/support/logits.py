@@ -20,16 +20,17 @@ def cpu_backend(plan, capacity):
 
 
 def capacity_for(plan, tokens, rows, states=2):
-    """For one sequence."""
+    """The capacity that one sequence of so many tokens needs."""
     pages = -(-tokens // PAGE_TOKENS)
-    return Capacity(
-        rows, rows, pages, pages if plan.sliding_window else 0, states if plan.bytes_of(CacheKind.STATE) else 0
-    )
+    sliding_pages = pages if plan.sliding_window else 0
+    states = states if plan.bytes_of(CacheKind.STATE) else 0
+    return Capacity(rows=rows, outputs=rows, pages=pages, sliding_pages=sliding_pages, states=states)
 
 
 def sequence_batch(plan, tokens, start, stop, *, source=-1, replay=0, target=0, tentative=0, spare=0):
     """Those positions of a lone sequence, all with outputs. Its page n is n, and there are `spare` positions more."""
-    rows, pages = np.arange(stop - start, dtype=np.int32), np.arange(-(-(stop + spare) // PAGE_TOKENS), dtype=np.int32)
+    rows = np.arange(stop - start, dtype=np.int32)
+    pages = np.arange(-(-(stop + spare) // PAGE_TOKENS), dtype=np.int32)
     more = {"sources": rows}
     if plan.sliding_window:
         more["sliding_pages"] = np.where(pages < (start + 1 - plan.sliding_window) // PAGE_TOKENS, -1, pages)
@@ -42,14 +43,14 @@ def sequence_batch(plan, tokens, start, stop, *, source=-1, replay=0, target=0, 
 
 
 def sequence_batches(plan, tokens, chunk):
-    """A whole sequence, `chunk` rows at a time, with its state in slots 0 and 1 by turns."""
+    """A whole sequence, `chunk` rows at a time, with its state in state pages 0 and 1 by turns."""
     for step, start in enumerate(range(0, len(tokens), chunk)):
         source = 1 - step % 2 if step else -1
         yield sequence_batch(plan, tokens, start, min(start + chunk, len(tokens)), source=source, target=step % 2)
 
 
 def file_logits(path, tokens, *, chunk=None, backend=ReferenceBackend, **options):
-    """[tokens, vocabulary], from batches of `chunk` rows or else from one. `options` are load_model's."""
+    """Computes [tokens, vocabulary], in batches of `chunk` rows or else in one. `options` are load_model's."""
     plan = load_model(ModelFile.open(path), **options).plan
     chunk = chunk or len(tokens)
     logits = []
@@ -61,7 +62,7 @@ def file_logits(path, tokens, *, chunk=None, backend=ReferenceBackend, **options
 
 
 def draft_logits(path, tokens, *, chunk=None, backend=ReferenceBackend, mtp=True):
-    """[tokens - 1, vocabulary] from the MTP layer. Row p has seen tokens up to p + 1."""
+    """Computes [tokens - 1, vocabulary] with the MTP layer. Row p has seen tokens up to p + 1."""
     plan = load_model(ModelFile.open(path), mtp=mtp).plan
     chunk = chunk or len(tokens)
     logits = []

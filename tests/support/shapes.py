@@ -31,7 +31,7 @@ class Shape:
     delta_keys: int = 2
     delta_values: int = 4
     delta_head: int = 64
-    streams: int = 4
+    hc_copies: int = 4
     rank: int = 32
     index_heads: int = 4
     index_head: int = 64
@@ -43,7 +43,7 @@ class Shape:
 
 
 def settings(family, shape):
-    """Without the family's prefix."""
+    """A file's settings, without the family's prefix."""
     keys = {
         "block_count": shape.layers + shape.mtp,
         "context_length": shape.context,
@@ -88,7 +88,7 @@ def settings(family, shape):
     if family == "qwen4exp":
         sizes = _ngram_sizes(shape)
         keys |= {
-            "hyper_connection.count": shape.streams,
+            "hyper_connection.count": shape.hc_copies,
             "hyper_connection.low_rank": shape.rank,
             "attention.indexer.head_count": shape.index_heads,
             "attention.indexer.key_length": shape.index_head,
@@ -132,7 +132,9 @@ def _ngram_sizes(shape):
 
 
 def _attention(family, shape):
-    hidden, queries, kv = shape.hidden, shape.heads * shape.head, shape.kv_heads * shape.head
+    hidden = shape.hidden
+    queries = shape.heads * shape.head
+    kv = shape.kv_heads * shape.head
     block = {"attn_q": (queries * (2 if family in RECURRENT else 1), hidden)}
     block |= {"attn_k": (kv, hidden), "attn_v": (kv, hidden)}
     if family == "gpt-oss":
@@ -149,7 +151,9 @@ def _attention(family, shape):
 
 
 def _delta_net(shape):
-    hidden, heads, values = shape.hidden, shape.delta_values, shape.delta_values * shape.delta_head
+    hidden = shape.hidden
+    heads = shape.delta_values
+    values = heads * shape.delta_head
     channels = 2 * shape.delta_keys * shape.delta_head + values
     block = {"attn_qkv": (channels, hidden), "attn_gate": (values, hidden), "ssm_conv1d": (channels, TAPS)}
     block |= {"ssm_beta": (heads, hidden), "ssm_alpha": (heads, hidden), "ssm_a": (heads,), "ssm_dt.bias": (heads,)}
@@ -175,23 +179,28 @@ def _feed_forward(family, shape, layer):
 
 def _joints(family, shape, layer):
     """What lies between the branches."""
-    hidden, wide = shape.hidden, shape.hidden * (shape.streams if family == "qwen4exp" else 1)
+    hidden = shape.hidden
+    residual = shape.hidden * (shape.hc_copies if family == "qwen4exp" else 1)
     if family == "qwen4exp":
         block = _mixer("hc_attn", shape) | _mixer("hc_ffn", shape)
-        block |= dict.fromkeys(("hc_attn_inject", "hc_ffn_inject"), (shape.streams, wide))
+        block |= dict.fromkeys(("hc_attn_inject", "hc_ffn_inject"), (shape.hc_copies, residual))
         if layer == shape.ngram_layer:
             rows = 2 * shape.ngram_heads * shape.ngram_width
-            block |= {"ple_key": (wide, rows), "ple_value": (hidden, rows), "ple_conv1d": (wide, TAPS)}
-            block |= {f"ple_norm_{part}": (wide,) for part in ("key", "query", "conv")}
+            block |= {"ple_key": (residual, rows), "ple_value": (hidden, rows), "ple_conv1d": (residual, TAPS)}
+            block |= {f"ple_norm_{part}": (residual,) for part in ("key", "query", "conv")}
     else:
         norms = ["attn_norm", "post_attention_norm" if family in LATER_FAMILIES else "ffn_norm"]
         block = dict.fromkeys(norms + ["ffn_norm", "post_ffw_norm"] * (family == "kolibri1"), (hidden,))
     if layer == shape.layers:
-        block |= {"nextn.eh_proj": (hidden, 2 * hidden), "nextn.enorm": (hidden,), "nextn.hnorm": (wide,)}
+        block |= {"nextn.eh_proj": (hidden, 2 * hidden), "nextn.enorm": (hidden,), "nextn.hnorm": (residual,)}
         block |= _mixer("nextn.hc_head", shape) if family == "qwen4exp" else {"nextn.shared_head_norm": (hidden,)}
     return block
 
 
 def _mixer(prefix, shape):
-    wide = shape.streams * shape.hidden
-    return {f"{prefix}_norm": (wide,), f"{prefix}_down": (shape.rank, wide), f"{prefix}_up": (wide, shape.rank)}
+    residual = shape.hc_copies * shape.hidden
+    return {
+        f"{prefix}_norm": (residual,),
+        f"{prefix}_down": (shape.rank, residual),
+        f"{prefix}_up": (residual, shape.rank),
+    }

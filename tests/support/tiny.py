@@ -68,7 +68,8 @@ def write_tiny(path, family="qwen3moe", *, formats="F32", seed=0, metadata=None,
 def write_hollow(path, family="qwen3moe", *, formats="Q4_K", **shape):
     """A model of any size, such as `**QWEN3_30B`, whose weights are a hole in the file and read as zeros."""
     shape = Shape(**shape)
-    writer, data_bytes = _writer(path, family, shape, {}, 0), 0
+    writer = _writer(path, family, shape, metadata={}, shard_tensors=0)
+    data_bytes = 0
     for name, size in tensor_shapes(family, shape).items():
         kind = _format(name, size, formats)
         nbytes = kind.nbytes(math.prod(size))
@@ -122,8 +123,8 @@ def _writer(path, family, shape, metadata, shard_tensors):
             kind = (
                 gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
             )
-            wide = key.endswith(("multipliers", "head_offsets", "head_vocab_sizes"))
-            writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if wide else None)
+            is_64_bit = key.endswith(("multipliers", "head_offsets", "head_vocab_sizes"))
+            writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if is_64_bit else None)
     return writer
 
 

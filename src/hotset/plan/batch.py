@@ -13,29 +13,29 @@ SAMPLING_PARAMS = np.dtype(
         ("top_p", "<f4"),  # 1 is off
         ("min_p", "<f4"),  # 0 is off
         ("top_k", "<i4"),  # 0 is off
-        ("first_adjustment", "<i4"),  # this output's range of Batch.edits
+        ("first_adjustment", "<i4"),  # this output's range of Batch.adjustments
         ("adjustments", "<i4"),
         ("mask", "<i4"),  # its row of Batch.masks, or -1
         ("position", "<i4"),  # keys the random draw, with the seed
     ]
 )
 
-# logit = (logit / penalty if logit > 0 else logit * penalty) + bias. An output edits a token at most once.
+# logit = (logit / penalty if logit > 0 else logit * penalty) + bias. An output adjusts a token at most once.
 LOGIT_ADJUSTMENT = np.dtype([("token", "<i4"), ("penalty", "<f4"), ("bias", "<f4")])
 
 # Adjacent rows of one sequence, as recurrent layers see them. Runs cover the batch's rows, in order.
 #
-# A run reads one state slot and writes another, so a batch can be run again. Its last `tentative` rows can be taken
-# back: the next run says, in `replay`, how many of them stand. A sequence may be cut into several runs, to leave
-# checkpoints: a run may read, with no replay, the slot that an earlier one wrote, and none writes a slot that it or an
+# A run reads one state page and writes another, so a batch can be run again. Its last `tentative` rows can be taken
+# back: the next run says, in `replay`, how many of them stand. A sequence may be cut into several runs, to leave state
+# checkpoints: a run may read, with no replay, the page that an earlier one wrote, and none writes a page that it or an
 # earlier one has read or written.
 RUN = np.dtype(
     [
         ("rows", "<i4"),
-        ("source", "<i4"),  # a slot, or -1 at the start of a sequence
+        ("source", "<i4"),  # a state page, or -1 at the start of a sequence
         ("replay", "<i4"),
         ("target", "<i4"),
-        ("tentative", "<i4"),  # at most `rows` and MAX_TENTATIVE
+        ("tentative", "<i4"),  # at most `rows` and MAX_DRAFTS
     ]
 )
 
@@ -52,15 +52,15 @@ class Batch:
     tokens: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
     first_page: NDArray[np.int32]  # [rows]
-    pages: NDArray[np.int32]  # the sequences' page lists, end to end
+    pages: NDArray[np.int32]  # the sequences' page tables, end to end
     outputs: NDArray[np.int32]  # [outputs] ascending rows that need logits; may be empty
-    params: NDArray[np.void]  # [outputs] DRAW
+    params: NDArray[np.void]  # [outputs] SAMPLING_PARAMS
     adjustments: NDArray[np.void] = field(default_factory=lambda: np.empty(0, LOGIT_ADJUSTMENT))
     # [masks, ceil(vocabulary / 32)]: token t is allowed if bit t % 32 of word t // 32 is set
     masks: NDArray[np.uint32] = field(default_factory=lambda: np.empty((0, 0), np.uint32))
 
     # Each of the rest is needed only by a model that has such layers.
-    # As `pages`, in the sliding pool. Pages wholly before the window of a sequence's first row are not read: list -1.
+    # As `pages`, for sliding layers. Pages wholly before the window of a sequence's first row are not read: list -1.
     sliding_pages: NDArray[np.int32] = field(default_factory=lambda: _NONE)
     runs: NDArray[np.void] = field(default_factory=lambda: np.empty(0, RUN))
     ngrams: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 0), np.float32))  # from NgramTable.gather
@@ -73,6 +73,8 @@ class Batch:
 
 
 def greedy_params(count: int) -> NDArray[np.void]:
+    """Makes the records of so many outputs that take their best token, with nothing adjusted or masked."""
     params = np.zeros(count, SAMPLING_PARAMS)
-    params["top_p"], params["mask"] = 1, -1
+    params["top_p"] = 1
+    params["mask"] = -1
     return params

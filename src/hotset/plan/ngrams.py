@@ -14,7 +14,10 @@ from hotset.weights.tensor import Tensor
 
 @dataclass(frozen=True, eq=False)
 class NgramTable:
-    """Each head reads one row. The first heads hash two tokens, as many again hash three, and so on."""
+    """The table and its hashes.
+
+    Each head reads one row. The first heads hash two tokens, as many again hash three, and so on.
+    """
 
     tensor: Tensor  # [rows, a head's width]
     multipliers: NDArray[np.int64]  # for the token itself, and then for each before it
@@ -31,21 +34,25 @@ class NgramTable:
         return len(self.sizes) * self.tensor.shape[1]
 
     def rows(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.int64]:
-        """[stop - start, heads], for those positions of a sequence."""
-        back, count = len(self.multipliers) - 1, stop - start
-        line = np.array([self.reset] * (back - start) + list(tokens[max(start - back, 0) : stop]), np.int64)
-        mixed, cut = line[back:] * self.multipliers[0], np.zeros(count, bool)
+        """Finds the table's rows for those positions of a sequence, as [stop - start, heads]."""
+        back = len(self.multipliers) - 1  # the most earlier tokens that a hash covers
+        count = stop - start
+        padding = [self.reset] * (back - start)
+        history = np.array(padding + list(tokens[max(start - back, 0) : stop]), np.int64)
+        mixed = history[back:] * self.multipliers[0]
+        was_reset = np.zeros(count, bool)
         hashes = np.empty((count, back, 1), np.int64)
         for distance in range(1, back + 1):
-            earlier = line[back - distance : back - distance + count]
-            cut |= earlier == self.reset
-            mixed ^= np.where(cut, self.reset, earlier) * self.multipliers[distance]
+            earlier = history[back - distance : back - distance + count]
+            was_reset |= earlier == self.reset
+            mixed ^= np.where(was_reset, self.reset, earlier) * self.multipliers[distance]
             hashes[:, distance - 1, 0] = mixed
         return (hashes % self.sizes.reshape(back, -1)).reshape(count, len(self.sizes)) + self.offsets
 
     def gather(self, tokens: Sequence[int], start: int, stop: int) -> NDArray[np.float32]:
-        """[stop - start, width]: what `Batch.ngrams` holds for those positions."""
-        rows, tensor = self.rows(tokens, start, stop).ravel(), self.tensor
+        """Reads what `Batch.ngrams` holds for those positions, as [stop - start, width]."""
+        tensor = self.tensor
+        rows = self.rows(tokens, start, stop).ravel()
         if self._stamp() != self._loaded:  # touching a mapping past the end of a shortened file would kill the process
             raise ReadError(
                 f"{tensor.path}: the file, which holds the n-gram table, was changed, moved or deleted. "
@@ -66,7 +73,7 @@ class NgramTable:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _dequantise(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """Published tables are IQ4_NL, which the general way takes several times as long over."""
+        """Dequantises rows. Published tables are IQ4_NL, so that has a way of its own, several times as fast."""
         if self.tensor.format.name != "IQ4_NL":
             return self.tensor.format.dequantise(data)
         blocks = data.reshape(-1, 18)
@@ -79,7 +86,8 @@ class NgramTable:
     def _levels(self) -> NDArray[np.uint16]:
         """For each byte of IQ4_NL, its two weights at a scale of 1, as int8."""
         blocks = np.zeros((256, 18), np.uint8)
-        blocks[:, :2], blocks[:, 2] = np.ones(1, "<f2").view(np.uint8), np.arange(256)
+        blocks[:, :2] = np.ones(1, "<f2").view(np.uint8)
+        blocks[:, 2] = np.arange(256)
         return self.tensor.format.dequantise(blocks)[:, ::16].astype(np.int8, order="C").view(np.uint16).ravel()
 
     @cached_property

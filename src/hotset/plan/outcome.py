@@ -19,7 +19,7 @@ class Outcome:
         disk_awaited               those of the bytes that arrived during `disk_wait`
         card_bytes                 expert weights that were on the GPU already; absent if all experts are
         pool_bytes                 expert weights read by the pool during `expert_pool`
-        link_bytes, link_seconds   expert weights sent to the GPU, and how long the link was busy with them
+        link_bytes, link_seconds   expert weights sent to the GPU, and how long PCIe was busy with them
     """
 
     tokens: NDArray[np.int32]  # [outputs]

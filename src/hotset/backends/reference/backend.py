@@ -1,82 +1,40 @@
 """The plan interpreted in NumPy, with sums in float64: slow, plain, and the definition of every op."""
 
 from collections.abc import Iterator
-from functools import cache, singledispatchmethod
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotset.backends.base import Backend, Capacity, Drafts
+from hotset.backends.reference.maths import (
+    Floats,
+    clamped_swiglu,
+    decode,
+    encode,
+    rotate,
+    sigmoid,
+    silu,
+    softmax,
+    swiglu,
+)
 from hotset.backends.reference.sampling import draw_token
 from hotset.plan import ops
 from hotset.plan.batch import Batch
-from hotset.plan.ops import PAGE_TOKENS, Buffer, CacheKind, Gating, Plan
+from hotset.plan.ops import PAGE_TOKENS, Activation, Buffer, CacheKind, Gating, KvCacheSpec, Plan
 from hotset.plan.outcome import Outcome
 from hotset.weights.tensor import Tensor
 
-Floats = NDArray[np.float64]
-F16_MAX = 65504.0
-LARGEST_CODED = 65000.0  # codes times their scale are read as f16, and must stay within its range
 
+class _Run(NamedTuple):
+    """One of a batch's runs, with one op's part of its two state pages."""
 
-def softmax(x: Floats) -> Floats:
-    weights: Floats = np.exp(x - x.max(-1, keepdims=True))
-    weights /= weights.sum(-1, keepdims=True)
-    return weights
-
-
-def sigmoid(x: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -x))
-
-
-def silu(x: Floats) -> Floats:
-    return x * sigmoid(x)
-
-
-def swiglu(gate: Floats, up: Floats, op: ops.Experts | None = None) -> Floats:
-    if op is None or op.activation is ops.Activation.SWIGLU:
-        return silu(gate) * up
-    gate = np.minimum(gate, op.limit)
-    result: Floats = (up.clip(-op.limit, op.limit) + 1) * gate * sigmoid(op.slope * gate)
-    return result
-
-
-def encode(x: Floats, quantised: bool = False) -> NDArray[np.uint8]:
-    """[..., width] as the bytes that a page holds: f16, or Q8_0 blocks."""
-    if not quantised:
-        return np.ascontiguousarray(x.clip(-F16_MAX, F16_MAX), np.float16).view(np.uint8)
-    blocks = x.clip(-LARGEST_CODED, LARGEST_CODED).reshape(*x.shape[:-1], -1, 32)
-    scales = np.abs(blocks).max(-1, keepdims=True) / 127
-    codes = np.rint(blocks / np.where(scales > 0, scales, 1)).astype(np.int8)
-    return np.concatenate([encode(scales), codes.view(np.uint8)], axis=-1).reshape(*x.shape[:-1], -1)
-
-
-def decode(data: NDArray[np.uint8], quantised: bool = False) -> Floats:
-    if not quantised:
-        return np.ascontiguousarray(data).view(np.float16).astype(np.float64)
-    blocks = data.reshape(*data.shape[:-1], -1, 34)
-    return decode(encode(decode(blocks[..., :2]) * blocks[..., 2:].view(np.int8))).reshape(*data.shape[:-1], -1)
-
-
-def locate(batch: Batch, cache: ops.KvCacheSpec, first_page: Any, positions: Any) -> tuple[Any, Any]:
-    """The pages that hold some positions, and their places in those."""
-    pages = (batch.sliding_pages if cache.sliding_window else batch.pages)[first_page + positions // PAGE_TOKENS]
-    if (pages < 0).any():
-        raise ValueError("a position has no page")
-    return pages, positions % PAGE_TOKENS
-
-
-def rotate(x: Floats, positions: NDArray[np.int32], rope: ops.Rope) -> Floats:
-    """x is [rows, heads, width]."""
-    angles = (positions.astype(np.float32)[:, None, None] * rope.frequencies).astype(np.float64)
-    cos, sin = rope.magnitude * np.cos(angles), rope.magnitude * np.sin(angles)
-    pairs = np.arange(len(rope.frequencies))
-    first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
-    out = x.copy()
-    out[..., first] = x[..., first] * cos - x[..., second] * sin
-    out[..., second] = x[..., first] * sin + x[..., second] * cos
-    return out
+    rows: slice
+    past: Floats  # a copy of the page that it reads
+    replay: int
+    target: NDArray[np.float32]  # a view of the page that it writes
+    tentative: int
 
 
 class ReferenceBackend(Backend):
@@ -84,41 +42,21 @@ class ReferenceBackend(Backend):
         self.capacity = capacity
         self._plan = plan
         self._floats = cache(Tensor.floats)
-        self._buffers: dict[Buffer, NDArray[Any]] = {
-            buffer: np.zeros(
-                (capacity.outputs if buffer.outputs_only else capacity.rows, buffer.width),
-                np.int32 if buffer.integer else np.float32,
-            )
-            for buffer in plan.buffers
-        }
-        self._pools = {pool: np.zeros((capacity.pages_of(pool), plan.bytes_of(pool)), np.uint8) for pool in CacheKind}
-        self._parts = {  # [page, byte]
-            keeper: self._pools[pool][:, start : start + keeper.page_bytes]
-            for pool in CacheKind
-            for keeper, start in plan.places(pool).items()
-        }
+        self._buffers: dict[Buffer, NDArray[Any]] = {}
+        for buffer in plan.buffers:
+            rows = capacity.outputs if buffer.outputs_only else capacity.rows
+            self._buffers[buffer] = np.zeros((rows, buffer.width), np.int32 if buffer.integer else np.float32)
+        self._caches = {kind: np.zeros((capacity.pages_of(kind), plan.bytes_of(kind)), np.uint8) for kind in CacheKind}
+        self._parts: dict[ops.CacheSpec, NDArray[np.uint8]] = {}  # each layer's view of its cache, as [page, byte]
+        for kind, pages in self._caches.items():
+            for spec, start in plan.places(kind).items():
+                self._parts[spec] = pages[:, start : start + spec.page_bytes]
 
     def run(self, batch: Batch) -> Outcome:
         for op in self._plan.ops:
             self._apply(op, batch)
         sample = self._plan.sample
         return Outcome(self._view(sample.tokens, batch)[:, 0].copy() if sample else np.empty(0, np.int32))
-
-    def _best(self, scores: Floats, count: int) -> NDArray[np.intp]:
-        """The places of the `count` highest scores on the last axis, the earlier on a tie."""
-        return np.argsort(-scores, axis=-1, kind="stable")[..., :count]
-
-    def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
-        return self._buffers[buffer][:rows].copy()
-
-    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
-        self._buffers[buffer][: len(values)] = values
-
-    def read_page(self, page: int, pool: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
-        return np.array(self._pools[pool][page])
-
-    def write_page(self, page: int, data: NDArray[np.uint8], pool: CacheKind = CacheKind.FULL) -> None:
-        self._pools[pool][page] = data
 
     def draft_once(self, batch: Batch) -> Drafts:
         sample = self._plan.draft_sample
@@ -128,20 +66,73 @@ class ReferenceBackend(Backend):
             self._apply(op, batch)
         return Drafts(self._view(sample.tokens, batch).copy(), self._view(sample.probs, batch).copy())
 
+    def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
+        return self._buffers[buffer][:rows].copy()
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        self._buffers[buffer][: len(values)] = values
+
+    def read_page(self, page: int, kind: CacheKind = CacheKind.FULL) -> NDArray[np.uint8]:
+        return np.array(self._caches[kind][page])
+
+    def write_page(self, page: int, data: NDArray[np.uint8], kind: CacheKind = CacheKind.FULL) -> None:
+        self._caches[kind][page] = data
+
+    def _apply(self, op: ops.Op, batch: Batch) -> None:
+        match op:
+            case ops.Embed():
+                self._embed(op, batch)
+            case ops.Linear():
+                self._linear(op, batch)
+            case ops.Normalise():
+                self._put(op.target, batch, self._norm(self._get(op.source, batch, parts=op.hc_copies), op.norm))
+            case ops.Add():
+                self._add(op, batch)
+            case ops.HyperMix():
+                self._hyper_mix(op, batch)
+            case ops.NgramEmbed():
+                self._view(op.target, batch)[:] = batch.ngrams
+            case ops.PleGate():
+                self._ple_gate(op, batch)
+            case ops.MtpConcat():
+                self._mtp_concat(op, batch)
+            case ops.GatherOutputs():
+                self._view(op.target, batch)[:] = self._view(op.source, batch)[batch.outputs]
+            case ops.Sample():
+                self._sample(op, batch)
+            case ops.RopeStore():
+                self._rope_store(op, batch)
+            case ops.Attend():
+                self._attend(op, batch)
+            case ops.SparseIndexer():
+                self._sparse_indexer(op, batch)
+            case ops.Route():
+                self._route(op, batch)
+            case ops.Experts():
+                self._experts(op, batch)
+            case ops.Convolve():
+                self._convolve(op, batch)
+            case ops.DeltaRule():
+                self._delta_rule(op, batch)
+            case _:
+                assert_never(op)
+
+    # What the ops share
+
     def _view(self, buffer: Buffer, batch: Batch) -> NDArray[Any]:
         return self._buffers[buffer][: len(batch.outputs) if buffer.outputs_only else len(batch)]
 
-    def _wide(self, buffer: Buffer, batch: Batch, streams: int | None = None) -> Floats:
-        """[rows, width], or [rows, streams, their width]."""
+    def _get(self, buffer: Buffer, batch: Batch, *, parts: int | None = None) -> Floats:
+        """Copies a buffer to float64, as [rows, width] or as [rows, parts, a part's width]."""
         x = self._view(buffer, batch).astype(np.float64)
-        return x if streams is None else x.reshape(len(x), streams, buffer.width // streams)
+        return x if parts is None else x.reshape(len(x), parts, buffer.width // parts)
 
-    def _put(self, buffer: Buffer, batch: Batch, values: Floats, accumulate: bool = False) -> None:
+    def _put(self, buffer: Buffer, batch: Batch, values: Floats, *, accumulate: bool = False) -> None:
         target = self._view(buffer, batch)
         target[:] = values.reshape(target.shape) + (target if accumulate else 0)
 
     def _norm(self, x: Floats, norm: ops.RmsNorm | None) -> Floats:
-        """Over the last axis. A longer weight covers the axis before it too."""
+        """Applies RMSNorm over the last axis. A longer weight covers the axis before it too."""
         if norm is None:
             return x
         weight = self._floats(norm.weight).reshape(-1, x.shape[-1])
@@ -151,108 +142,139 @@ class ReferenceBackend(Backend):
     def _product(self, x: Floats, weight: Tensor) -> Floats:
         return x @ self._floats(weight).T.astype(np.float64)
 
-    def _kv(self, cache: ops.KvCacheSpec) -> NDArray[np.uint8]:
-        """[page, token, key or value, head, byte]"""
-        part = self._parts[cache][:, : cache.kv_bytes]
-        return part.reshape(len(part), PAGE_TOKENS, 2, cache.n_kv_heads, -1)
+    def _best(self, scores: Floats, count: int) -> NDArray[np.intp]:
+        """Finds the indices of the `count` highest scores on the last axis, the earlier on a tie."""
+        return np.argsort(-scores, axis=-1, kind="stable")[..., :count]
 
-    def _runs(self, op: ops.CacheSpec, batch: Batch) -> Iterator[tuple[slice, Floats, int, NDArray[np.float32], int]]:
-        """Each run's rows, a copy of its source slot, its replay, its target slot and its tentative rows."""
-        if batch.runs["rows"].sum() != len(batch):
-            raise ValueError("the runs do not cover the batch")
-        slots, first = self._parts[op].view(np.float32), 0
-        for rows, source, replay, target, tentative in batch.runs.tolist():
-            past = slots[source].astype(np.float64) if source >= 0 else np.zeros(slots.shape[1])
-            yield slice(first, first + rows), past, replay, slots[target], tentative
-            first += rows
+    # Ops that take each row by itself
 
-    @singledispatchmethod
-    def _apply(self, op: object, batch: Batch) -> None:
-        raise NotImplementedError(type(op).__name__)
-
-    @_apply.register
     def _embed(self, op: ops.Embed, batch: Batch) -> None:
         for row, token in zip(self._view(op.target, batch), batch.tokens.tolist(), strict=True):
             row[:] = op.table.rows(token, token + 1).floats()[0] * op.scale
 
-    @_apply.register
-    def _project(self, op: ops.Linear, batch: Batch) -> None:
-        x = self._wide(op.source, batch).reshape(-1, op.source.width // op.hc_copies)
-        if op.activation is ops.Activation.SWIGLU:
-            gate, up = np.split(x, 2, axis=1)
-            x = swiglu(gate, up)
-        elif op.activation is ops.Activation.SILU:
-            x = silu(x[:, : op.weights[0].shape[1]])
-        else:
-            x = self._norm(x, op.norm)
+    def _linear(self, op: ops.Linear, batch: Batch) -> None:
+        x = self._get(op.source, batch).reshape(-1, op.source.width // op.hc_copies)
+        match op.activation:
+            case Activation.NONE:
+                x = self._norm(x, op.norm)
+            case Activation.SWIGLU:
+                x = swiglu(*np.split(x, 2, axis=1))
+            case Activation.SILU:
+                x = silu(x[:, : op.weights[0].shape[1]])
+            case Activation.CLAMPED_SWIGLU:
+                raise ValueError("only experts clamp")
+            case _:
+                assert_never(op.activation)
         result = np.concatenate([self._product(x, weight) for weight in op.weights], axis=1)
         if op.biases:
             result += np.concatenate([self._floats(bias) for bias in op.biases])
         if op.row_scales:
-            result *= self._wide(op.row_scales, batch)
-        self._put(op.target, batch, op.scale * result, op.accumulate)
+            result *= self._get(op.row_scales, batch)
+        self._put(op.target, batch, op.scale * result, accumulate=op.accumulate)
 
-    def _queries(self, qkv: Buffer, heads: ops.AttentionSpec, batch: Batch) -> NDArray[np.float32]:
-        """A view, as [row, head, q and then any gate]."""
-        return self._view(qkv, batch)[:, : heads.n_heads * heads.query_stride].reshape(len(batch), heads.n_heads, -1)
+    def _add(self, op: ops.Add, batch: Batch) -> None:
+        hc_copies = op.target.width // op.source.width
+        x = self._norm(self._get(op.source, batch, parts=1), op.norm)
+        gates = 2 * sigmoid(self._get(op.gates, batch)[:, -hc_copies:, None]) if op.gates else np.ones((hc_copies, 1))
+        self._put(op.target, batch, gates * x, accumulate=op.accumulate)
 
-    @_apply.register
+    def _hyper_mix(self, op: ops.HyperMix, batch: Batch) -> None:
+        hc_copies = op.source.width // op.target.width
+        source = self._get(op.source, batch, parts=hc_copies)
+        gates = self._get(op.gates, batch, parts=hc_copies)
+        self._put(op.target, batch, (sigmoid(gates) * source).mean(1))
+
+    def _ple_gate(self, op: ops.PleGate, batch: Batch) -> None:
+        width = op.memory.width - op.residual.width
+        hc_copies = op.residual.width // width
+        keys, value = np.split(self._get(op.memory, batch, parts=hc_copies + 1), [hc_copies], axis=1)
+        residual = self._get(op.residual, batch, parts=hc_copies)
+        products = self._norm(keys, op.key_norm) * self._norm(residual, op.query_norm)
+        score = products.sum(-1, keepdims=True) / np.sqrt(width)
+        added = sigmoid(np.sign(score) * np.sqrt(np.maximum(np.abs(score), 1e-6))) * value
+        self._put(op.residual, batch, added, accumulate=True)
+        self._put(op.normed, batch, self._norm(added, op.out_norm))
+
+    def _mtp_concat(self, op: ops.MtpConcat, batch: Batch) -> None:
+        hidden = self._buffers[op.hidden][batch.sources].astype(np.float64).reshape(len(batch), -1, op.embedded.width)
+        token = self._norm(self._get(op.embedded, batch, parts=1), op.token_norm)
+        halves = [np.broadcast_to(token, hidden.shape), self._norm(hidden, op.hidden_norm)]
+        self._put(op.target, batch, np.concatenate(halves, axis=2))
+
+    def _sample(self, op: ops.Sample, batch: Batch) -> None:
+        for output, logits in enumerate(self._view(op.logits, batch)):
+            token = draw_token(logits, batch.params[output], batch)
+            self._buffers[op.tokens][output] = token
+            if op.probs:
+                self._buffers[op.probs][output] = softmax(logits.astype(np.float64))[token]
+
+    # Attention
+
+    def _kv(self, spec: KvCacheSpec) -> NDArray[np.uint8]:
+        """Views a layer's KV cache as [page, position, key or value, head, byte]."""
+        part = self._parts[spec][:, : spec.kv_bytes]
+        return part.reshape(len(part), PAGE_TOKENS, 2, spec.n_kv_heads, -1)
+
+    def _queries(self, qkv: Buffer, attention: ops.AttentionSpec, batch: Batch) -> NDArray[np.float32]:
+        """Views q as [row, head, q and then any gate]."""
+        queries = self._view(qkv, batch)[:, : attention.n_heads * attention.query_stride]
+        return queries.reshape(len(batch), attention.n_heads, -1)
+
     def _rope_store(self, op: ops.RopeStore, batch: Batch) -> None:
-        heads = op.attention
-        q = self._queries(op.qkv, heads, batch)[..., : heads.cache.head_dim]
+        spec = op.attention.cache
+        q = self._queries(op.qkv, op.attention, batch)[..., : spec.head_dim]
         q[:] = rotate(self._norm(q.astype(np.float64), op.query_norm), batch.positions, op.rope)
-        kv = self._wide(op.qkv, batch)[:, heads.n_heads * heads.query_stride :].reshape(
-            -1, 2, heads.cache.n_kv_heads, heads.cache.head_dim
-        )
+        kv = self._get(op.qkv, batch)[:, op.attention.n_heads * op.attention.query_stride :]
+        kv = kv.reshape(-1, 2, spec.n_kv_heads, spec.head_dim)
         kv[:, 0] = rotate(self._norm(kv[:, 0], op.key_norm), batch.positions, op.rope)
-        self._kv(heads.cache)[locate(batch, heads.cache, batch.first_page, batch.positions)] = encode(
-            kv, heads.cache.quantised
-        )
+        self._kv(spec)[_locate(batch, spec, batch.first_page, batch.positions)] = encode(kv, quantised=spec.quantised)
 
-    @_apply.register
     def _attend(self, op: ops.Attend, batch: Batch) -> None:
-        heads, target = op.attention, self._view(op.target, batch)
-        queries = self._queries(op.qkv, heads, batch).astype(np.float64)
-        sinks = self._floats(op.sinks).astype(np.float64) if op.sinks else np.full(heads.n_heads, -np.inf)
-        for row, (first, position) in enumerate(zip(batch.first_page, batch.positions, strict=True)):
-            seen = np.arange(position + 1)[-heads.cache.sliding_window :]
+        spec = op.attention.cache
+        target = self._view(op.target, batch)
+        queries = self._queries(op.qkv, op.attention, batch).astype(np.float64)
+        sinks = self._floats(op.sinks).astype(np.float64) if op.sinks else np.full(op.attention.n_heads, -np.inf)
+        sinks = sinks.reshape(spec.n_kv_heads, -1, 1)
+        for row, (first_page, position) in enumerate(zip(batch.first_page, batch.positions, strict=True)):
+            seen = np.arange(position + 1)[-spec.sliding_window :]
             if op.blocks:
-                whole = (position + 1) // heads.cache.index_block
-                seen = seen[
-                    np.isin(seen // heads.cache.index_block, [*self._view(op.blocks, batch)[row, :whole], whole])
-                ]
-            stored = decode(self._kv(heads.cache)[locate(batch, heads.cache, first, seen)], heads.cache.quantised)
-            keys, values = stored.transpose(1, 2, 0, 3)  # each [head, position, width]
-            q = queries[row, :, : heads.cache.head_dim].reshape(heads.cache.n_kv_heads, -1, heads.cache.head_dim)
-            scores = np.concatenate(
-                [op.scale * q @ keys.transpose(0, 2, 1), sinks.reshape(heads.cache.n_kv_heads, -1, 1)], axis=2
-            )
+                whole_blocks = (position + 1) // spec.index_block  # also the number of the unfinished one
+                chosen = [*self._view(op.blocks, batch)[row, :whole_blocks], whole_blocks]
+                seen = seen[np.isin(seen // spec.index_block, chosen)]
+            stored = decode(self._kv(spec)[_locate(batch, spec, first_page, seen)], quantised=spec.quantised)
+            keys, values = stored.transpose(1, 2, 0, 3)  # each [head, position, head_dim]
+            q = queries[row, :, : spec.head_dim].reshape(spec.n_kv_heads, -1, spec.head_dim)
+            scores = np.concatenate([op.scale * q @ keys.transpose(0, 2, 1), sinks], axis=2)
             result = (softmax(scores)[..., :-1] @ values).ravel()
-            target[row] = result * sigmoid(queries[row, :, heads.cache.head_dim :].ravel()) if heads.gated else result
+            if op.attention.gated:
+                result *= sigmoid(queries[row, :, spec.head_dim :].ravel())
+            target[row] = result
 
-    @_apply.register
-    def _index(self, op: ops.SparseIndexer, batch: Batch) -> None:
-        cache, block = op.cache, op.cache.index_block
-        part = self._parts[cache][:, cache.kv_bytes :]
-        raw, pooled = np.split(part.reshape(len(part), -1, 2 * cache.index_dim), [PAGE_TOKENS], axis=1)
-        source = self._wide(op.source, batch, op.source.width // cache.index_dim)
-        raw[locate(batch, cache, batch.first_page, batch.positions)] = encode(source[:, -1])
+    def _sparse_indexer(self, op: ops.SparseIndexer, batch: Batch) -> None:
+        spec = op.cache
+        block = spec.index_block
+        part = self._parts[spec][:, spec.kv_bytes :]
+        position_keys, block_keys = np.split(part.reshape(len(part), -1, 2 * spec.index_dim), [PAGE_TOKENS], axis=1)
+        source = self._get(op.source, batch, parts=op.source.width // spec.index_dim)
+        position_keys[_locate(batch, spec, batch.first_page, batch.positions)] = encode(source[:, -1])
         queries = rotate(self._norm(source[:, :-1], op.query_norm), batch.positions, op.rope)
-        for row, (first, position) in enumerate(zip(batch.first_page, batch.positions, strict=True)):
-            starts = np.arange(0, position + 2 - block, block, dtype=np.int32)
-            pages, places = locate(batch, cache, first, starts)
+        for row, (first_page, position) in enumerate(zip(batch.first_page, batch.positions, strict=True)):
+            starts = np.arange(0, position + 2 - block, block, dtype=np.int32)  # of the whole blocks
+            pages, offsets = _locate(batch, spec, first_page, starts)
             if (position + 1) % block == 0:
-                mean = decode(raw[pages[-1], places[-1] : places[-1] + block]).mean(0)[None, None]
+                mean = decode(position_keys[pages[-1], offsets[-1] : offsets[-1] + block]).mean(0)[None, None]
                 key = rotate(self._norm(mean, op.key_norm), starts[-1:], op.rope)
-                pooled[pages[-1], places[-1] // block] = encode(key[0, 0])
-            scores = np.maximum(queries[row] @ decode(pooled[pages, places // block]).T, 0).sum(0)
+                block_keys[pages[-1], offsets[-1] // block] = encode(key[0, 0])
+            scores = np.maximum(queries[row] @ decode(block_keys[pages, offsets // block]).T, 0).sum(0)
             best = np.sort(self._best(scores, op.blocks.width))
             self._view(op.blocks, batch)[row, : len(best)] = best
 
-    @_apply.register
+    # Mixtures of experts
+
     def _route(self, op: ops.Route, batch: Batch) -> None:
-        normed = self._norm(self._wide(op.source, batch), op.norm)
-        logits, bias = self._product(normed, op.router), self._floats(op.bias) if op.bias else 0
+        normed = self._norm(self._get(op.source, batch), op.norm)
+        logits = self._product(normed, op.router)
+        bias = self._floats(op.bias) if op.bias else 0
         scores = (sigmoid(logits) if op.gating is Gating.SIGMOID else logits) + bias
         ids = self._best(scores, op.ids.width)
         weights = np.take_along_axis(softmax(scores) if op.gating is Gating.SOFTMAX else sigmoid(logits), ids, axis=1)
@@ -263,95 +285,75 @@ class ReferenceBackend(Backend):
         if op.shared_gate and op.shared_weight:
             self._put(op.shared_weight, batch, sigmoid(normed @ self._floats(op.shared_gate)))
 
-    @_apply.register
     def _experts(self, op: ops.Experts, batch: Batch) -> None:
-        x, ids, weights = self._wide(op.source, batch), self._view(op.ids, batch), self._wide(op.weights, batch)
+        x = self._get(op.source, batch)
+        ids = self._view(op.ids, batch)
+        weights = self._get(op.weights, batch)
         total = np.zeros((len(batch), op.target.width))
         for index in np.unique(ids[ids >= 0]):
             rows, ranks = np.nonzero(ids == index)
-            gate, up, down = op.experts[index]
-            biases: list[Any] = [self._floats(b).reshape(len(op.experts), -1)[index] for b in op.biases] or [0, 0, 0]
-            inner = swiglu(self._product(x[rows], gate) + biases[0], self._product(x[rows], up) + biases[1], op)
-            np.add.at(total, rows, weights[rows, ranks, None] * (self._product(inner, down) + biases[2]))
+            np.add.at(total, rows, weights[rows, ranks, None] * self._expert(op, index, x[rows]))
         self._view(op.target, batch)[:] += op.scale * total
 
-    @_apply.register
-    def _select(self, op: ops.GatherOutputs, batch: Batch) -> None:
-        self._view(op.target, batch)[:] = self._view(op.source, batch)[batch.outputs]
+    def _expert(self, op: ops.Experts, index: int, x: Floats) -> Floats:
+        expert = op.experts[index]
+        biases: list[Any] = [self._floats(bias).reshape(len(op.experts), -1)[index] for bias in op.biases]
+        gate_bias, up_bias, down_bias = biases or (0, 0, 0)
+        gate = self._product(x, expert.gate) + gate_bias
+        up = self._product(x, expert.up) + up_bias
+        if op.activation is Activation.CLAMPED_SWIGLU:
+            inner = clamped_swiglu(gate, up, limit=op.limit, slope=op.slope)
+        else:
+            inner = swiglu(gate, up)
+        result: Floats = self._product(inner, expert.down) + down_bias
+        return result
 
-    @_apply.register
-    def _sample(self, op: ops.Sample, batch: Batch) -> None:
-        for output, logits in enumerate(self._view(op.logits, batch)):
-            self._buffers[op.tokens][output] = token = draw_token(logits, batch.params[output], batch)
-            if op.probs:
-                self._buffers[op.probs][output] = softmax(logits.astype(np.float64))[token]
+    # Recurrent layers
 
-    @_apply.register
-    def _normalise(self, op: ops.Normalise, batch: Batch) -> None:
-        self._put(op.target, batch, self._norm(self._wide(op.source, batch, op.hc_copies), op.norm))
+    def _runs(self, op: ops.Convolve | ops.DeltaRule, batch: Batch) -> Iterator[_Run]:
+        if batch.runs["rows"].sum() != len(batch):
+            raise ValueError("the runs do not cover the batch")
+        pages = self._parts[op].view(np.float32)
+        first = 0
+        for rows, source, replay, target, tentative in batch.runs.tolist():
+            past = pages[source].astype(np.float64) if source >= 0 else np.zeros(pages.shape[1])
+            yield _Run(slice(first, first + rows), past, replay, pages[target], tentative)
+            first += rows
 
-    @_apply.register
-    def _add(self, op: ops.Add, batch: Batch) -> None:
-        streams, x = op.target.width // op.source.width, self._norm(self._wide(op.source, batch, 1), op.norm)
-        gates = 2 * sigmoid(self._wide(op.gates, batch)[:, -streams:, None]) if op.gates else np.ones((streams, 1))
-        self._put(op.target, batch, gates * x, op.accumulate)
-
-    @_apply.register
-    def _mix(self, op: ops.HyperMix, batch: Batch) -> None:
-        source, gates = (self._wide(part, batch, part.width // op.target.width) for part in (op.source, op.gates))
-        self._put(op.target, batch, (sigmoid(gates) * source).mean(1))
-
-    @_apply.register
-    def _lookup(self, op: ops.NgramEmbed, batch: Batch) -> None:
-        self._view(op.target, batch)[:] = batch.ngrams
-
-    @_apply.register
-    def _recall(self, op: ops.PleGate, batch: Batch) -> None:
-        width = op.memory.width - op.residual.width
-        memory, streams = (self._wide(part, batch, part.width // width) for part in (op.memory, op.residual))
-        products = self._norm(memory[:, :-1], op.key_norm) * self._norm(streams, op.query_norm)
-        match = products.sum(-1, keepdims=True) / np.sqrt(width)
-        added = sigmoid(np.sign(match) * np.sqrt(np.maximum(np.abs(match), 1e-6))) * memory[:, -1:]
-        self._put(op.residual, batch, added, accumulate=True)
-        self._put(op.normed, batch, self._norm(added, op.out_norm))
-
-    @_apply.register
-    def _join(self, op: ops.MtpConcat, batch: Batch) -> None:
-        hidden = self._buffers[op.hidden][batch.sources].astype(np.float64).reshape(len(batch), -1, op.embedded.width)
-        token = np.broadcast_to(self._norm(self._wide(op.embedded, batch, 1), op.token_norm), hidden.shape)
-        self._put(op.target, batch, np.concatenate([token, self._norm(hidden, op.hidden_norm)], axis=2))
-
-    @_apply.register
     def _convolve(self, op: ops.Convolve, batch: Batch) -> None:
-        source, taps = self._wide(op.source, batch), self._floats(op.weight).reshape(-1, op.taps).T
+        source = self._get(op.source, batch)
+        taps = self._floats(op.weight).reshape(-1, op.taps).T
         result = np.zeros_like(source)
-        for rows, past, replay, slot, tentative in self._runs(op, batch):
-            line = np.concatenate([past.reshape(-1, op.source.width)[replay : replay + op.reach], source[rows]])
+        for run in self._runs(op, batch):
+            earlier = run.past.reshape(-1, op.source.width)[run.replay : run.replay + op.reach]
+            history = np.concatenate([earlier, source[run.rows]])
             for tap, weight in enumerate(taps):
-                result[rows] += weight * line[tap * op.dilation :][: rows.stop - rows.start]
-            kept = line[len(line) - op.reach - tentative :].ravel()
-            slot[: len(kept)] = kept
-        self._put(op.target, batch, silu(result), op.accumulate)
+                result[run.rows] += weight * history[tap * op.dilation :][: run.rows.stop - run.rows.start]
+            kept = history[len(history) - op.reach - run.tentative :].ravel()
+            run.target[: len(kept)] = kept
+        self._put(op.target, batch, silu(result), accumulate=op.accumulate)
 
-    @_apply.register
     def _delta_rule(self, op: ops.DeltaRule, batch: Batch) -> None:
-        z, b_and_a = np.split(self._wide(op.gates, batch), [op.target.width], axis=1)
-        inputs, size = np.hstack([self._wide(op.qkv, batch), b_and_a]), op.n_v_heads * op.head_dim**2
+        z, b_and_a = np.split(self._get(op.gates, batch), [op.target.width], axis=1)
+        inputs = np.hstack([self._get(op.qkv, batch), b_and_a])
+        state_size = op.n_v_heads * op.head_dim**2
         result = np.empty((len(batch), op.n_v_heads, op.head_dim))
-        for rows, past, replay, slot, tentative in self._runs(op, batch):
-            state = past[:size].reshape(op.n_v_heads, op.head_dim, op.head_dim)
-            for logged in past[size : size + replay * op.logged].reshape(replay, op.logged):
-                self._delta_step(op, state, logged)
-            settled = rows.stop - tentative
-            for row in range(rows.start, settled):
-                result[row] = self._delta_step(op, state, inputs[row])
-            slot[: size + tentative * op.logged] = np.append(state, inputs[settled : rows.stop])
-            for row in range(settled, rows.stop):
-                result[row] = self._delta_step(op, state, inputs[row])
+        for run in self._runs(op, batch):
+            state = run.past[:state_size].reshape(op.n_v_heads, op.head_dim, op.head_dim)
+            log = run.past[state_size : state_size + run.replay * op.logged].reshape(run.replay, op.logged)
+            for logged in log:
+                self._advance(op, state, logged)
+            settled = run.rows.stop - run.tentative
+            for row in range(run.rows.start, settled):
+                result[row] = self._advance(op, state, inputs[row])
+            kept = np.append(state, inputs[settled : run.rows.stop])
+            run.target[: len(kept)] = kept
+            for row in range(settled, run.rows.stop):
+                result[row] = self._advance(op, state, inputs[row])
         gate = (sigmoid(z) if op.sigmoid else silu(z)).reshape(result.shape)
         self._put(op.target, batch, self._norm(result, op.norm) * gate)
 
-    def _delta_step(self, op: ops.DeltaRule, state: Floats, row: Floats) -> Floats:
+    def _advance(self, op: ops.DeltaRule, state: Floats, row: Floats) -> Floats:
         """Moves `state` on by one row of [q | k | v | b | a], and returns q S."""
         qk, v = np.split(row[: op.qkv.width].reshape(-1, op.head_dim), [2 * op.n_k_heads])
         qk = qk / np.sqrt((qk * qk).sum(-1, keepdims=True) + 1e-6)
@@ -359,6 +361,15 @@ class ReferenceBackend(Backend):
         b, a = np.split(row[op.qkv.width :], 2)
         state *= np.exp(self._floats(op.ssm_a) * np.logaddexp(0, a + self._floats(op.dt_bias)))[:, None, None]
         state += k.transpose(0, 2, 1) * (sigmoid(b)[:, None, None] * (v[:, None] - k @ state))
-        state[:] = state.astype(np.float32)  # as a slot would leave it, so that where runs are cut does not matter
+        state[:] = state.astype(np.float32)  # as a page would leave it, so that where runs are cut does not matter
         result: Floats = (q @ state)[:, 0] / np.sqrt(op.head_dim)
         return result
+
+
+def _locate(batch: Batch, spec: KvCacheSpec, first_page: Any, positions: Any) -> tuple[Any, Any]:
+    """Finds the pages that hold some positions, and their offsets in those."""
+    page_tables = batch.sliding_pages if spec.sliding_window else batch.pages
+    pages = page_tables[first_page + positions // PAGE_TOKENS]
+    if (pages < 0).any():
+        raise ValueError("a position has no page")
+    return pages, positions % PAGE_TOKENS

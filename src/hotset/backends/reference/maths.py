@@ -1,0 +1,66 @@
+"""The elementwise functions, RoPE and the KV cache's formats, in float64."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotset.plan.ops import Rope
+
+Floats = NDArray[np.float64]
+F16_MAX = 65504.0
+LARGEST_CODED = 65000.0  # codes times their scale are read as f16, and must stay within its range
+
+
+def softmax(x: Floats) -> Floats:
+    weights: Floats = np.exp(x - x.max(-1, keepdims=True))
+    weights /= weights.sum(-1, keepdims=True)
+    return weights
+
+
+def sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
+
+
+def swiglu(gate: Floats, up: Floats) -> Floats:
+    return silu(gate) * up
+
+
+def clamped_swiglu(gate: Floats, up: Floats, *, limit: float, slope: float) -> Floats:
+    gate = np.minimum(gate, limit)
+    result: Floats = (up.clip(-limit, limit) + 1) * gate * sigmoid(slope * gate)
+    return result
+
+
+def rotate(x: Floats, positions: NDArray[np.int32], rope: Rope) -> Floats:
+    """Applies RoPE to [rows, heads, head_dim]."""
+    angles = (positions.astype(np.float32)[:, None, None] * rope.frequencies).astype(np.float64)
+    cos = rope.magnitude * np.cos(angles)
+    sin = rope.magnitude * np.sin(angles)
+    pairs = np.arange(len(rope.frequencies))
+    first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
+    rotated = x.copy()
+    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
+    rotated[..., second] = x[..., first] * sin + x[..., second] * cos
+    return rotated
+
+
+def encode(x: Floats, *, quantised: bool = False) -> NDArray[np.uint8]:
+    """Turns [..., head_dim] into the bytes that a page holds: f16, or Q8_0 blocks."""
+    if not quantised:
+        return np.ascontiguousarray(x.clip(-F16_MAX, F16_MAX), np.float16).view(np.uint8)
+    blocks = x.clip(-LARGEST_CODED, LARGEST_CODED).reshape(*x.shape[:-1], -1, 32)
+    scales = np.abs(blocks).max(-1, keepdims=True) / 127
+    codes = np.rint(blocks / np.where(scales > 0, scales, 1)).astype(np.int8)
+    return np.concatenate([encode(scales), codes.view(np.uint8)], axis=-1).reshape(*x.shape[:-1], -1)
+
+
+def decode(data: NDArray[np.uint8], *, quantised: bool = False) -> Floats:
+    """Reads what `encode` wrote. A code times its scale is rounded to f16."""
+    if not quantised:
+        return np.ascontiguousarray(data).view(np.float16).astype(np.float64)
+    blocks = data.reshape(*data.shape[:-1], -1, 34)
+    values = decode(blocks[..., :2]) * blocks[..., 2:].view(np.int8)
+    return decode(encode(values)).reshape(*data.shape[:-1], -1)
