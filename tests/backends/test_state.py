@@ -20,7 +20,7 @@ from support.tiny import write_tiny
 
 SMALL = {"hidden": 64, "width": 32, "head": 32, "rotated": 16, "delta_head": 80, "index_head": 16, "layers": 3}
 CAPACITY = Capacity(rows=320, outputs=320, pages=24, sliding_pages=24, states=4)
-TOKENS = np.random.default_rng(0).integers(0, 320, 310).tolist()  # past one span of attention, and the batch
+TOKENS = np.random.default_rng(0).integers(0, 320, 310).tolist()  # past one span of attention, and the sliding window
 TOKENS[20] = NGRAM_RESET
 
 
@@ -52,9 +52,9 @@ def assert_same_bits(got, expected):
 
 
 def fill_with_nans(backend, plan):
-    for pool in CacheKind:
-        for page in range(backend.capacity.pages_of(pool)):
-            backend.write_page(page, np.full(plan.bytes_of(pool), 0xFF, np.uint8), pool)
+    for kind in CacheKind:
+        for page in range(backend.capacity.pages_of(kind)):
+            backend.write_page(page, np.full(plan.bytes_of(kind), 0xFF, np.uint8), kind)
 
 
 def side_by_side(*batches):
@@ -93,7 +93,7 @@ def test_float_models_match_the_reference(make_backend, plan_of, family, kv):
 
 
 @pytest.mark.parametrize("family", LATER_FAMILIES)
-def test_int8_kv_takes_half_the_room_and_stays_close(plan_of, family):
+def test_int8_kv_takes_half_the_bytes_and_stays_close(plan_of, family):
     plain, coded = (plan_of(family, kv, experts=3, top_k=3) for kv in ("f16", "q8_0"))
     assert [kv.kv_bytes * 64 for kv in coded.kv_caches] == [kv.kv_bytes * 34 for kv in plain.kv_caches]
     assert 1e-4 < np.median(row_errors(reference_logits(coded), reference_logits(plain))) < 2e-2
@@ -124,19 +124,23 @@ def test_a_rows_bits_depend_on_nothing_else(make_cpu, plan_of, family, options):
 @pytest.mark.parametrize("backend_type", [cpu_backend, ReferenceBackend])
 @pytest.mark.parametrize("family", [*RECURRENT, *SLIDING])
 def test_rejected_drafts_leave_no_trace_and_a_batch_can_be_rerun(plan_of, family, backend_type):
-    plan, tokens, random = plan_of(family), TOKENS[:110], np.random.default_rng(1)
+    plan = plan_of(family)
+    tokens = TOKENS[:110]
+    random = np.random.default_rng(1)
     backend = backend_type(plan, CAPACITY)
     expected = whole(backend, plan, tokens=tokens)
     fill_with_nans(backend, plan)
     start, source, replay = 0, -1, 0
     while start < len(tokens) - 8:
         drafts = int(random.integers(MAX_DRAFTS + 1))
-        accepted, target = int(random.integers(drafts + 1)), int(source == 0)
+        accepted = int(random.integers(drafts + 1))
+        target = int(source == 0)
         guess = tokens[: start + 1 + accepted] + random.integers(320, size=drafts - accepted).tolist()
-        slots = {"source": source, "replay": replay, "target": target, "tentative": drafts}
-        batch = sequence_batch(plan, guess, start, len(guess), **slots)
+        run = {"source": source, "replay": replay, "target": target, "tentative": drafts}
+        batch = sequence_batch(plan, guess, start, len(guess), **run)
         backend.run(batch)
-        got, wanted = logits_of(backend, plan, [batch])[: 1 + accepted], expected[start : start + 1 + accepted]
+        got = logits_of(backend, plan, [batch])[: 1 + accepted]
+        wanted = expected[start : start + 1 + accepted]
         if backend_type is cpu_backend:
             assert_same_bits(got, wanted)
         assert row_errors(got, wanted).max() < 1e-4
@@ -145,35 +149,38 @@ def test_rejected_drafts_leave_no_trace_and_a_batch_can_be_rerun(plan_of, family
 
 
 @pytest.mark.parametrize("family", RECURRENT)
-def test_checkpoints_inside_a_batch_can_be_saved_and_resumed_a_few_rows_back(make_cpu, plan_of, family):
-    plan, tokens = plan_of(family), TOKENS[:90]
+def test_state_checkpoints_inside_a_batch_can_be_saved_and_resumed_a_few_rows_back(make_cpu, plan_of, family):
+    plan = plan_of(family)
+    tokens = TOKENS[:90]
     backend = make_cpu(plan, CAPACITY)
     expected = whole(backend, plan, tokens=tokens)
     runs = np.array([(30, -1, 0, 0, 0), (2, 0, 0, 1, 0), (58, 1, 0, 2, 3)], RUN)
     assert_same_bits(logits_of(backend, plan, [replace(sequence_batch(plan, tokens, 0, 90), runs=runs)]), expected)
-    saved = [backend.read_page(slot, CacheKind.STATE) for slot in range(3)]
-    for slot, replay, start in ((0, 0, 30), (1, 0, 32), (2, 0, 87), (2, 2, 89)):
-        backend.write_page(0, saved[slot], CacheKind.STATE)
+    saved = [backend.read_page(page, CacheKind.STATE) for page in range(3)]
+    for page, replay, start in ((0, 0, 30), (1, 0, 32), (2, 0, 87), (2, 2, 89)):
+        backend.write_page(0, saved[page], CacheKind.STATE)
         backend.write_page(3, backend.read_page(0, CacheKind.STATE), CacheKind.STATE)
         batch = sequence_batch(plan, tokens, start, 90, source=3, replay=replay)
         assert_same_bits(logits_of(backend, plan, [batch]), expected[start:])
 
 
 @pytest.mark.parametrize("family", SLIDING)
-def test_sliding_layers_need_only_a_ring_of_pages(make_cpu, plan_of, family):
-    plan, chunk = plan_of(family), 10
-    ring = -(-(plan.sliding_window + chunk) // PAGE_TOKENS) + 1
+def test_sliding_layers_need_only_a_few_pages_in_rotation(make_cpu, plan_of, family):
+    plan = plan_of(family)
+    chunk = 10
+    n_pages = -(-(plan.sliding_window + chunk) // PAGE_TOKENS) + 1
     batches = [
-        replace(batch, sliding_pages=np.where(batch.sliding_pages < 0, -1, batch.sliding_pages % ring))
+        replace(batch, sliding_pages=np.where(batch.sliding_pages < 0, -1, batch.sliding_pages % n_pages))
         for batch in sequence_batches(plan, TOKENS, chunk)
     ]
-    got = logits_of(make_cpu(plan, replace(CAPACITY, sliding_pages=ring)), plan, batches)
+    got = logits_of(make_cpu(plan, replace(CAPACITY, sliding_pages=n_pages)), plan, batches)
     assert_same_bits(got, whole(make_cpu(plan, CAPACITY), plan))
 
 
 @pytest.mark.parametrize("family", WITH_MTP)
 def test_chained_drafts_match_the_reference(make_backend, plan_of, family):
-    plan, chains = plan_of(family), []
+    plan = plan_of(family)
+    chains = []
     for backend in (make_backend(plan, CAPACITY), ReferenceBackend(plan, CAPACITY)):
         for start, stop, outputs in ((0, 50, []), (50, 62, [11])):
             batch = sequence_batch(plan, TOKENS, start, stop, source=0 if start else -1, target=int(start > 0), spare=4)

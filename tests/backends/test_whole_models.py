@@ -60,7 +60,8 @@ def test_quantised_models_stay_near_the_reference(make_backend, tmp_path, family
 @pytest.mark.parametrize("family", ["qwen3moe", "llama", "granitemoe"])
 def test_a_rows_bits_depend_on_nothing_else(make_cpu, tmp_path, family):
     plan = tiny_plan(tmp_path, family, **(RAGGED if family == "granitemoe" else {"formats": every_format()}), top_k=3)
-    count, random = len(TOKENS), np.random.default_rng(1)
+    count = len(TOKENS)
+    random = np.random.default_rng(1)
     expected = logits_of(make_cpu(plan, CAPACITY, workers=0), plan, [count])
     assert np.isfinite(expected).all()
     for workers in (0, 1, 4):

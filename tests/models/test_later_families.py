@@ -104,7 +104,8 @@ def test_the_ngram_table_may_lie_beside_the_model(tmp_path):
 def test_a_table_that_vanishes_or_shrinks_fails_only_the_request(tmp_path):
     path = write_tiny(tmp_path / "m.gguf", "qwen4exp", **SMALL)
     with LLM(path, device="cpu", max_tokens=2, seed=1) as llm:
-        tokens, moved = llm.generate([1, 2, 3]).tokens, path.rename(tmp_path / "moved")
+        tokens = llm.generate([1, 2, 3]).tokens
+        moved = path.rename(tmp_path / "moved")
         with pytest.raises(ReadError, match=r"m\.gguf.*n-gram table"):
             llm.generate([1, 2, 3])
         moved.rename(path)
@@ -117,7 +118,8 @@ def test_a_table_that_vanishes_or_shrinks_fails_only_the_request(tmp_path):
 def test_a_full_size_ngram_table_stays_on_disk_and_is_hashed_exactly(tmp_path):
     sizes = {"ngram_heads": 8, "ngram_rows": 20_000_003, "ngram_width": 160}
     plan = load_model(ModelFile.open(write_hollow(tmp_path / "m.gguf", "qwen4exp", formats="IQ4_NL", **sizes))).plan
-    table, tokens = plan.ngrams, [248_319, 5, 200_000, NGRAM_RESET, 248_046, 17, 123_456]
+    table = plan.ngrams
+    tokens = [248_319, 5, 200_000, NGRAM_RESET, 248_046, 17, 123_456]
     assert table.tensor.nbytes > 28e9
     assert sum(tensor.nbytes for tensor in plan.dense_tensors) < 1e7
 
@@ -127,7 +129,8 @@ def test_a_full_size_ngram_table_stays_on_disk_and_is_hashed_exactly(tmp_path):
         pair = token * first ^ last * second
         hashes = [pair] * 8 + [pair ^ (NGRAM_RESET if last == NGRAM_RESET else older) * third] * 8
         expected = [
-            int(at) + value % int(size) for at, value, size in zip(table.offsets, hashes, table.sizes, strict=True)
+            int(offset) + value % int(size)
+            for offset, value, size in zip(table.offsets, hashes, table.sizes, strict=True)
         ]
         assert table.rows(tokens, position, position + 1)[0].tolist() == expected
         assert table.rows(tokens, 0, len(tokens))[position].tolist() == expected
@@ -143,7 +146,7 @@ def test_gathered_rows_are_the_tables_own(tmp_path, kind):
 
 
 @pytest.mark.parametrize("family", ["kolibri1", "gpt-oss"])
-def test_sliding_layers_have_their_own_pool_and_leave_the_context_whole(tmp_path, family):
+def test_sliding_layers_have_their_own_cache_and_leave_the_context_whole(tmp_path, family):
     model = load_model(ModelFile.open(write_hollow(tmp_path / "m.gguf", family, layers=6, period=3)))
     assert (model.context, model.plan.sliding_window) == (512, 41)
     assert model.plan.bytes_of(CacheKind.SLIDING) == 2 * model.plan.bytes_of(CacheKind.FULL)
@@ -175,7 +178,8 @@ def test_int8_kv_is_refused_for_heads_that_its_blocks_do_not_fit(tmp_path):
 @pytest.mark.parametrize("family", LATER_FAMILIES)
 def test_any_value_of_any_setting_gives_a_plan_or_a_message(tmp_path, family):
     shape = SMALL | {"mtp": family in WITH_MTP}
-    file, refused = ModelFile.open(write_tiny(tmp_path / "m.gguf", family, **shape)), 0
+    file = ModelFile.open(write_tiny(tmp_path / "m.gguf", family, **shape))
+    refused = 0
     lists = [np.array(values) for values in ([], [0], [3] * 9, [-1] * 9, [0.5] * 9, [2**63] * 9)]
     for key in settings(family, Shape(**shape)):
         for value in (None, 0, -1, 1, 3, 2**31 - 1, 2**40, 0.5, float("nan"), True, "text", ["text"], *lists):

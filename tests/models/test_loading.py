@@ -1,3 +1,5 @@
+"""The ways in which a file may hold a model, and those that are refused."""
+
 import numpy as np
 import pytest
 

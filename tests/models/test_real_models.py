@@ -1,3 +1,5 @@
+"""Published models, converted and run on the CPU."""
+
 import pytest
 
 from hotset.models import load_model

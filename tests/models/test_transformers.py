@@ -87,7 +87,9 @@ def test_draft_logits_match(case, backend, chunk):
 def test_every_tensor_matters(case, tmp_path):
     """Otherwise a match would say nothing about that tensor's place in the plan."""
     checkpoint, path = case
-    file, original, scrambled = ModelFile.open(path), path.read_bytes(), tmp_path / "scrambled.gguf"
+    file = ModelFile.open(path)
+    original = path.read_bytes()
+    scrambled = tmp_path / "scrambled.gguf"
     mtp = tuple(name.partition("nextn")[0] for name in file.tensors if "eh_proj" in name)
     for tensor in file.tensors.values():
         if tensor.name.startswith(("blk.0.", "blk.1.")) and mtp == ("blk.4.",):
