@@ -46,6 +46,7 @@ lint: .venv/.dev
 	$(BIN)/python .ci/import_cycles.py
 
 format: .venv/.dev .venv/.hotset
+	$(BIN)/python -m hotset.backends.cuda.headers
 	$(BIN)/python -m nanobind.stubgen -q -m hotset._native -o src/hotset/_native.pyi
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .

@@ -37,7 +37,7 @@ void set_biases(Experts& experts, size_t index, const std::array<Array2d<const f
 
 void set_clamp(Experts& experts, size_t index, float limit, float slope) {
   Directory::Layer& layer = experts.directory().layers.at(index);
-  layer.activation = Activation::kClampedSwiGlu;
+  layer.activation = Activation::CLAMPED_SWIGLU;
   layer.limit = limit;
   layer.slope = slope;
 }

@@ -1,7 +1,6 @@
 // The parts that ops are made of, and the limits and layouts that Python must share with them.
 #include "runner/ops.hpp"
 
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -48,54 +47,18 @@ void construct_matrix(Matrix* self, const std::string& isa, const std::string& f
 
 void interleave(Matrix& matrix, Pool& pool) { matrix.interleave(pool, {&matrix.data, 1}); }
 
-#define FIELD(Record, name) {#name, offsetof(Record, name)}
-
-std::map<std::string, std::map<std::string, size_t>> record_layouts() {
-  return {
-      {"SamplingParams",
-       {FIELD(SamplingParams, seed),
-        FIELD(SamplingParams, temperature),
-        FIELD(SamplingParams, top_p),
-        FIELD(SamplingParams, min_p),
-        FIELD(SamplingParams, top_k),
-        FIELD(SamplingParams, first_adjustment),
-        FIELD(SamplingParams, adjustments),
-        FIELD(SamplingParams, mask),
-        FIELD(SamplingParams, position),
-        {"itemsize", sizeof(SamplingParams)}}},
-      {"LogitAdjustment",
-       {FIELD(LogitAdjustment, token),
-        FIELD(LogitAdjustment, penalty),
-        FIELD(LogitAdjustment, bias),
-        {"itemsize", sizeof(LogitAdjustment)}}},
-      {"Run",
-       {FIELD(Run, rows),
-        FIELD(Run, source),
-        FIELD(Run, replay),
-        FIELD(Run, target),
-        FIELD(Run, tentative),
-        {"itemsize", sizeof(Run)}}},
-  };
-}
-
-#undef FIELD
-
 }  // namespace
 
 void bind_ops(nb::module_& module) {
-  module.attr("PAGE_TOKENS") = kPageTokens;
-  module.attr("MAX_DRAFTS") = kMaxDrafts;
-  module.def("record_layouts", record_layouts, "Return each of a batch's records' field offsets and `itemsize`.");
-
   nb::enum_<Activation>(module, "Activation")
-      .value("NONE", Activation::kNone)
-      .value("SWIGLU", Activation::kSwiGlu)
-      .value("SILU", Activation::kSilu)
-      .value("CLAMPED_SWIGLU", Activation::kClampedSwiGlu);
+      .value("NONE", Activation::NONE)
+      .value("SWIGLU", Activation::SWIGLU)
+      .value("SILU", Activation::SILU)
+      .value("CLAMPED_SWIGLU", Activation::CLAMPED_SWIGLU);
   nb::enum_<Gating>(module, "Gating")
-      .value("SOFTMAX", Gating::kSoftmax)
-      .value("SIGMOID", Gating::kSigmoid)
-      .value("SIGMOID_BY_LOGIT", Gating::kSigmoidByLogit);
+      .value("SOFTMAX", Gating::SOFTMAX)
+      .value("SIGMOID", Gating::SIGMOID)
+      .value("SIGMOID_BY_LOGIT", Gating::SIGMOID_BY_LOGIT);
 
   nb::class_<Buffer>(module, "Buffer", "Rows of 4-byte values, `repeats` for each of a batch's rows or outputs.")
       .def("__init__", construct_buffer, nb::kw_only(), "address"_a, "width"_a, "outputs_only"_a, "repeats"_a);

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "ops/activation.hpp"
 #include "ops/matrix.hpp"
+#include "plan.h"
 
 namespace hotset {
 
@@ -19,7 +19,7 @@ struct Directory {
     std::array<size_t, 3> offsets;                  // of each part in a blob
     std::vector<const uint8_t*> blobs;              // by expert; null while it is only on disk
     std::array<std::vector<float>, 3> biases = {};  // of each part, [expert][row]; or empty
-    Activation activation = Activation::kSwiGlu;
+    Activation activation = Activation::SWIGLU;
     float limit = 0, slope = 0;  // of kClampedSwiGlu
     // By expert, if the disk tier is in use: how far each part lies from its offset, since it is read in whole sectors.
     std::vector<std::array<ptrdiff_t, 3>> shifts{};

@@ -123,7 +123,7 @@ void Experts::gate_up(const Layer& layer, const float* x, int rows, int top_k) {
     const int size = std::min(kTileRows, width - column);
     for (int i = 0; i < count; ++i) {
       float* out = inner + (first + i) * stride + column;
-      if (layer.activation == Activation::kClampedSwiGlu) {
+      if (layer.activation == Activation::CLAMPED_SWIGLU) {
         kernels_.clamped_swiglu(gates[i], ups[i], layer.limit, layer.slope, size, out);
       } else {
         kernels_.swiglu(gates[i], ups[i], size, out);

@@ -7,12 +7,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "../plan.h"
+
 namespace hotset {
 
-constexpr int kTileRows = 16;    // weight rows that are multiplied together
-constexpr int kBatchRows = 64;   // the most activation rows in one Product
-constexpr int kPageTokens = 32;  // Python's PAGE_TOKENS; a test compares them
-constexpr int kSpanPages = 8;    // attention is cut at multiples of this, and nowhere else
+constexpr int kTileRows = 16;   // weight rows that are multiplied together
+constexpr int kBatchRows = 64;  // the most activation rows in one Product
+constexpr int kSpanPages = 8;   // attention is cut at multiples of this, and nowhere else
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
 constexpr int kSpanQueries = 32;  // the most queries in one Span
 constexpr int kWidestVector = 16;

@@ -1,36 +1,12 @@
-// What one forward pass works on. plan/batch.py describes each field, and a test compares the records' layouts.
+// What one forward pass works on. plan/batch.py describes each field.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
-#include "mailbox.h"
+#include "plan.h"
 
 namespace hotset {
-
-constexpr int kMaxDrafts = MAX_DECODE_ROWS - 1;  // so also the most tentative rows of a run
-
-// How one output is sampled.
-struct SamplingParams {
-  uint64_t seed;
-  float temperature, top_p, min_p;
-  int32_t top_k, first_adjustment, adjustments, mask, position;
-};
-
-// logit = (logit > 0 ? logit / penalty : logit * penalty) + bias
-struct LogitAdjustment {
-  int32_t token;
-  float penalty, bias;
-};
-
-// Adjacent rows of one sequence, as recurrent layers see them.
-struct Run {
-  int32_t rows;
-  int32_t source;     // the state page that it reads, or -1 at the start of a sequence
-  int32_t replay;     // how many of that page's tentative rows stand
-  int32_t target;     // the state page that it writes
-  int32_t tentative;  // how many of its last rows can be taken back
-};
 
 // It owns nothing: the arrays are Python's, for the length of one call.
 struct Batch {

@@ -34,11 +34,11 @@ bool fits(const std::optional<ops::Buffer>& column, const ops::Buffer& other) {
 bool fits(const ops::Embed& op) { return op.table.columns == op.target.width && !op.target.outputs_only; }
 
 bool fits(const ops::Linear& op) {
-  if (op.activation == Activation::kClampedSwiGlu || (op.norm && op.activation != Activation::kNone)) return false;
+  if (op.activation == Activation::CLAMPED_SWIGLU || (op.norm && op.activation != Activation::NONE)) return false;
   int width = 0;
   for (const Matrix& matrix : op.weights) {
-    const int needed = matrix.columns * (op.activation == Activation::kSwiGlu ? 2 : 1);
-    const bool fed = op.activation == Activation::kSilu ? needed <= op.source.width : needed == op.source.width;
+    const int needed = matrix.columns * (op.activation == Activation::SWIGLU ? 2 : 1);
+    const bool fed = op.activation == Activation::SILU ? needed <= op.source.width : needed == op.source.width;
     if (!fed || matrix.columns != op.weights[0].columns) return false;
     width += matrix.rows;
   }

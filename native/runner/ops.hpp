@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "experts/experts.hpp"
-#include "ops/activation.hpp"
 #include "ops/matrix.hpp"
+#include "plan.h"
 #include "runner/batch.hpp"
 
 namespace hotset::ops {
@@ -76,8 +76,6 @@ struct StatePages {
 
   float* operator[](int page) const { return reinterpret_cast<float*>(data + page * page_bytes); }
 };
-
-enum class Gating { kSoftmax, kSigmoid, kSigmoidByLogit };
 
 struct Embed {
   Matrix table;

@@ -26,16 +26,16 @@ void choose_experts(const ops::Route& op, const float* logits, float* scores, in
   const int count = op.ids.width;
   for (int i = 0; i < experts; ++i) {
     scores[i] =
-        (op.gating == ops::Gating::kSigmoid ? ops::sigmoid(logits[i]) : logits[i]) + (op.bias.empty() ? 0 : op.bias[i]);
+        (op.gating == Gating::SIGMOID ? ops::sigmoid(logits[i]) : logits[i]) + (op.bias.empty() ? 0 : op.bias[i]);
   }
   top_k(scores, experts, count, ids);
   const auto weigh = [&](int id) {
-    return op.gating == ops::Gating::kSoftmax ? std::exp(scores[id] - scores[ids[0]]) : ops::sigmoid(logits[id]);
+    return op.gating == Gating::SOFTMAX ? std::exp(scores[id] - scores[ids[0]]) : ops::sigmoid(logits[id]);
   };
   float total = 1e-20f;  // every sigmoid may be 0
   if (op.renormalise) {
     for (int rank = 0; rank < count; ++rank) total += weigh(ids[rank]);
-  } else if (op.gating == ops::Gating::kSoftmax) {
+  } else if (op.gating == Gating::SOFTMAX) {
     for (int id = 0; id < experts; ++id) total += weigh(id);
   } else {
     total = 1;
@@ -147,9 +147,9 @@ void Runner::apply(const ops::Linear& op) {
     float* x = op.source.floats(row);
     float* prepared = thread_scratch(thread);
     if (op.norm) normalise(x, *op.norm, 0, columns, prepared);
-    if (op.activation == Activation::kSwiGlu) kernels_.swiglu(x, x + columns, columns, prepared);
-    if (op.activation == Activation::kSilu) kernels_.gate(x, x, columns, prepared);
-    if (op.norm || op.activation != Activation::kNone) x = prepared;
+    if (op.activation == Activation::SWIGLU) kernels_.swiglu(x, x + columns, columns, prepared);
+    if (op.activation == Activation::SILU) kernels_.gate(x, x, columns, prepared);
+    if (op.norm || op.activation != Activation::NONE) x = prepared;
     if (op.row_scales) {
       const float scale = *op.row_scales->floats(row);
       for (int i = 0; i < columns; ++i) prepared[i] = x[i] * scale;

@@ -29,13 +29,6 @@ class Pool:
 
     def close(self) -> None: ...
 
-PAGE_TOKENS: int = 32
-
-MAX_DRAFTS: int = 7
-
-def record_layouts() -> dict[str, dict[str, int]]:
-    """Return each of a batch's records' field offsets and `itemsize`."""
-
 class Activation(enum.Enum):
     NONE = 0
 

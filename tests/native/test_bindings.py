@@ -1,4 +1,4 @@
-"""What Python believes about the built extension: its stub, and the limits and layouts that both sides spell out."""
+"""What Python believes about the built extension: its stub, and the enums that it binds."""
 
 import ast
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 from nanobind.stubgen import StubGen
 
 from hotset import _native
-from hotset.plan import batch, limits, ops
+from hotset.plan import ops
 
 STUB = Path(__file__).parents[2] / "src/hotset/_native.pyi"
 
@@ -35,19 +35,6 @@ def test_every_argument_has_a_name():
     functions = [node for node in ast.walk(generated_stub()) if isinstance(node, ast.FunctionDef)]
     assert "linear" in [function.name for function in functions]
     assert [function.name for function in functions if function.args.posonlyargs] == []
-
-
-def test_limits_agree():
-    assert (_native.PAGE_TOKENS, _native.MAX_DRAFTS) == (ops.PAGE_TOKENS, limits.MAX_DRAFTS)
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("SamplingParams", batch.SAMPLING_PARAMS), ("LogitAdjustment", batch.LOGIT_ADJUSTMENT), ("Run", batch.RUN)],
-)
-def test_a_record_has_the_same_layout_in_numpy(name, dtype):
-    offsets = {field: offset for field, (_, offset) in dtype.fields.items()}
-    assert _native.record_layouts()[name] == offsets | {"itemsize": dtype.itemsize}
 
 
 @pytest.mark.parametrize(("native", "python"), [(_native.Activation, ops.Activation), (_native.Gating, ops.Gating)])

@@ -9,7 +9,7 @@ from hotset.host.sysfs import ROOT
 
 def total_memory() -> int:
     """Returns the bytes of RAM in the machine."""
-    import psutil  # type: ignore[import-untyped, unused-ignore]
+    import psutil
 
     try:
         return int(psutil.virtual_memory().total)

@@ -37,7 +37,7 @@ class Snapshot:
 
     @classmethod
     def take(cls) -> "Snapshot":
-        import psutil  # type: ignore[import-untyped, unused-ignore]
+        import psutil
 
         allowed = allowed_cpus()
         busy = stolen = 0.0

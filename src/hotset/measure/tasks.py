@@ -17,7 +17,7 @@ class Task:
 
 def all_threads() -> dict[int, Task]:
     """Returns this process's threads, by id."""
-    import psutil  # type: ignore[import-untyped, unused-ignore]
+    import psutil
 
     tasks = {}
     with suppress(psutil.Error, OSError):

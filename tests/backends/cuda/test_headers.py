@@ -11,6 +11,10 @@ def test_the_mailbox_header_is_current():
     assert (SOURCES / "mailbox.h").read_text() == headers.mailbox_header(), "run python -m hotset.backends.cuda.headers"
 
 
+def test_the_plans_header_is_current():
+    assert headers.PLAN_HEADER.read_text() == headers.plan_header(), "run python -m hotset.backends.cuda.headers"
+
+
 def test_the_flags_that_the_host_raises_have_cache_lines_of_their_own():
     offsets = [mailbox.MAIL.fields[name][1] for name in ("asked", "staged", "answered", "routed")]
     assert offsets == [0, 128, 256, 384]
