@@ -1,11 +1,13 @@
 """Runs prefill batches, launch by launch, on tensor cores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from hotset.backends.gpu.device import launch_all
+from hotset.backends.gpu.inputs import Shape
 from hotset.backends.gpu.meter import Meter
 from hotset.backends.gpu.model import GpuModel
 from hotset.backends.gpu.offload import Offloaded
@@ -33,11 +35,12 @@ class PrefillRunner:
         marks = self.timeline.begin_prefill(ops) if self.timeline else None
         if streamer:
             streamer.begin(shape.rows, meter, marks, draft=draft)
-        for op in ops:
-            if streamer and isinstance(op, Experts):
-                streamer.run(op)
-            else:
-                launch_all(device, model.prefill_launches(op, shape))
+        work: Iterable[Callable[[], None]] = (self._lower(op, shape) for op in ops)
+        if streamer and streamer.waits_for_routing:
+            # The GPU waits for the host at each layer, and Python runs slowly once the pool has swept its caches.
+            work = list(work)
+        for queue in work:
+            queue()
             if marks:
                 marks.op_queued()
         device.record(self._body_done)
@@ -50,6 +53,12 @@ class PrefillRunner:
         meter.lap("gpu_wait")
         device.finish()
         meter.lap("sampling")
+
+    def _lower(self, op: Op, shape: Shape) -> Callable[[], None]:
+        """Builds an op's launches, and returns what queues them."""
+        if self._streamer and isinstance(op, Experts):
+            return partial(self._streamer.run, op, self._streamer.lower(op))
+        return partial(launch_all, self._device, list(self._model.prefill_launches(op, shape)))
 
 
 def _sequences(batch: Batch) -> tuple[range, ...]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hotset.backends.gpu.device import Stream, launch_all
 from hotset.backends.gpu.kernels import RECENT_ROWS
+from hotset.backends.gpu.launch import Launch
 from hotset.backends.gpu.meter import Meter
 from hotset.backends.gpu.model import GpuModel
 from hotset.backends.gpu.offload import Offloaded
@@ -42,6 +43,15 @@ class PoolShare(NamedTuple):
     experts: Ids
     ids: NDArray[np.int32]  # [row, choice]
     weights: NDArray[np.float32]
+
+
+class ExpertLaunches(NamedTuple):
+    """One layer's launches. None depends on the routing, so they can be built before it is known."""
+
+    opening: list[Launch]
+    wave: list[Launch]  # the same for each of its waves
+    closing: Launch
+    closing_with_pool: Launch
 
 
 class ExpertStreamer:
@@ -84,10 +94,25 @@ class ExpertStreamer:
         self._ahead = not draft and streams_ahead(rows, self._used_share)
         self._cache.age(0 if draft else min(rows, RECENT_ROWS))
 
-    def run(self, op: Experts) -> None:
+    @property
+    def waits_for_routing(self) -> bool:
+        """Whether the batch under way stops at each layer until the host has seen its routing."""
+        return not self._ahead
+
+    def lower(self, op: Experts) -> ExpertLaunches:
+        """Builds a layer's launches for the batch under way."""
+        kernels, addresses, rows = self._kernels, self._addresses, self._rows
+        base = self._slots.addresses(op.layer).base
+        return ExpertLaunches(
+            opening=kernels.prefill_opening(op, addresses, rows, uses=self._offloaded.uses_address(op.layer)),
+            wave=kernels.prefill_wave(op, addresses, rows, base=base, table=self._table_address),
+            closing=kernels.prefill_closing(op, addresses, rows, pooled=0),
+            closing_with_pool=kernels.prefill_closing(op, addresses, rows, pooled=self._table_address),
+        )
+
+    def run(self, op: Experts, launches: ExpertLaunches) -> None:
         """Queues one layer."""
-        uses = self._offloaded.uses_address(op.layer)
-        launch_all(self._device, self._kernels.prefill_opening(op, self._addresses, self._rows, uses=uses))
+        launch_all(self._device, launches.opening)
         table = self._cache.slot_table()[op.layer]
         wanted = np.flatnonzero(table == EMPTY)
         pooled = np.empty(0, np.intp)
@@ -100,7 +125,7 @@ class ExpertStreamer:
             wanted, pooled = self._split(counts, wanted[counts[wanted] > 0])
         share = self._fetch_inputs(op, pooled) if len(pooled) else None
 
-        for index, wave in enumerate(self._bring(op, table, wanted)):
+        for index, wave in enumerate(self._bring(op, launches, table, wanted)):
             if index == 0 and self._ahead:
                 wave.unlearnt = op.layer, table != EMPTY
             if index == 1 and share:  # the next wave would have to wait
@@ -108,7 +133,7 @@ class ExpertStreamer:
                 share = None
         if share:
             self._run_pool(op, share)
-        self._sum(op, pooled)
+        self._sum(op, launches, pooled)
 
     def end(self) -> None:
         self._retire(keep=0)
@@ -116,7 +141,9 @@ class ExpertStreamer:
         self._slots.publish()
         self._meter.lap("commit")
 
-    def _bring(self, op: Experts, residents: NDArray[np.int32], wanted: Ids) -> Iterator[Wave]:
+    def _bring(
+        self, op: Experts, launches: ExpertLaunches, residents: NDArray[np.int32], wanted: Ids
+    ) -> Iterator[Wave]:
         """Queues the layer's waves, of which the first includes its residents, and yields each once it is queued."""
         size_class = self._slots.size_class(op.layer)
         size = wave_size(len(wanted), size_class)
@@ -136,13 +163,13 @@ class ExpertStreamer:
             wave.table[arriving] = taken
             wave.pcie_bytes = len(taken) * size_class.slot_bytes
             wave.unlearnt = None
-            self._queue(op, wave, arriving, taken)
+            self._queue(op, launches, wave, arriving, taken)
             yield wave
             if not len(wanted):
                 return
             table = np.full_like(table, EMPTY)
 
-    def _queue(self, op: Experts, wave: Wave, arriving: Ids, slots: Ids) -> None:
+    def _queue(self, op: Experts, launches: ExpertLaunches, wave: Wave, arriving: Ids, slots: Ids) -> None:
         """Queues the wave's copies, and behind them its products."""
         device = self._device
         device.record(wave.sending, Stream.COPY)
@@ -151,21 +178,17 @@ class ExpertStreamer:
         device.upload(self._table_address, wave.table)
         device.order_after(wave.arrived)
         self._cache.mark_ready()
-        base = self._slots.addresses(op.layer).base
-        products = self._kernels.prefill_wave(op, self._addresses, self._rows, base=base, table=self._table_address)
-        launch_all(device, products)
+        launch_all(device, launches.wave)
         device.record(wave.computed)
         self._in_flight.append(wave)
 
-    def _sum(self, op: Experts, pooled: Ids) -> None:
-        table = 0
+    def _sum(self, op: Experts, launches: ExpertLaunches, pooled: Ids) -> None:
         if len(pooled):
-            table = self._table_address
             self._pooled_table[:] = 0
             self._pooled_table[pooled] = EMPTY
-            self._device.upload(table, self._pooled_table)
+            self._device.upload(self._table_address, self._pooled_table)
             self._device.upload(self._addresses.temporaries(op).answer, self._offloaded.prefill_answer[: self._rows])
-        launch_all(self._device, [self._kernels.prefill_closing(op, self._addresses, self._rows, pooled=table)])
+        launch_all(self._device, [launches.closing_with_pool if len(pooled) else launches.closing])
 
     def _retire(self, keep: int) -> None:
         """Waits until no more than `keep` waves are under way."""
