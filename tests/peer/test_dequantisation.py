@@ -10,7 +10,7 @@ from hotset.backends.cpu import CpuBackend, available_isas
 from hotset.host.placement import Placement
 from hotset.plan.ops import Buffer, Embed, Plan
 from hotset.weights.formats import FORMATS
-from support.fragments import results, window_of
+from support.fragments import batch_of, results
 
 ROWS, COLUMNS = 415, 1024  # whole tiles, which are interleaved, and a last one that is not
 
@@ -25,7 +25,7 @@ def test_the_reference_and_every_instruction_set_agree_with_llama_cpp(peer, tens
 
     op = Embed(weight, Buffer("x", COLUMNS))
     backends = [CpuBackend(Plan((op,)), Capacity(ROWS, 1, 1), Placement(None, ()), isa) for isa in available_isas()]
-    ours = results(backends, {}, op.target, window_of((range(ROWS), 0, []), outputs=[]))
+    ours = results(backends, {}, op.target, batch_of((range(ROWS), 0, []), outputs=[]))
     # Its compiler may fuse the subtraction of a minimum, which saves one rounding.
     sizes = np.abs(expected).reshape(-1, FORMATS[name].block).max(1, keepdims=True)
     for source, values in zip(["reference", *available_isas()], [weight.floats(), *ours], strict=True):
