@@ -4,13 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from hotset.host.errors import HotsetError
+from hotset.text.grammar.masks import Mask
 from hotset.text.replies.parts import Call, Part, Reasoning, Text, joined
-
-Mask = NDArray[np.uint32]
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from time import perf_counter
 
 import numpy as np
 
-from hotset.engine.events import Event, Mask
+from hotset.engine.events import Event
 from hotset.engine.requests.output import Logits
 from hotset.engine.requests.request import Request
 from hotset.engine.requests.sequence import Schedule, Sequence
 from hotset.engine.stats import Stopwatch, Totals
 from hotset.host.errors import ReadError
 from hotset.plan.ops import Plan
+from hotset.text.grammar.masks import Mask
 
 
 class Step:

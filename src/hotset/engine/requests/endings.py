@@ -1,28 +1,23 @@
 """Keeps a reply from ending too soon, for `min_tokens` and `ignore_eos`."""
 
 import copy
-from collections.abc import Collection, Set
+from collections.abc import Set
 from typing import Self
 
 import numpy as np
 
 from hotset.engine.config import Sampling
-from hotset.engine.events import Grammar, Mask
+from hotset.engine.events import Grammar
+from hotset.text.grammar.masks import Mask, allow_all_but
 
 
 def hold_endings(grammar: Grammar | None, sampling: Sampling, end_tokens: Set[int], vocabulary: int) -> Grammar | None:
     """Returns a grammar that also forbids the end tokens for as long as `sampling` asks."""
     if not (sampling.min_tokens or sampling.ignore_eos):
         return grammar
-    early = _all_but({*end_tokens, *sampling.stop_token_ids}, vocabulary)
-    later = _all_but(end_tokens - set(sampling.stop_token_ids), vocabulary) if sampling.ignore_eos else None
+    early = allow_all_but({*end_tokens, *sampling.stop_token_ids}, vocabulary)
+    later = allow_all_but(end_tokens - set(sampling.stop_token_ids), vocabulary) if sampling.ignore_eos else None
     return _HeldEndings(grammar, sampling.min_tokens, early, later)
-
-
-def _all_but(tokens: Collection[int], vocabulary: int) -> Mask:
-    allowed = np.arange(-(-vocabulary // 32) * 32) < vocabulary
-    allowed[[token for token in tokens if token < vocabulary]] = False
-    return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
 class _HeldEndings:

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from hotset.engine.config import Sampling
 from hotset.engine.errors import ReplyError
-from hotset.engine.events import Event, Grammar, Logprobs, Mask, Progress, Result, Sink
+from hotset.engine.events import Event, Grammar, Logprobs, Progress, Result, Sink
 from hotset.engine.requests.sequence import Sequence
 from hotset.engine.stats import Tally, ratio
 from hotset.host.errors import HotsetError
+from hotset.text.grammar.masks import Mask
 from hotset.text.replies.parts import Call, Part, Reader, Reasoning, Text, joined
 
 log = logging.getLogger(__name__)

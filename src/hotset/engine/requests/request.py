@@ -1,8 +1,9 @@
 """The handle of one request, which joins its sequence to its output."""
 
-from hotset.engine.events import Event, Mask
+from hotset.engine.events import Event
 from hotset.engine.requests.output import Logits, Output
 from hotset.engine.requests.sequence import Sequence
+from hotset.text.grammar.masks import Mask
 
 
 class Request:

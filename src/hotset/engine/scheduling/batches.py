@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotset.engine.events import Mask
 from hotset.engine.requests.sequence import Schedule, Sequence
 from hotset.plan.batch import LOGIT_ADJUSTMENT, SAMPLING_PARAMS, Batch
 from hotset.plan.ngrams import NgramTable
+from hotset.text.grammar.masks import Mask
 
 NO_ADJUSTMENTS = np.empty(0, LOGIT_ADJUSTMENT)
 NO_MASKS = np.empty((0, 0), np.uint32)

@@ -9,19 +9,18 @@ from itertools import takewhile
 from typing import Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hotset.host.errors import HotsetError
 from hotset.text.conversation.frames import Blank
 from hotset.text.conversation.schema import Pattern, Schema
 from hotset.text.conversation.style import CHANNEL, END, FUNCTION, HARMONY, MESSAGE, START, Scanner, Style, Tag
 from hotset.text.grammar.compiler import Compiler, Demand, cause
+from hotset.text.grammar.masks import Mask, allow_all_but, allow_only
 from hotset.text.replies.parser import Opening, ReplyParser
 from hotset.text.tokens.tokenizer import Tokenizer, without_surrogates
 
 __all__ = ["Budget", "Compiler", "Constraint", "Demand", "Grammar", "Mask", "NoCalls"]
 
-Mask = NDArray[np.uint32]  # [ceil(vocabulary / 32)], a row of Batch.masks
 
 # Masks are computed on the engine's thread. A reply's may take this much CPU time each, and the allowance besides.
 MASK_SECONDS = 0.1
@@ -123,10 +122,10 @@ class Grammar:
                 )
             return None
         if self._phase is _Phase.UNDECIDED and self._style.think in self._tokenizer.tags:
-            mask |= _bits([self._tokenizer.tags[self._style.think]], self._tokenizer.size)
+            mask |= allow_only([self._tokenizer.tags[self._style.think]], self._tokenizer.size)
         if self._line_breaks:
             breaks = [self._compiler.spell(b"\n" * (count + 1))[0] for count in range(self._line_breaks)]
-            mask |= _bits(breaks, self._tokenizer.size)
+            mask |= allow_only(breaks, self._tokenizer.size)
         return mask
 
     def accept(self, token: int) -> None:
@@ -215,7 +214,7 @@ class Grammar:
         """Reasoning may not end the turn, or hold the call, while an answer is owed."""
         tags = self._tokenizer.tags
         names = set(HARMONY) - {END} if self._harmony else self._style.openers
-        return _all_but(
+        return allow_all_but(
             [*self._tokenizer.end_tokens, *(tags[name] for name in names if name in tags)], self._tokenizer.size
         )
 
@@ -226,7 +225,7 @@ class NoCalls:
     breach = None
 
     def __init__(self, openers: Sequence[int], size: int) -> None:
-        self._mask = _all_but(openers, size)
+        self._mask = allow_all_but(openers, size)
 
     def mask(self) -> Mask | None:
         return self._mask
@@ -258,7 +257,7 @@ class Budget:
 
     def mask(self) -> Mask | None:
         if self._spent:
-            return _bits([self._closer[self._written]], self._tokenizer.size)
+            return allow_only([self._closer[self._written]], self._tokenizer.size)
         return self._inner.mask() if self._inner else None
 
     def accept(self, token: int) -> None:
@@ -277,15 +276,3 @@ class Budget:
     @property
     def _spent(self) -> bool:
         return self._parser.thinking and self._parser.reasoning_tokens >= self._tokens
-
-
-def _bits(tokens: Sequence[int], size: int) -> Mask:
-    allowed = np.zeros(-(-size // 32) * 32, bool)
-    allowed[[token for token in tokens if token < size]] = True
-    return np.packbits(allowed, bitorder="little").view(np.uint32)
-
-
-def _all_but(tokens: Sequence[int], size: int) -> Mask:
-    mask = ~_bits(tokens, size)
-    mask[-1] &= np.uint32(0xFFFFFFFF >> (-size % 32))
-    return mask
