@@ -11,10 +11,15 @@ import hashlib
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from hotset import LLM
+from hotset.backends.base import Backend
+from hotset.plan.batch import Batch, greedy_params
 from peer import HERE, add_granite_options, granite, make_parser, output_of, tool
 
 FORMATS = ["bf16", "q8_0", "q4_0", "q4_k_m", "iq3_xxs"]
@@ -80,20 +85,29 @@ def run_peer(peer: Path, model: Path, *, in_float32: bool) -> SavedRun:
     return SavedRun(saved)
 
 
-def measure(peer: Path, model: Path, device: str = "cpu") -> Errors:
-    from hotset import LLM
+def decoded_logits(llm: LLM, tokens: list[int], backend: Backend) -> np.ndarray:
+    """Returns the scored rows, each from a decode step of its own."""
+    pages = np.arange(backend.capacity.pages, dtype=np.int32)
+    logits = []
+    for start, stop in pairwise([0, *range(SCORED.start, SCORED.stop + 1)]):
+        rows = np.arange(stop - start, dtype=np.int32)
+        ids = np.array(tokens[start:stop], np.int32)
+        backend.run(Batch(ids, start + rows, 0 * rows, pages, rows[-1:], greedy_params(1)))
+        logits.append(backend.read(llm.model.plan.sample.logits, 1))
+    return np.concatenate(logits[1:])
 
+
+def measure(peer: Path, model: Path, *, decode: bool = False, **options: str | None) -> Errors:
     baseline = run_peer(peer, model, in_float32=True)
     theirs = run_peer(peer, model, in_float32=False)
     if baseline.tokens.shape != (CHUNKS, CHUNK) or not np.array_equal(baseline.tokens, theirs.tokens):
         sys.exit(f"llama.cpp did not read the same {CHUNKS} chunks of text in both runs of {model}")
     errors = []
-    with LLM(model, device=device, ctx=2 * CHUNK, spec="off") as llm:
+    with LLM(model, **{"device": "cpu"} | options, ctx=2 * CHUNK, spec="off") as llm:
         for chunk, tokens in enumerate(baseline.tokens.tolist()):
             expected = baseline.logits(chunk)
-            errors.append(
-                [divergence(expected, logits) for logits in (llm.logits(tokens)[SCORED], theirs.logits(chunk))]
-            )
+            ours = llm.engine.visit(partial(decoded_logits, llm, tokens)) if decode else llm.logits(tokens)[SCORED]
+            errors.append([divergence(expected, logits) for logits in (ours, theirs.logits(chunk))])
     return Errors(*np.mean(errors, axis=0).tolist())
 
 
@@ -101,11 +115,16 @@ def main() -> int:
     parser = make_parser(__doc__)
     add_granite_options(parser, FORMATS)
     parser.add_argument("--device", default="cpu", help="hotset's; llama.cpp runs on the CPU")
+    parser.add_argument("--expert-cache", metavar="SIZE", help="for a GPU; by default it holds all experts")
+    parser.add_argument(
+        "--decode", action="store_true", help="score hotset token by token, which a GPU rounds otherwise"
+    )
     args = parser.parse_args()
     print("| file | hotset | llama.cpp | bound | met |\n|---|---|---|---|---|")
     status = 0
     for name in args.formats:
-        errors = measure(args.peer, granite(args.peer, args.models, name), args.device)
+        model = granite(args.peer, args.models, name)
+        errors = measure(args.peer, model, decode=args.decode, device=args.device, expert_cache=args.expert_cache)
         met = errors.hotset <= errors.bound
         print(f"| {name} | {errors.hotset:.5f} | {errors.peer:.5f} | {errors.bound:.5f} | {met} |", flush=True)
         status |= not met

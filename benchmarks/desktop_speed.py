@@ -4,26 +4,29 @@
     desktop_speed.py walk.gguf --expert-cache 3888M [--links 6 13 25] [--isas avx2 avx-vnni] [--pinned 1024]
 
 For each instruction set and each rate of PCIe, the default split of the misses is timed against fixed values of
---pcie-frac: in decoding, and to the first token of turns of each length. These runs check defaults and scaling. They
-are not a desktop's figures, since the GPU's memory and the host's RAM keep their speed.
+--pcie-frac: in decoding, and to the first token of turns of each length. A sweep finds the best value for each, and
+the default is then timed against that in pairs. These runs check defaults and scaling. They are not a desktop's
+figures, since the GPU's memory and the host's RAM keep their speed.
 """
 
 import argparse
 import statistics
 import sys
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 from hotset import LLM
 from hotset.backends.gpu.mailbox import LINK
 from hotset.backends.gpu.probes import PcieLink
-from report import interleaved, print_table, ratios, spread
+from report import close_ratios, interleaved, print_table, spread
 from smaller_gpu import SlowedDriver, limit_multiprocessors, limit_pinned
 from walk_model import FIRST, LAST
 
-Times = dict[str, list[float]]  # by kind of work: the milliseconds of each repetition
+DECODE_PROMPT = 32  # tokens
+
+_openings = count()
 
 
 def parse() -> argparse.Namespace:
@@ -35,10 +38,11 @@ def parse() -> argparse.Namespace:
     add("--links", type=float, nargs="+", default=[6, 13, 25], metavar="GB_S")
     add("--isas", nargs="+", default=["avx2", "avx-vnni"])
     add("--pinned", type=int, metavar="MIB", help="the most RAM that may be pinned")
-    add("--fracs", type=float, nargs="*", default=[0.05, 0.15, 0.3, 0.5, 0.75, 1.0])
+    add("--fracs", type=float, nargs="+", default=[0.05, 0.15, 0.3, 0.5, 0.75, 1.0])
     add("--turns", type=int, nargs="+", default=[256, 2000], metavar="TOKENS")
-    add("--tokens", type=int, default=128, help="of the reply to the last turn, which is timed")
-    add("--rounds", type=int, default=3)
+    add("--tokens", type=int, default=128, help="of the reply that is timed")
+    add("--rounds", type=int, default=2, help="of the sweep")
+    add("--pairs", type=int, default=10)
     return parser.parse_args()
 
 
@@ -54,40 +58,32 @@ def set_frac(frac: float | None, backend: Any) -> None:
     backend._mode.slots.publish()
 
 
-def converse(llm: LLM, starts: Iterator[int], args: argparse.Namespace) -> dict[str, float]:
-    """Reads each turn from a fresh stretch of the walk. Returns the milliseconds to its first token, and of a step."""
-    times = {}
-    for turn in args.turns:
-        start = next(starts)
-        count = args.tokens if turn == args.turns[-1] else 1
-        result = llm.generate(range(start, start + turn), max_tokens=count)
-        if result.tokens != list(range(start + turn, start + turn + count)) or result.stats["cached_tokens"]:
-            sys.exit("The reply left the walk, or its prompt was cached.")
-        times[f"turn of {turn}"] = result.stats["first_token_ms"]
-    return times | {"decode step": result.stats["round_ms"]}
+def time_request(llm: LLM, start: int, prompt: int, tokens: int) -> float:
+    """Returns the milliseconds of a step, or to the first token if that is the only one."""
+    opening = FIRST + next(_openings)  # which keeps the prompt out of the prefix cache
+    result = llm.generate([opening, *range(start + 1, start + prompt)], max_tokens=tokens)
+    if result.tokens != list(range(start + prompt, start + prompt + tokens)) or result.stats["cached_tokens"]:
+        sys.exit("The reply left the walk, or its prompt was cached.")
+    return result.stats["first_token_ms" if tokens == 1 else "round_ms"]
 
 
-def fresh_starts(stretch: int) -> Iterator[int]:
-    """Yields starts a stretch apart. Each pass over the walk is one token on from the last, so shares no prefix."""
-    for offset in range(stretch):
-        yield from range(FIRST + offset, LAST - stretch, stretch)
-
-
-def compare(llm: LLM, starts: Iterator[int], args: argparse.Namespace) -> dict[float | None, Times]:
-    """Times each fixed share, and then the default, as None. By then the link's new rate has been measured."""
-    runs: dict[float | None, Times] = {frac: defaultdict(list) for frac in (*args.fracs, None)}
-    for frac in interleaved(list(runs), args.rounds):
+def time_fracs(llm: LLM, fracs: Sequence[float | None], rounds: int, prompt: int, tokens: int) -> list[list[float]]:
+    """Times each share on the same stretches of the walk. None is the default."""
+    times: dict[float | None, list[float]] = {frac: [] for frac in fracs}
+    stretch = prompt + tokens
+    for frac in interleaved(fracs, rounds):
         llm.engine.visit(partial(set_frac, frac))
-        for work, ms in converse(llm, starts, args).items():
-            runs[frac][work].append(ms)
-    return runs
+        start = FIRST + len(times[frac]) * stretch % (LAST - FIRST - stretch)
+        times[frac].append(time_request(llm, start, prompt, tokens))
+    return list(times.values())
 
 
-def table_rows(runs: dict[float | None, Times]) -> Iterator[list[str]]:
-    for work, default in runs[None].items():
-        fixed = {frac: times[work] for frac, times in runs.items() if frac is not None}
-        row = [work, spread(default), *(f"{statistics.median(times):.1f}" for times in fixed.values())]
-        yield [*row, ratios(default, min(fixed.values(), key=statistics.median, default=default))]
+def compare(llm: LLM, prompt: int, tokens: int, args: argparse.Namespace) -> list[str]:
+    """The sweep comes first, so the link's new rate has been measured by the time the default needs it."""
+    swept = [statistics.median(times) for times in time_fracs(llm, args.fracs, args.rounds, prompt, tokens)]
+    best = args.fracs[swept.index(min(swept))]
+    fixed, default = time_fracs(llm, [best, None], args.pairs, prompt, tokens)
+    return [*(f"{ms:.1f}" for ms in swept), spread(fixed), spread(default), close_ratios(default, fixed)]
 
 
 def main() -> None:
@@ -97,18 +93,19 @@ def main() -> None:
     if args.pinned:
         limit_pinned(args.pinned << 20)
     SlowedDriver.install()
-    stretch = max(args.turns) + args.tokens
-    starts = fresh_starts(stretch)
+    works = {"decode step": (DECODE_PROMPT, args.tokens)} | {f"turn of {turn}": (turn, 1) for turn in args.turns}
     options = {"device": "cuda", "spec": "off", "warm_start": "off", "prefix_cache": 0, "temperature": 0}
+    options |= {"expert_cache": args.expert_cache, "ctx": max(map(sum, works.values())) + 32}
     for isa in args.isas:
-        with LLM(args.model, isa=isa, expert_cache=args.expert_cache, ctx=stretch + 32, **options) as llm:
+        with LLM(args.model, isa=isa, **options) as llm:
             full_rate = llm.engine.visit(lambda backend: PcieLink(backend._device, pieces=2).alone())
-            converse(llm, starts, args)  # which captures the CUDA graphs
+            for work in works.values():  # which loads the kernels and captures the CUDA graphs
+                time_request(llm, FIRST, *work)
             for gb_s in args.links:
                 llm.engine.visit(partial(set_link, gb_s, full_rate))
-                head = [f"{isa}, {gb_s:g} GB/s: ms", "default", *map(str, args.fracs), "default over the best"]
-                print_table(head, list(table_rows(compare(llm, starts, args))))
-    print(f"\nMedians and ranges of {args.rounds} repetitions.")
+                head = [f"{isa}, {gb_s:g} GB/s: ms", *map(str, args.fracs), "the best", "default"]
+                rows = [[name, *compare(llm, *work, args)] for name, work in works.items()]
+                print_table([*head, "over the best (95% interval)"], rows)
 
 
 if __name__ == "__main__":

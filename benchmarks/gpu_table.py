@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Time the GPU rows of docs/performance.md, in about five minutes.
+"""Time the GPU rows of docs/performance.md, in about ten minutes.
 
 Rows that share their cores and VRAM share one start of each server. gpu_compare.py times one row with more care: it
-restarts the servers, and tries llama.cpp at several CPU shares, of which this takes the best that it found.
+restarts the servers, and tries llama.cpp at more CPU shares. A setup with one share has the best that it found.
 """
 
 import json
@@ -58,7 +58,7 @@ class Setup:
     works: list[Work] = field(default_factory=lambda: [fresh])
     model: str = "walk.gguf"
     context: int = 4096
-    cpu_share: str = "0"
+    cpu_shares: tuple[str, ...] = ("0",)  # that llama.cpp is tried with
     vram: str | None = None
     flags: str = ""
 
@@ -67,37 +67,50 @@ LONG = [fresh, partial(fresh, prompt=30_000, runs=1), partial(fresh, prompt=120_
 SETUPS = {
     "25%": Setup(16, 3888, [fresh, turns]),
     "6-cores": Setup(6, 3888, LONG, context=122_880),
-    "12.5%": Setup(16, 1944, cpu_share="0.5"),
+    "12.5%": Setup(16, 1944, cpu_shares=("0.5",)),
     "resident": Setup(16, 0),
     "granite": Setup(6, 162, [questions], "granite-q4_0.gguf"),
-    "inkling": Setup(8, 3280, LONG[:2], "inkling.gguf", context=32_768),
     "flash-next": Setup(8, 6300, model="flash-next.gguf", vram="12G", flags="--isa avx-vnni"),
+    "inkling": Setup(16, 3280, LONG[:2], "inkling.gguf", context=32_768, cpu_shares=("0", "0.5")),
+    "glm-flash": Setup(16, 11_016, LONG[:2], "glm-flash.gguf", context=32_768, cpu_shares=("0.5", "0")),
+    "27b": Setup(16, 0, LONG[:2], "27b.gguf", context=32_768),
 }
-# Timed only when named.
-OTHER_SETUPS = {"glm-flash": Setup(16, 11_016, LONG[:2], "glm-flash.gguf", context=32_768)}  # a quarter cached
 
 
-def run_works(url: str, setup: Setup) -> dict[str, object]:
+def first_decode(result: dict) -> float:
+    return statistics.median(next(iter(result["rows"].values()))["decode"])
+
+
+def run_works(url: str, setup: Setup, to_beat: float) -> dict[str, object]:
+    """Times each work, but stops after the first if that decodes more slowly than `to_beat`."""
     starts = count(0, 2600)
     if questions not in setup.works:
         one_run(url, next(starts), 2048, 48)  # to warm up
-    return {"rows": {name: speeds for work in setup.works for name, speeds in work(url, starts).items()}}
+    result: dict = {"rows": {}}
+    for work in setup.works:
+        result["rows"] |= work(url, starts)
+        if first_decode(result) < to_beat:
+            break
+    return result
 
 
-def time_setup(setup: Setup, args: Namespace) -> list[dict]:
-    """Returns hotset's results, and then llama.cpp's."""
-    options = Namespace(**vars(args), **vars(setup), cpu_shares=[setup.cpu_share], hotset_flags=[setup.flags])
+def time_arm(arm: str, command: str, setup: Setup, to_beat: float = 0) -> dict:
+    result = {}
+    with watching_vram(result):
+        result |= measure([*shlex.split(command), "--port", "{port}"], partial(run_works, setup=setup, to_beat=to_beat))
+    print(f"{arm}: {json.dumps(result)}", file=sys.stderr, flush=True)
+    return result
+
+
+def time_setup(setup: Setup, args: Namespace) -> tuple[dict, dict]:
+    """Returns hotset's results, and those of llama.cpp at its best CPU share."""
+    options = Namespace(**vars(args), **vars(setup), hotset_flags=[setup.flags], peer_flags="", gpu_layers=None)
     options.model = args.models / setup.model
-    options.peer_flags = ""
-    options.gpu_layers = None
-    results = []
-    for arm, command in (hotset_arms(options) | peer_arms(options)).items():
-        result = {}
-        with watching_vram(result):
-            result |= measure([*shlex.split(command), "--port", "{port}"], partial(run_works, setup=setup))
-        print(f"{arm}: {json.dumps(result)}", file=sys.stderr, flush=True)
-        results.append(result)
-    return results
+    [ours] = (time_arm(arm, command, setup) for arm, command in hotset_arms(options).items())
+    theirs: list[dict] = []
+    for arm, command in peer_arms(options).items():
+        theirs.append(time_arm(arm, command, setup, max(map(first_decode, theirs), default=0)))
+    return ours, max(theirs, key=first_decode)
 
 
 def cells(ours: list[float] | None, theirs: list[float] | None) -> list[str]:
@@ -112,13 +125,13 @@ def cells(ours: list[float] | None, theirs: list[float] | None) -> list[str]:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--models", type=Path, default=STORE / "models", help="the folder with each setup's model")
-    parser.add_argument("--setups", nargs="+", choices=SETUPS | OTHER_SETUPS, default=list(SETUPS))
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.set_defaults(device="cuda")
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
     rows = []
     for name in args.setups:
-        setup = (SETUPS | OTHER_SETUPS)[name]
+        setup = SETUPS[name]
         os.sched_setaffinity(0, cores[: setup.cores])
         ours, theirs = time_setup(setup, args)
         for work, speeds in ours["rows"].items():

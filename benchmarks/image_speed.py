@@ -3,7 +3,7 @@
 
 The tower has the released Qwen tower's shape and random BF16 weights. The text model is by default a small random
 `qwen35moe`, so that the tower takes most of the time. --model takes any Qwen3.5 or later, such as the flash-next walk
-model. Each repetition starts every arm's server in turn, alone, warms it up on a small image, and sends a new PNG.
+model. The servers are asked in turn, while the others are idle, and each PNG is a new one.
 """
 
 import base64
@@ -14,15 +14,15 @@ import sys
 import time
 import urllib.request
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hotset.weights.gguf import ModelFile
 from peer import HERE, STORE, make_parser, tool
-from report import interleaved, print_table, ratios, spread
-from walk_speed import measure
+from report import close_ratios, interleaved, print_table, ratios, spread
+from walk_speed import started
 
 sys.path.append(str(HERE.parent / "tests"))
 from support.seeing import RELEASED, TEMPLATE, picture, seeing_keys, write_tower
@@ -42,7 +42,8 @@ def parse() -> Namespace:
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--size", type=int, nargs=2, default=[1920, 1080], metavar=("WIDTH", "HEIGHT"))
     add("--tower-layers", type=int, default=RELEASED.layers, help="fewer make a rehearsal small")
-    add("--rounds", type=int, default=3, help="starts of each server")
+    add("--rounds", type=int, default=3, help="images for each engine")
+    add("--pairs", type=int, default=10, help="of text-only replies, with a tower and without")
     add("--tokens", type=int, default=256, help="of the text-only reply")
     add("--server", type=Path, help="a llama-server to use in place of the peer's")
     add("--peer-flags", default="", help='more flags for llama-server, as in --peer-flags="-cmoe -t 8"')
@@ -98,47 +99,46 @@ def ask(url: str, content: object, **options: object) -> tuple[float, dict[str, 
     return time.perf_counter() - sent, answer
 
 
-def with_image(size: tuple[int, int]) -> list[dict[str, Any]]:
+def with_image(size: tuple[int, int], seed: int = 0) -> list[dict[str, Any]]:
     png = io.BytesIO()
-    picture(*size).quantize(8).convert("RGB").save(png, "PNG")  # few colours, as a screen has
+    picture(*size, seed).quantize(8).convert("RGB").save(png, "PNG")  # few colours, as a screen has
     address = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
     return [{"type": "image_url", "image_url": {"url": address}}, {"type": "text", "text": "What does it show?"}]
 
 
-def time_arm(arm: str, args: Namespace, url: str) -> dict[str, object]:
-    run: dict[str, object] = {}
-    if arm != PEER:  # before any image, which may have borrowed slots of the hot set
-        for question in ("Warm up.", "Tell a story."):
-            _, answer = ask(url, question, max_tokens=args.tokens, ignore_eos=True)
-        run["decode"] = answer["timings"]["decode_tok_s"]
-    if arm != BLIND:
-        ask(url, with_image(WARM_UP_SIZE), max_tokens=1)
-        run["first_token_s"], answer = ask(url, with_image(args.size), max_tokens=1)
-        run["prompt_tokens"] = answer["usage"]["prompt_tokens"]
-    return run
+def time_images(urls: dict[str, str], args: Namespace) -> None:
+    waits: dict[str, list[float]] = {SEEING: [], PEER: []}
+    tokens = {}
+    for arm in waits:
+        ask(urls[arm], with_image(WARM_UP_SIZE), max_tokens=1)
+    for arm in interleaved(list(waits), args.rounds):
+        seconds, answer = ask(urls[arm], with_image(args.size, seed=len(waits[arm])), max_tokens=1)
+        waits[arm].append(seconds)
+        tokens[arm] = str(answer["usage"]["prompt_tokens"])
+    rows = [[arm, tokens[arm], spread(own, 2), ratios(own, waits[PEER])] for arm, own in waits.items()]
+    print_table([f"{args.size[0]} x {args.size[1]}", "prompt tokens", "first token, s", "ratio"], rows)
+
+
+def time_text(urls: dict[str, str], args: Namespace) -> None:
+    def speed(arm: str) -> float:
+        _, answer = ask(urls[arm], "Tell a story.", max_tokens=args.tokens, ignore_eos=True)
+        return answer["timings"]["decode_tok_s"]
+
+    speeds: dict[str, list[float]] = {SEEING: [], BLIND: []}
+    for arm in speeds:
+        speed(arm)  # to warm up
+    for arm in interleaved(list(speeds), args.pairs):
+        speeds[arm].append(speed(arm))
+    rows = [[arm, spread(own), close_ratios(own, speeds[BLIND])] for arm, own in speeds.items()]
+    print_table(["text only", "decode tok/s", "ratio (95% interval)"], rows)
 
 
 def main() -> None:
     args = parse()
-    arms = commands(args)
-    runs: dict[str, list[dict[str, Any]]] = {arm: [] for arm in arms}
-    for arm in interleaved(list(arms), args.rounds):
-        runs[arm].append(measure(arms[arm], partial(time_arm, arm, args)))
-        print(f"{arm}: {json.dumps(runs[arm][-1])}", file=sys.stderr, flush=True)
-
-    def column(arm: str, key: str) -> list[Any]:
-        return [run[key] for run in runs[arm]]
-
-    waits = {arm: column(arm, "first_token_s") for arm in (SEEING, PEER)}
-    rows = [
-        [arm, str(runs[arm][0]["prompt_tokens"]), spread(own, 2), ratios(own, waits[PEER])]
-        for arm, own in waits.items()
-    ]
-    print_table([f"{args.size[0]} x {args.size[1]}", "prompt tokens", "first token, s", "ratio"], rows)
-    speeds = {arm: column(arm, "decode") for arm in (SEEING, BLIND)}
-    rows = [[arm, spread(own), ratios(own, speeds[BLIND])] for arm, own in speeds.items()]
-    print_table(["text only", "decode tok/s", "ratio"], rows)
-    print(f"\nMedians and ranges of {args.rounds} repetitions.")
+    with ExitStack() as stack:
+        urls = {arm: stack.enter_context(started(command)) for arm, command in commands(args).items()}
+        time_images(urls, args)
+        time_text(urls, args)
 
 
 if __name__ == "__main__":

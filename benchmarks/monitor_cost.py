@@ -67,4 +67,4 @@ if __name__ == "__main__":
         tokens = min(round(args.seconds * speed(port, 64, watched=False)), args.context)
         arms = {"open": partial(speed, port, tokens, watched=True), "none": partial(speed, port, tokens, watched=False)}
         row = compare(f"decode, tok/s: {tokens} tokens with a monitor open, against none", arms, args.rounds)
-    print_table(["measure", "this", "against", "ratio"], [row])
+    print_table(["measure", "this", "against", "ratio (95% interval)"], [row])

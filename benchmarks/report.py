@@ -1,5 +1,6 @@
 """How the comparisons order their runs and state their figures."""
 
+import random
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -21,6 +22,13 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
 def ratios(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """Formats the spread of ratios, each of two runs from the same repetition."""
     return spread([a / b for a, b in zip(ours, theirs, strict=True)], 2)
+
+
+def close_ratios(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """Formats the median of ratios that lie near a bound, and its 95% interval by resampling the pairs."""
+    pairs = [a / b for a, b in zip(ours, theirs, strict=True)]
+    medians = sorted(statistics.median(random.Random(seed).choices(pairs, k=len(pairs))) for seed in range(1000))
+    return f"{statistics.median(pairs):.3f} ({medians[25]:.3f}-{medians[-26]:.3f})"
 
 
 def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

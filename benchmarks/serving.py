@@ -11,7 +11,6 @@ import http.client
 import json
 import random
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,7 +24,7 @@ from typing import Any
 
 from hotset import LLM
 from hotset.weights.locate import DEFAULT_MODEL
-from report import interleaved, print_table, ratios, spread
+from report import close_ratios, interleaved, print_table, spread
 
 PROMPTS = (
     "Write a long story about a lighthouse keeper.\n",
@@ -128,10 +127,7 @@ def compare(label: str, arms: dict[str, Callable[[], float]], repetitions: int) 
     for name in interleaved(list(arms), repetitions):
         speeds[name].append(arms[name]())
     ours, theirs = speeds.values()
-    pairs = [a / b for a, b in zip(ours, theirs, strict=True)]
-    means = sorted(statistics.mean(random.Random(seed).choices(pairs, k=len(pairs))) for seed in range(1000))
-    interval = f"mean {statistics.mean(pairs):.3f}, 95% interval {means[25]:.3f}-{means[-26]:.3f}"
-    return [label, spread(ours), spread(theirs), f"{ratios(ours, theirs)}; {interval}"]
+    return [label, spread(ours), spread(theirs), close_ratios(ours, theirs)]
 
 
 def streamed_speed(port: int, tokens: int) -> float:
@@ -183,4 +179,4 @@ if __name__ == "__main__":
         parser.error(f"there is no benchmark {unknown.pop()}")
     with serving(arguments) as server_port:
         rows = [benchmarks[name](server_port, arguments) for name in arguments.names or benchmarks]
-    print_table(["measure", "this", "against", "ratio"], rows)
+    print_table(["measure", "this", "against", "ratio (95% interval)"], rows)

@@ -24,6 +24,7 @@ import time
 import tomllib
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, chain, islice
 from pathlib import Path
@@ -106,23 +107,30 @@ def summary(name: str, speeds: Sequence[float]) -> dict[str, object]:
     return {name: round(statistics.median(speeds), 1), f"{name}_runs": [round(speed, 1) for speed in speeds]}
 
 
-def measure(command: list[str], work: Callable[[str], dict[str, object]]) -> dict[str, object]:
+@contextmanager
+def started(command: list[str]) -> Iterator[str]:
+    """Runs a server on a free port, and yields its URL once it is ready."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    began = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
         server = subprocess.Popen([word.replace("{port}", str(port)) for word in command], stdout=log, stderr=log)
         try:
             wait_until_ready(url, server)
-            return {"ready_s": round(time.perf_counter() - began, 1)} | work(url)
+            yield url
         except (RuntimeError, OSError) as error:
             log.seek(0)
             sys.exit(f"{log.read()[-1500:]}\nwalk_speed: {error}")
         finally:
             server.kill()
             server.wait()
+
+
+def measure(command: list[str], work: Callable[[str], dict[str, object]]) -> dict[str, object]:
+    began = time.perf_counter()
+    with started(command) as url:
+        return {"ready_s": round(time.perf_counter() - began, 1)} | work(url)
 
 
 if __name__ == "__main__":

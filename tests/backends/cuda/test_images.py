@@ -1,5 +1,6 @@
 """Images through a whole model on a GPU: M-RoPE in every kind of step, and where the tower finds its scratch."""
 
+import threading
 from contextlib import closing
 from dataclasses import replace
 from unittest import mock
@@ -21,7 +22,7 @@ from hotset.weights.gguf import ModelFile
 from support.drafts import ENDLESS
 from support.gpus import open_cuda, row_errors
 from support.logits import sequence_batch
-from support.scripted import Call, random_ids
+from support.scripted import PATIENCE, Call, random_ids
 from support.seeing import TowerShape, ask, picture, user, write_seeing
 
 FLOAT_ERROR = 3e-3
@@ -69,9 +70,10 @@ def test_rotary_positions_and_image_rows_match_the_reference(kind, tmp_path):
     np.testing.assert_allclose(probs, expected_probs, rtol=5 * FLOAT_ERROR)
 
 
-def reply(llm):
+def reply(llm, on_asked=lambda: None):
     with mock.patch.object(output, "find_logprobs", lambda logits, token, count: logits.copy()):
         call = ask(llm, MESSAGES, temperature=0, max_tokens=4, logit_bias=ENDLESS, logprobs=1)
+        on_asked()
         return call.result().tokens, np.array(call.logprobs)
 
 
@@ -120,10 +122,16 @@ def test_overlapped_steps_go_on_between_the_towers_turns(gpu_in_use, seeing, mon
     with LLM(path, device="cpu", **options) as llm:
         expected_text = llm.generate([1], **text).tokens
     steps = []
+    asked = threading.Event()
+
+    def observe(batch, watch, is_decode):
+        asked.wait(PATIENCE)  # or a real GPU would end the text before the image has come
+        steps.append(llm.engine.encoder._current is not None)
+
     with LLM(path, device="cuda", expert_cache="4M", **options) as llm:
-        llm.engine.observer = lambda batch, watch, is_decode: steps.append(llm.engine.encoder._current is not None)
+        llm.engine.observer = observe
         talking = Call(llm, [1], **text)
-        tokens, logits = reply(llm)
+        tokens, logits = reply(llm, asked.set)
         assert talking.result().tokens == expected_text
     assert any(steps)
     assert tokens == expected_tokens
