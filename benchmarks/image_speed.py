@@ -14,15 +14,17 @@ import sys
 import time
 import urllib.request
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from hotset.weights.gguf import ModelFile
 from peer import HERE, STORE, make_parser, tool
 from report import close_ratios, interleaved, print_table, ratios, spread
-from walk_speed import started
+from walk_speed import started, stream
 
 sys.path.append(str(HERE.parent / "tests"))
 from support.seeing import RELEASED, TEMPLATE, picture, seeing_keys, write_tower
@@ -119,6 +121,22 @@ def time_images(urls: dict[str, str], args: Namespace) -> None:
     print_table([f"{args.size[0]} x {args.size[1]}", "prompt tokens", "first token, s", "ratio"], rows)
 
 
+def time_stall(url: str, args: Namespace) -> None:
+    """Prints the longest wait between two tokens of another reply, while an image is read."""
+    with ThreadPoolExecutor(1) as threads:
+        looking = threads.submit(ask, url, with_image(args.size, seed=args.rounds), max_tokens=1)
+        times = []
+        while not looking.done():
+            body = {"messages": [{"role": "user", "content": "Go on."}], "max_tokens": args.tokens, "ignore_eos": True}
+            for _ in stream(f"{url}/v1/chat/completions", body):
+                times.append(time.perf_counter())
+                if looking.done():
+                    break
+        looking.result()
+    longest = max(later - sooner for sooner, later in pairwise(times))
+    print(f"\nWhile an image was read, another reply waited {longest:.2f} s at most.")
+
+
 def time_text(urls: dict[str, str], args: Namespace) -> None:
     def speed(arm: str) -> float:
         _, answer = ask(urls[arm], "Tell a story.", max_tokens=args.tokens, ignore_eos=True)
@@ -138,6 +156,7 @@ def main() -> None:
     with ExitStack() as stack:
         urls = {arm: stack.enter_context(started(command)) for arm, command in commands(args).items()}
         time_images(urls, args)
+        time_stall(urls[SEEING], args)
         time_text(urls, args)
 
 

@@ -21,6 +21,7 @@ from support.checkpoints import edit_config
 from support.drafts import DEVICES, ENDLESS, from_texts, options_for, script_drafts
 from support.logits import cpu_backend, draft_logits, file_logits, row_errors
 from support.scripted import Call
+from support.ties import following, with_choices
 from support.tiny import write_hollow, write_tiny
 
 TOLERANCE = 2e-3
@@ -53,6 +54,17 @@ def assert_matches(path, checkpoint, mtp=True, **options):
 def test_logits_and_drafts_match(made, backend, chunk):
     checkpoint, _, path = made
     assert_matches(path, checkpoint, backend=backend, chunk=chunk)
+
+
+def test_logits_match_over_blocks_of_the_released_size(tmp_path):
+    """So long a text has ties that the f16 cache may break the other way, so those go as they did in `transformers`."""
+    from transformers import AutoModelForCausalLM
+
+    _, saved = make(tmp_path, compress_rate_hca=128)
+    tokens = np.random.default_rng(0).integers(320, size=400).tolist()
+    expected, choices = with_choices(AutoModelForCausalLM.from_pretrained(saved), tokens)
+    path = convert(saved, tmp_path / "m.gguf", "f32")
+    assert row_errors(file_logits(path, tokens, backend=following(choices, margin=0.002)), expected).max() < TOLERANCE
 
 
 def test_the_layout_of_transformers_gives_the_same_model(made, tmp_path):

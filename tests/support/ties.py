@@ -1,4 +1,4 @@
-"""Tokens on which no choice is close, so that every row of a whole model can be held to one bound."""
+"""Ways around close choices of experts and blocks, so that every row of a whole model can be held to one bound."""
 
 import numpy as np
 
@@ -28,3 +28,36 @@ def tokens_without_ties(plan, length, margin=0.01):
         if not tied.any():
             return tokens
         tokens[tied] = rng.integers(0, 320, tied.sum())
+
+
+def with_choices(model, tokens):
+    """Runs a `transformers` model. Returns its logits, and each row that a router or an indexer chose, in turn."""
+    import torch
+
+    choices = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function.__name__ == "topk":
+                choices.extend(result[1].reshape(len(tokens), -1).numpy().copy())
+            return result
+
+    with torch.no_grad(), Watch():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy(), choices
+
+
+def following(choices, margin):
+    """A reference backend that makes these choices, none of which may trail its own by `margin` deviations."""
+    choices = iter(choices)
+
+    class Following(ReferenceBackend):
+        def _best(self, scores, count):
+            best = super()._best(scores, count)
+            for row, own in zip(np.atleast_2d(scores), np.atleast_2d(best), strict=True):
+                given = next(choices)[: len(own)]
+                assert not len(own) or row[own].min() - row[given].min() <= margin * row.std()
+                own[:] = given
+            return best
+
+    return Following
