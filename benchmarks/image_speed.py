@@ -17,6 +17,7 @@ from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,7 @@ def ask(url: str, content: object, **options: object) -> tuple[float, dict[str, 
     return time.perf_counter() - sent, answer
 
 
+@cache
 def with_image(size: tuple[int, int], seed: int = 0) -> list[dict[str, Any]]:
     png = io.BytesIO()
     picture(*size, seed).quantize(8).convert("RGB").save(png, "PNG")  # few colours, as a screen has
@@ -153,6 +155,7 @@ def time_text(urls: dict[str, str], args: Namespace) -> None:
 
 def main() -> None:
     args = parse()
+    args.size = tuple(args.size)
     with ExitStack() as stack:
         urls = {arm: stack.enter_context(started(command)) for arm, command in commands(args).items()}
         time_images(urls, args)

@@ -102,6 +102,7 @@ class Driver:
         start = ctypes.addressof(self._cells)
         self._pointers = (ctypes.c_uint64 * _MOST_ARGUMENTS)(*range(start, start + len(self._cells), 8))
         self._allocations: set[int] = set()
+        self._pinned: dict[int, NDArray[np.uint8]] = {}  # kept, or other memory could come to lie at their addresses
         device = _call(cu.cuDeviceGet, gpu.index)
         self._context = _call(cu.cuDevicePrimaryCtxRetain, device)
         self._releases: list[tuple[Callable[..., Any], object]] = [(cu.cuDevicePrimaryCtxRelease, device)]
@@ -132,12 +133,13 @@ class Driver:
 
     def pin(self, array: NDArray[np.uint8]) -> Mapped:
         _call(cu.cuMemHostRegister, array.ctypes.data, array.nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
-        self._own(array.ctypes.data, cu.cuMemHostUnregister)
+        self._pinned[self._own(array.ctypes.data, cu.cuMemHostUnregister)] = array
         return self._mapped(array)
 
     def unpin(self, array: NDArray[np.uint8]) -> None:
         self._releases.remove((cu.cuMemHostUnregister, array.ctypes.data))
         _call(cu.cuMemHostUnregister, array.ctypes.data)
+        del self._pinned[array.ctypes.data]
 
     def upload(self, target: int, source: NDArray[Any], stream: Stream = Stream.COMPUTE) -> None:
         _call(cu.cuMemcpyHtoDAsync, target, source.ctypes.data, source.nbytes, self._streams[stream])
@@ -215,6 +217,7 @@ class Driver:
         while self._releases:
             release, handle = self._releases.pop()
             release(handle)
+        self._pinned.clear()
 
     def _launch(self, launch: Launch, config: Any) -> None:
         launch.kernel.signature.cells.pack_into(self._cells, 0, *launch.arguments)

@@ -3,8 +3,9 @@
 So between two turns of an encoding the tower holds no VRAM: the residual waits in RAM.
 """
 
+import mmap
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from time import perf_counter
 
@@ -12,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.backends.gpu import sizes
-from hotset.backends.gpu.device import Device, Stream, launch_all
+from hotset.backends.gpu.device import CudaError, Device, Stream, launch_all
 from hotset.backends.gpu.kernels import Kernels
+from hotset.backends.gpu.launch import blocks
 from hotset.backends.gpu.tower_sizes import TowerAddresses, padded_width, scratch_pieces, weight_offsets
 from hotset.backends.tower import Encoding, TowerRunner
 from hotset.host.arena import Arena
@@ -24,17 +26,24 @@ Lender = Callable[[list[int]], AbstractContextManager[list[int]]]
 
 
 class GpuTower(TowerRunner):
-    def __init__(self, plan: TowerPlan, device: Device, kernels: Kernels, lend: Lender) -> None:
+    """Pins its weights if the system allows it. `may_pin` is false where experts already lack pinned RAM."""
+
+    def __init__(self, plan: TowerPlan, device: Device, kernels: Kernels, lend: Lender, *, may_pin: bool) -> None:
         self._plan = plan
         self._device = device
         self._kernels = kernels
         self._lend = lend
-        self._weights = {id(op): _read_weights(op) for op in plan.linears}
+        *starts, end = sizes.offsets(weight_offsets(op)[-1] for op in plan.linears)
+        weights = Arena(blocks(end, mmap.PAGESIZE) * mmap.PAGESIZE).array
+        self._weights = {id(op): _read_weights(op, weights[at:]) for op, at in zip(plan.linears, starts, strict=True)}
         self._arrived = device.event()
         self._used = [device.event(), device.event()]  # by place for weights
         self._products = count()
         nowhere = TowerAddresses(dict.fromkeys(plan.allocations(0), 0), 0, 0, dict.fromkeys(plan.tensors, 0))
         device.prepare({launch.kernel for op in plan.ops for launch in kernels.tower(op, nowhere, plan.merge**2)})
+        if may_pin:
+            with suppress(CudaError):  # they then cross at about a sixth of the rate
+                device.pin(weights)
 
     def start(self, inputs: Inputs) -> Encoding:
         return _Encoding(self, inputs)
@@ -107,10 +116,10 @@ def allocated(device: Device, pieces: list[int]) -> Iterator[list[int]]:
         device.free(base)
 
 
-def _read_weights(op: TowerLinear) -> NDArray[np.uint8]:
-    """Reads all of an op's tensors as they will lie on the GPU. They are not pinned, which the experts need more."""
+def _read_weights(op: TowerLinear, zeros: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Reads all of an op's tensors into the start of `zeros`, as they will lie on the GPU. Returns that part."""
     *starts, end = weight_offsets(op)
-    block = Arena(end, huge=False).array
+    block = zeros[:end]
     for weight, start in zip(op.weights, starts, strict=False):
         row_bytes = weight.format.nbytes(padded_width(op))
         rows = block[start : start + weight.shape[0] * row_bytes].reshape(-1, row_bytes)

@@ -26,14 +26,14 @@ def place_tower(
         return on_cpu()
     pieces = scratch_pieces(plan, patches)
     mode = model.mode
+    stages_experts = isinstance(mode, Offloaded) and mode.cache.staging_rate is not None
+    on_gpu = partial(GpuTower, plan, model.device, model.kernels, may_pin=not stages_experts)
     if isinstance(mode, Offloaded) and (largest := plan_pieces(pieces, mode.cache.classes)):
         # Smaller pieces nearly always fit where larger ones did, but a greedy packing does not promise it.
-        return GpuTower(
-            plan, model.device, model.kernels, lambda own: mode.lent(plan_pieces(own, mode.cache.classes) or largest)
-        )
+        return on_gpu(lambda own: mode.lent(plan_pieces(own, mode.cache.classes) or largest))
     needed = sizes.offsets(pieces)[-1]
     if needed <= layout.spare_bytes:
-        return GpuTower(plan, model.device, model.kernels, partial(allocated, model.device))
+        return on_gpu(partial(allocated, model.device))
     log.warning(
         "Images are read on the CPU, which is slow: the tower needs %d MiB of VRAM, and %d MiB are left. "
         "A lower --ctx or --image-tokens makes room for it.",
