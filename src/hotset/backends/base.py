@@ -102,9 +102,14 @@ class Backend(ABC):
     def write_page(self, page: int, data: NDArray[np.uint8], kind: CacheKind = CacheKind.FULL) -> None:
         """Puts back what `read_page` gave, in any page of that kind."""
 
-    def read_pages(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
-        """Copies several KV pages, which a backend may do at once."""
-        return [self.read_page(page) for page in pages]
+    def read_pages(self, pages: Sequence[int], kind: CacheKind = CacheKind.FULL) -> list[NDArray[np.uint8]]:
+        """Copies several pages, which a backend may do at once."""
+        return [self.read_page(page, kind) for page in pages]
+
+    def write_pages(self, pages: Sequence[int], copies: Sequence[NDArray[np.uint8]], kind: CacheKind) -> None:
+        """Puts back several pages, which a backend may do at once."""
+        for page, data in zip(pages, copies, strict=True):
+            self.write_page(page, data, kind)
 
     def draft(self, batch: Batch, depth: int, least: float = 0.0) -> Drafts:
         """Runs `Plan.draft` on the batch, and then on each output's drafted token, up to `depth` times in all.

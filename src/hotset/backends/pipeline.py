@@ -157,8 +157,8 @@ class PipelineBackend(Backend):
         """Copies the segments' parts of a page, end to end."""
         return np.concatenate([backend.read_page(page, kind) for backend, _ in self._page_parts[kind]])
 
-    def read_pages(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
-        parts = [backend.read_pages(pages) for backend, _ in self._page_parts[CacheKind.FULL]]
+    def read_pages(self, pages: Sequence[int], kind: CacheKind = CacheKind.FULL) -> list[NDArray[np.uint8]]:
+        parts = [backend.read_pages(pages, kind) for backend, _ in self._page_parts[kind]]
         # Each page's parts are let go as it is joined, so that the pages are never all held twice.
         return [np.concatenate([own.pop() for own in parts]) for _ in pages][::-1]
 
@@ -166,6 +166,11 @@ class PipelineBackend(Backend):
         self._drop_ahead()
         for backend, part in self._page_parts[kind]:
             backend.write_page(page, data[part], kind)
+
+    def write_pages(self, pages: Sequence[int], copies: Sequence[NDArray[np.uint8]], kind: CacheKind) -> None:
+        self._drop_ahead()
+        for backend, part in self._page_parts[kind]:
+            backend.write_pages(pages, [data[part] for data in copies], kind)
 
     def expert_map(self) -> ExpertMap | None:
         """Stacks the segments' maps. It has probabilities only if all of theirs do."""

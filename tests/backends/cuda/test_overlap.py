@@ -11,6 +11,7 @@ from hotset.backends.gpu import offload
 from hotset.backends.gpu.backend import GpuBackend
 from hotset.backends.gpu.overlap import OverlapRunner
 from hotset.engine.requests import output
+from hotset.plan.ops import CacheKind
 from support.drafts import ENDLESS
 from support.scripted import Call
 
@@ -52,6 +53,29 @@ def test_tokens_and_logits_are_those_of_one_step_at_a_time(gpu_in_use, case, mod
     assert ahead.call_count == 3 + 2  # the last of them is dropped
     assert min(stats["terms_ms"].values()) >= 0
     assert (stats["hit_rate"] < 1) == (mode != "resident")
+
+
+def test_pages_can_be_staged_between_steps_that_overlap(gpu_in_use, case, monkeypatch):
+    def read_and_submit(backend, batch, overlap):
+        page = int(batch.pages[0])  # it is full, so no step writes it
+        wanted = backend.read_page(page)
+        ahead.append(backend._overlap.running_ahead)
+        assert backend.read_pages([page])[0].tobytes() == wanted.tobytes()
+        assert not backend._overlap.running_ahead
+        backend.write_page(page, 0 * wanted)
+        backend.write_pages([page], [wanted], CacheKind.FULL)
+        submit(backend, batch, overlap)
+
+    def reply():
+        return Call(llm, case.tokens[:33].tolist(), max_tokens=4, **SAMPLED).result().tokens
+
+    ahead, submit = [], GpuBackend.submit_overlapped
+    with open_llm(case, deterministic=True) as llm:
+        wanted = reply()
+        monkeypatch.setattr("hotset.backends.gpu.backend.STAGED_BYTES", 0)
+        monkeypatch.setattr(GpuBackend, "submit_overlapped", read_and_submit)
+        assert reply() == wanted
+    assert any(ahead)
 
 
 def test_a_step_that_was_begun_ahead_and_is_void_is_run_again(gpu_in_use, case, caplog):

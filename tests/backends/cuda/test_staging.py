@@ -45,10 +45,10 @@ def test_a_file_that_ends_too_soon_is_named(device, stack):
 
 
 @pytest.mark.parametrize("lane", [500, 5000])
-def test_fetched_copies_are_whole_and_their_own(device, stack, lane):
+def test_sent_arrays_come_back_as_whole_copies_of_their_own(device, stack, lane):
     data, base = stack.read().reshape(40, MATRIX), device.allocate(stack.nbytes)
-    device.upload(base, data)
     staging_buffer, order = StagingBuffer(device, 8 * lane), np.random.default_rng(0).permutation(40).tolist()
+    staging_buffer.send([base + index * MATRIX for index in range(40)], list(data))
     copies = staging_buffer.fetch([base + index * MATRIX for index in order], MATRIX)
     staging_buffer.memory.array[:] = 0
     np.testing.assert_array_equal(copies, data[order])

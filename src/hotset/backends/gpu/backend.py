@@ -36,6 +36,8 @@ from hotset.plan.ops import Buffer, CacheKind, Experts, Linear, Plan, Route
 from hotset.plan.outcome import Outcome
 from hotset.plan.tower import TowerPlan
 
+STAGED_BYTES = 16 << 20  # of pages, from which copying on several threads is worth dropping a step that was begun ahead
+
 
 class _Recovering:
     """A context around any pass. If a read from disk fails, some slots have been promised bytes that never came."""
@@ -228,15 +230,23 @@ class GpuBackend(Backend):
         self._device.download(data, self._addresses.page(page, kind), self._reading_stream)
         return data
 
-    def read_pages(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
-        if len(pages) < 2 or self._reading_stream is Stream.COPY:  # running layers may be using the staging buffer
-            return super().read_pages(pages)
-        sources = [self._addresses.page(page, CacheKind.FULL) for page in pages]
-        return self._model.staging_buffer.fetch(sources, self._addresses.page_bytes[CacheKind.FULL])
+    def read_pages(self, pages: Sequence[int], kind: CacheKind = CacheKind.FULL) -> list[NDArray[np.uint8]]:
+        if not self._should_stage(len(pages), kind):
+            return super().read_pages(pages, kind)
+        self._drop_ahead()
+        sources = [self._addresses.page(page, kind) for page in pages]
+        return self._model.staging_buffer.fetch(sources, self._addresses.page_bytes[kind])
 
     def write_page(self, page: int, data: NDArray[np.uint8], kind: CacheKind = CacheKind.FULL) -> None:
         self._drop_ahead()
         self._device.upload(self._addresses.page(page, kind), np.ascontiguousarray(data))
+
+    def write_pages(self, pages: Sequence[int], copies: Sequence[NDArray[np.uint8]], kind: CacheKind) -> None:
+        if not self._should_stage(len(pages), kind):
+            super().write_pages(pages, copies, kind)
+            return
+        self._drop_ahead()
+        self._model.staging_buffer.send([self._addresses.page(page, kind) for page in pages], copies)
 
     def open_tower(self, plan: TowerPlan, patches: int) -> TowerRunner:
         def on_cpu() -> TowerRunner:
@@ -289,6 +299,10 @@ class GpuBackend(Backend):
         """The stream on which to read what the last step left, without waiting for layers that were begun ahead."""
         running = self._pending is not None or (self._overlap is not None and self._overlap.running_ahead)
         return Stream.COPY if running else Stream.COMPUTE
+
+    def _should_stage(self, pages: int, kind: CacheKind) -> bool:
+        """Whether to copy that many pages through the staging buffer, which a submitted step may be using."""
+        return pages * self._addresses.page_bytes[kind] >= STAGED_BYTES and self._pending is None
 
     def _outcome(self, batch: Batch, meter: Meter, *, decoded: bool, overlapped: bool) -> Outcome:
         self.record_routing(len(batch))

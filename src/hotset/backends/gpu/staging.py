@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +36,14 @@ class Stretch:
         return same_tensor and tensor.offset + start == self.first.offset + self.start + self.size
 
 
+class Load(NamedTuple):
+    """What one lane takes to the GPU."""
+
+    fill: Callable[[Bytes], object]
+    size: int
+    parts: list[tuple[int, slice]]  # as in a `Stretch`
+
+
 class StagingBuffer:
     """Moves data between the GPU and files or unpinned RAM, and calls the device only from its owner's thread.
 
@@ -45,6 +55,7 @@ class StagingBuffer:
         self._device = device
         self._halves = self._divide(2)
         self._lanes = self._divide(_LANES)
+        self._lane_bytes = size // _LANES
 
     def scatter(
         self, items: list[int], targets: list[int], size: int, fill: Callable[[list[int], Bytes], object]
@@ -67,43 +78,55 @@ class StagingBuffer:
 
     def load(self, places: Iterable[tuple[Tensor, int]]) -> None:
         """Brings each tensor from its file to its address. Those given in the file's order are read together."""
-        reading: deque[tuple[Future[None], Stretch, Bytes, object]] = deque()
+        self._send(
+            Load(partial(stretch.first.read_into, start=stretch.start), stretch.size, stretch.parts)
+            for stretch in _stretches(places, self._lane_bytes)
+        )
 
-        def send_oldest() -> None:
-            read, stretch, lane, emptied = reading.popleft()
-            read.result()
-            for target, part in stretch.parts:
-                self._device.upload(target, lane[part], Stream.COPY)
-            self._device.record(emptied, Stream.COPY)
-
-        with self._lane_threads() as threads:
-            stretches = _stretches(places, len(self._lanes[0][0]))
-            for stretch, (lane, emptied) in zip(stretches, cycle(self._lanes)):
-                self._device.await_event(emptied)
-                read = threads.submit(stretch.first.read_into, lane[: stretch.size], stretch.start)
-                reading.append((read, stretch, lane, emptied))
-                if len(reading) == _LANES:
-                    send_oldest()
-            while reading:
-                send_oldest()
+    def send(self, targets: Sequence[int], copies: Sequence[Bytes]) -> None:
+        """Brings each array to its address."""
+        self._send(
+            Load(partial(np.copyto, src=piece), len(piece), [(target, slice(len(piece)))])
+            for target, piece in self._pieces(targets, copies)
+        )
 
     def fetch(self, sources: Sequence[int], size: int) -> list[Bytes]:
         """Copies of `size` bytes from each address. Most of the time goes to the first touch of their new pages."""
         copies = [np.empty(size, np.uint8) for _ in sources]
-        lane_bytes = len(self._lanes[0][0])
-        pieces = [
-            (source + start, copy[start : start + lane_bytes])
-            for source, copy in zip(sources, copies, strict=True)
-            for start in range(0, size, lane_bytes)
-        ]
         copying: deque[Future[None]] = deque()
         with self._lane_threads() as threads:
-            for (source, piece), (lane, _) in zip(pieces, cycle(self._lanes)):
+            for (source, piece), (lane, _) in zip(self._pieces(sources, copies), cycle(self._lanes)):
                 if len(copying) == _LANES:
                     copying.popleft().result()
                 self._device.download(lane[: len(piece)], source)
                 copying.append(threads.submit(np.copyto, piece, lane[: len(piece)]))
         return copies
+
+    def _send(self, loads: Iterable[Load]) -> None:
+        """Has each lane's thread fill it, and sends the lanes in turn."""
+        filling: deque[tuple[Future[object], Load, Bytes, object]] = deque()
+
+        def send_oldest() -> None:
+            filled, load, lane, emptied = filling.popleft()
+            filled.result()
+            for target, part in load.parts:
+                self._device.upload(target, lane[part], Stream.COPY)
+            self._device.record(emptied, Stream.COPY)
+
+        with self._lane_threads() as threads:
+            for load, (lane, emptied) in zip(loads, cycle(self._lanes)):
+                self._device.await_event(emptied)
+                filling.append((threads.submit(load.fill, lane[: load.size]), load, lane, emptied))
+                if len(filling) == _LANES:
+                    send_oldest()
+            while filling:
+                send_oldest()
+
+    def _pieces(self, addresses: Sequence[int], arrays: Sequence[Bytes]) -> Iterator[tuple[int, Bytes]]:
+        """Cuts each array into views that fit a lane, each with its own address."""
+        for address, array in zip(addresses, arrays, strict=True):
+            for start in range(0, len(array), self._lane_bytes):
+                yield address + start, array[start : start + self._lane_bytes]
 
     def _divide(self, count: int) -> list[tuple[Bytes, object]]:
         """Equal parts of the memory, each with an event that marks when it has been emptied."""

@@ -62,14 +62,12 @@ class StateAllocator:
         table.state_position = checkpoint.position - checkpoint.replay
         if checkpoint.state is not None:
             table.state_page = self.free_states.pop()
-            self._backend.write_page(table.state_page, checkpoint.state, CacheKind.STATE)
+            self._backend.write_pages([table.state_page], [checkpoint.state], CacheKind.STATE)
         if self._sliding_window:
             table.passed = self._first_page(checkpoint.position)
-            table.sliding_pages = array("i", [NOWHERE]) * table.passed
-            for data in checkpoint.sliding:
-                page = self.free_sliding.pop()
-                table.sliding_pages.append(page)
-                self._backend.write_page(page, data, CacheKind.SLIDING)
+            pages = [self.free_sliding.pop() for _ in checkpoint.sliding]
+            table.sliding_pages = array("i", [NOWHERE] * table.passed + pages)
+            self._backend.write_pages(pages, checkpoint.sliding, CacheKind.SLIDING)
         self._pass_marks(table, checkpoint.position)
 
     def fit(self, schedule: Schedule) -> Schedule:
@@ -178,9 +176,9 @@ class StateAllocator:
         table = sequence.state_table
         checkpoint.replay = position - table.state_position
         if self._recurrent:
-            checkpoint.state = self._backend.read_page(table.state_page, CacheKind.STATE)
+            [checkpoint.state] = self._backend.read_pages([table.state_page], CacheKind.STATE)
         pages = table.sliding_pages[self._first_page(position) : pages_for(position)]
-        checkpoint.sliding = [self._backend.read_page(page, CacheKind.SLIDING) for page in pages]
+        checkpoint.sliding = self._backend.read_pages(pages, CacheKind.SLIDING)
 
     def _trim_sliding(self, table: StateTable, length: int) -> None:
         while len(table.sliding_pages) > pages_for(length):
