@@ -92,7 +92,7 @@ def test_a_request_gives_the_same_bits_after_a_pause(open_llm):
     assert paused.result().stats["pauses"] == 1
 
 
-@pytest.mark.parametrize("family", ["qwen3moe", "qwen4exp"])
+@pytest.mark.parametrize("family", ["qwen3moe", "qwen4exp", "inkling2_loop"])
 def test_a_prompt_gives_the_same_bits_however_it_is_cut(kind, plan_of, family, monkeypatch):
     """On the emulator the room for partial sums is made small, so that a short prompt overflows it."""
     length = 700

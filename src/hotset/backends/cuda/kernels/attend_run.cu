@@ -8,11 +8,47 @@
 // while the next is copied. With one split the result goes to `target`, and otherwise to `partials`.
 #include "attention_span.cuh"
 #include "kv.cuh"
+#include "softmax.cuh"
 
 constexpr int THREADS = 128;
 constexpr int BLOCK_ITEMS = 16 * TILES * THREADS / 32;
 constexpr int PAGE_WORDS = KV_HEAD_BYTES / 16;
 static_assert(SHARED_BYTES == 16 * (2 * PAGE_WORDS + (SLABS - HELD) * 2 * TILES * THREADS));
+
+// An item's row of the run, and its weights in a RelativeBias.
+struct BiasedItem {
+  int row;
+  const float* weights;
+};
+
+// Adds `factor` times the RelativeBias to a step's scores of a tile, whose items are of rows `first_row` to `last_row`.
+// The step's first token lies `distance` behind row 0. Each row meets other profiles, so each has a product of its own,
+// in which the other rows' weights are 0.
+DEVICE void add_biases(float (&scores)[4][4], BiasedItem upper, BiasedItem lower, int first_row, int last_row,
+                       int distance, const float* profiles, int extent, float factor) {
+  auto halves_of = [](float4 v) { return uint2{pack_halves(v.x, v.y), pack_halves(v.z, v.w)}; };
+  int g = lane_id() / 4;
+  distance -= g / 2 * 8 + g % 2;  // column g of `scores[n]` is that token, plus 2n
+#pragma unroll
+  for (int stretch = 0; stretch < RELATIVE; stretch += 16) {
+    int k = stretch + lane_id() % 4 * 4;
+    auto weights_of = [&](BiasedItem item) {
+      float4 v = k < RELATIVE ? scaled(load4(item.weights + k), factor) : float4{};
+      return halves_of({clamp_to_half(v.x), clamp_to_half(v.y), clamp_to_half(v.z), clamp_to_half(v.w)});
+    };
+    uint2 upper_weights = weights_of(upper), lower_weights = weights_of(lower);
+#pragma unroll 2
+    for (int row = first_row; row <= last_row; ++row) {
+      uint2 a = upper.row == row ? upper_weights : uint2{}, b = lower.row == row ? lower_weights : uint2{};
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        u32 back = distance + row - 2 * n;  // a token that lies ahead wraps round
+        uint2 profile = halves_of(back < extent && k < RELATIVE ? load4(profiles + back * RELATIVE + k) : float4{});
+        mma(scores[n], a.x, b.x, a.y, b.y, profile.x, profile.y);
+      }
+    }
+  }
+}
 
 KERNEL(THREADS, 1)
 attend_run(const float* qkv, int qkv_width, int query_stride, int gated, float* target, float* partials, int n_heads,
@@ -109,12 +145,15 @@ attend_run(const float* qkv, int qkv_width, int query_stride, int gated, float* 
 
     if (RELATIVE && earliest.last - (step + 1) * PAGE_TOKENS + 1 < extent) {
 #pragma unroll
-      for (int r = 0; r < 2 * TILES; ++r) {
-        int item = min(item_of(r), items - 1);
-        Biases biases(relative + (u64(item / group_size) * n_heads + head_of(item)) * RELATIVE, profiles, extent,
-                      span_of(item).last - step * PAGE_TOKENS - 8 * t);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) score(r, i) += biases.values[i] * (LOG2_E / scale);
+      for (int m = 0; m < TILES; ++m) {
+        int tile_item = block_item + 16 * (TILES * warp_id() + m);
+        auto row_of = [&](int item) { return min(item, items - 1) / group_size; };
+        auto biased = [&](int item) {
+          item = min(item, items - 1);
+          return BiasedItem{row_of(item), relative + (u64(row_of(item)) * n_heads + head_of(item)) * RELATIVE};
+        };
+        add_biases(scores[m], biased(tile_item + g), biased(tile_item + 8 + g), row_of(tile_item),
+                   row_of(tile_item + 15), start - step * PAGE_TOKENS, profiles, extent, LOG2_E / scale);
       }
     }
 
@@ -129,27 +168,7 @@ attend_run(const float* qkv, int qkv_width, int query_stride, int gated, float* 
       }
     }
 
-    // Far into a sequence few steps raise any row's largest score. For a row whose is not raised, the factor is 1.
-    float new_max[2 * TILES];
-    bool raised = false;
-#pragma unroll
-    for (int r = 0; r < 2 * TILES; ++r) {
-      new_max[r] = row_max[r];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) new_max[r] = fmaxf(new_max[r], score(r, i));
-      raised |= new_max[r] > row_max[r];
-    }
-    if (__any_sync(~0u, raised)) {
-#pragma unroll
-      for (int r = 0; r < 2 * TILES; ++r) {
-        new_max[r] = across_lanes<4>(new_max[r], Max());
-        float factor = quick_exp2((row_max[r] - new_max[r]) * scale);
-        row_max[r] = new_max[r];
-        row_sum[r] *= factor;
-#pragma unroll
-        for (int i = 0; i < HEAD_DIM / 4; ++i) sums[r / 2][i / 2][r % 2 * 2 + i % 2] *= factor;
-      }
-    }
+    raise_row_max(scores, scale, row_max, row_sum, sums);
 
     // Tokens out of sight weigh 0, and what is stored there is always finite.
 #pragma unroll

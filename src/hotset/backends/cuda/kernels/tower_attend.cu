@@ -3,6 +3,7 @@
 //
 // A warp takes two tiles of 16 rows, and keeps their queries in registers. A block's warps take each step of keys
 // together, through shared memory, while the next is copied.
+#include "softmax.cuh"
 #include "tower_keys.cuh"
 
 constexpr int THREADS = 128;
@@ -70,27 +71,7 @@ tower_attend(const float* qkv, const float* angles, int rows, const uint4* store
         if (32 * group + i % 8 / 2 * 8 + 2 * t + i % 2 >= rows) score(i / 8, i % 8) = minus_infinity();
     }
 
-    // After the first few groups, few raise any row's largest score.
-    float new_max[2 * TILES];
-    bool raised = false;
-#pragma unroll
-    for (int r = 0; r < 2 * TILES; ++r) {
-      new_max[r] = row_max[r];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) new_max[r] = fmaxf(new_max[r], score(r, i));
-      raised |= new_max[r] > row_max[r];
-    }
-    if (__any_sync(~0u, raised)) {
-#pragma unroll
-      for (int r = 0; r < 2 * TILES; ++r) {
-        new_max[r] = across_lanes<4>(new_max[r], Max());
-        float factor = quick_exp2((row_max[r] - new_max[r]) * scale);
-        row_max[r] = new_max[r];
-        row_sum[r] *= factor;
-#pragma unroll
-        for (int i = 0; i < 2 * OCTETS; ++i) sums[r / 2][i / 2][r % 2 * 2 + i % 2] *= factor;
-      }
-    }
+    raise_row_max(scores, scale, row_max, row_sum, sums);
 
     u32 weights[2 * TILES][4];  // by octet of keys
 #pragma unroll
