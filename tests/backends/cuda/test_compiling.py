@@ -53,7 +53,7 @@ def kernels(tmp_path_factory):
     later = {variant for variant in later if variant.name not in ("linear", "matmul", "experts_up")}
     plain = {kernel(name) for name in ("stamp", "fetch_table", "pool_pairs", "soft_cap")}  # these take no macros
     plain |= {kernel(name, HEAD_DIM=MAX_HEAD_DIM) for name in ("tower_store", "tower_attend")}
-    plain |= {kernel("tower_input", GELU=2)}
+    plain |= {kernel("tower_input", GELU=2), kernel("router_tiled", TILE=32)}
     return largest | later | plain | {kernel("embed", FORMAT=name) for name in FORMATS}
 
 

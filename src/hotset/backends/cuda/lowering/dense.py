@@ -7,12 +7,11 @@ from hotset.backends.cuda.lowering import attention, compressed, depth, products
 from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
-from hotset.backends.gpu.launch import Argument, Launch, blocks
+from hotset.backends.gpu.launch import Argument, Kernel, Launch, blocks
 from hotset.plan import ops
 from hotset.plan.ops import CacheKind, Op
 
-_WIDE_CONVOLUTION = 4096  # columns. With fewer, a GPU would idle unless the rows were shared out too.
-_CONVOLVED_ROWS = 32  # by one thread block of such a convolution
+_CONVOLVED_ROWS = 32  # by one thread block
 
 _RowwiseOp = ops.GatherOutputs | ops.Normalise | ops.Add | ops.HyperMix | ops.PleGate | ops.MtpConcat
 
@@ -93,10 +92,9 @@ def _soft_cap(op: ops.Linear, addresses: Addresses, rows: int) -> Launch:
 
 def _convolve(op: ops.Convolve, addresses: Addresses, shape: Shape) -> Launch:
     width = op.target.width
-    shares = blocks(shape.rows, _CONVOLVED_ROWS) if width < _WIDE_CONVOLUTION else 1
     variant = kernel("convolve", TAPS=op.taps, DILATION=op.dilation, ACTIVATED=int(op.silu), TAP_HEADS=op.tap_heads)
     return variant.launch(
-        (blocks(width, 64), shares),
+        (blocks(width, 64), blocks(shape.rows, _CONVOLVED_ROWS)),
         64,
         source=addresses[op.source],
         target=addresses[op.target],
@@ -123,8 +121,9 @@ def _delta_rule(op: ops.DeltaRule, addresses: Addresses, shape: Shape) -> Iterat
             dt_bias=addresses[op.dt_bias],
             lower_bound=float(op.lower_bound),
         )
-    yield kernel("delta_rule", HEAD_DIM=op.head_dim, BY_CHANNEL=int(op.decays is not None)).launch(
-        (op.head_dim // 16, op.n_v_heads),
+    variant, block_columns = _delta_variant(op, tiled=bool(shape.sequences))
+    yield variant.launch(
+        (op.head_dim // block_columns, op.n_v_heads),
         128,
         qkv=addresses[op.qkv],
         b=addresses[strengths] + 4 * (strengths.width - after_b - op.n_v_heads),
@@ -149,6 +148,18 @@ def _delta_rule(op: ops.DeltaRule, addresses: Addresses, shape: Shape) -> Iterat
         by_sigmoid=op.sigmoid,
         **addresses.norm(op.norm),
     )
+
+
+def _delta_variant(op: ops.DeltaRule, *, tiled: bool) -> tuple[Kernel, int]:
+    """The kernel of the recurrence, and how many of a state's columns a thread block takes."""
+    by_channel = int(op.decays is not None)
+    if not tiled:
+        return kernel("delta_rule", HEAD_DIM=op.head_dim, BY_CHANNEL=by_channel), 16
+    columns = 2 if op.head_dim <= 128 else 1  # for each lane, as its registers allow
+    row_floats = (2 + by_channel) * op.head_dim + 4 + 16 * columns  # its vectors, scalars and v, in a tile of 16 rows
+    shared = 16 * 4 * row_floats
+    defines = {"HEAD_DIM": op.head_dim, "BY_CHANNEL": by_channel, "COLUMNS": columns, "SHARED_BYTES": shared}
+    return kernel("delta_rule_tiled", **defines), 16 * columns
 
 
 def _state_arguments(op: ops.Convolve | ops.DeltaRule, addresses: Addresses, shape: Shape) -> dict[str, Argument]:

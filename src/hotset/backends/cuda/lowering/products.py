@@ -16,6 +16,7 @@ from hotset.weights.tensor import Tensor
 MATVEC_THREADS = 256
 MATVEC_WARPS = MATVEC_THREADS // 32
 _FEW_ROWS = 256  # of a dense GEMM
+_MOST_HELD = 8  # float4s in the registers of a thread of to_halves
 _GEMV_ROWS = (1, 4, MAX_DECODE_ROWS)  # the counts of input rows that GEMV kernels are compiled for
 
 
@@ -44,7 +45,8 @@ def input_defines(op: ops.Linear | ops.Experts | None) -> dict[str, str | int]:
 
 def gemm_input(op: ops.Linear | ops.Experts | None, rows: int, /, **named: Argument) -> Launch:
     """Convert a GEMM's input to f16, after the norm or activation of `op`. `named` are to_halves.cu's parameters."""
-    return kernel("to_halves", **input_defines(op)).launch((rows,), 256, **named)
+    held = min(blocks(int(named["width"]), 4 * 256), _MOST_HELD)
+    return kernel("to_halves", HELD=held, **input_defines(op)).launch((rows,), 256, **named)
 
 
 class Matrix(NamedTuple):
@@ -117,8 +119,11 @@ def head_linear(op: ops.HeadLinear, addresses: Addresses, shape: Shape) -> Itera
 def route(op: ops.Route, addresses: Addresses, shape: Shape) -> Iterator[Launch]:
     rows = shape.rows
     logits = addresses.temporaries(op).logits
-    router = ops.Linear(op.source, op.source, (op.router,), norm=op.norm)
-    yield _linear_gemv(router, addresses, rows, target=logits, float_only=True)
+    if shape.sequences and op.router.format.name == "F32":
+        yield _router_gemm(op, addresses, rows)
+    else:
+        router = ops.Linear(op.source, op.source, (op.router,), norm=op.norm)
+        yield _linear_gemv(router, addresses, rows, target=logits, float_only=True)
     yield kernel("route").launch(
         (rows, 2),
         256,
@@ -139,6 +144,23 @@ def route(op: ops.Route, addresses: Addresses, shape: Shape) -> Iterator[Launch]
         weights=addresses[op.weights],
         shared_gate=addresses[op.shared_gate],
         shared_weight=addresses[op.shared_weight],
+        **addresses.norm(op.norm),
+    )
+
+
+def _router_gemm(op: ops.Route, addresses: Addresses, rows: int) -> Launch:
+    experts, width = op.router.shape
+    tile = 16 if rows <= _FEW_ROWS else 32  # the bits are the same
+    return kernel("router_tiled", TILE=tile).launch(
+        (blocks(experts, tile), blocks(rows, tile)),
+        256,
+        source=addresses[op.source],
+        width=width,
+        rows=rows,
+        router=addresses[op.router],
+        experts=experts,
+        scale=op.router.scale,
+        logits=addresses.temporaries(op).logits,
         **addresses.norm(op.norm),
     )
 
