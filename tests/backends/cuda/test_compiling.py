@@ -72,6 +72,17 @@ def test_kernels_compile_and_fit(kernels, capability):
             assert static <= min(STATIC_BYTES, SHARED_BYTES - variant.shared_bytes), variant
 
 
+@pytest.mark.parametrize(("format_name", "width", "capability"), [("Q8_0", 23_552, 86), ("Q6_K", 12_288, 120)])
+def test_a_streamed_product_fits(tmp_path, format_name, width, capability):
+    """These leave the least room. The oldest GPUs stream nothing."""
+    path = write_hollow(tmp_path / "model.gguf", "qwen3", formats=format_name, layers=1, hidden=256, width=width)
+    with closing(open_cuda("emulated", load_model(ModelFile.open(path)).plan, Capacity(16, 8, 1, 1, 2))) as backend:
+        streamed = [variant for variant in backend.kernels() if variant.name == "linear" and variant.shared_bytes]
+    [widest] = [variant for variant in streamed if dict(variant.defines)["WIDTH"] == width]
+    _, report = compiler.compile_kernel(widest, capability, "--ptxas-options=-v")
+    assert int(re.findall(r"(\d+) bytes smem", report)[0]) + widest.shared_bytes <= 99 << 10
+
+
 def test_a_damaged_cached_kernel_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     wanted = [kernel("gather_outputs")]

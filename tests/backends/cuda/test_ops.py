@@ -10,7 +10,7 @@ from hotset.backends.reference.maths import swiglu
 from hotset.plan import ops
 from hotset.plan.ops import Buffer
 from hotset.weights.formats import FORMATS
-from support import fragments
+from support import emulator, fragments
 from support.fragments import ROUNDING, assert_within, batch_of, project, results, with_reference
 from support.gpus import GPUS, open_cuda, row_errors
 
@@ -152,7 +152,7 @@ def test_experts(on_gpu, tensors, formats, options):
 
 
 def test_one_row_takes_shortcuts_that_change_no_bit(on_gpu, tensors):
-    """Its router and down matrices are loaded early, and it has no dispatch."""
+    """Its down matrices are loaded early, and it has no dispatch."""
     experts = tensors.experts(10, 1280, 256, ("Q4_K",) * 3, top_k=8)
     route = ops.Route(
         experts.target, tensors.norm(1280), tensors.matrix(10, 1280), experts.source, experts.ids, experts.weights
@@ -161,6 +161,22 @@ def test_one_row_takes_shortcuts_that_change_no_bit(on_gpu, tensors):
     x = tensors.random.standard_normal((2, 1280), np.float32)
     [alone], [beside] = (results([gpu], {experts.target: x[:rows]}, experts.target) for rows in (1, 2))
     assert np.abs(alone - x[:1]).max() > 0
+    np.testing.assert_array_equal(alone, beside[:1])
+
+
+@pytest.mark.parametrize(
+    ("formats", "heights", "columns"),
+    [(("Q6_K", "Q4_K"), (301, 45), 2304), (("Q8_0", "BF16"), (75, 9), 1056), (("F16",), (37,), 352)],
+)
+def test_a_row_alone_has_the_bits_that_it_has_in_a_batch(on_gpu, tensors, monkeypatch, formats, heights, columns):
+    """Alone, its quantised matrices are streamed by a block for each multiprocessor."""
+    monkeypatch.setattr(emulator, "GPU", replace(emulator.GPU, processors=5))
+    weights = [tensors.matrix(rows, columns, name) for rows, name in zip(heights, formats, strict=True)]
+    op = project(*weights, before=tensors.norm(columns))
+    backends = on_gpu([op], 3)
+    x = tensors.random.standard_normal((3, columns), np.float32)
+    (alone, expected), (beside, _) = (results(backends, {op.source: x[:rows]}, op.target) for rows in (1, 3))
+    assert row_errors(alone, expected).max() < 0.02
     np.testing.assert_array_equal(alone, beside[:1])
 
 

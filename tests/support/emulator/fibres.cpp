@@ -163,9 +163,21 @@ void queue_copy(void* to, const void* from) {
   _mm_store_si128(static_cast<__m128i*>(to), _mm_set1_epi8(kJunk));
 }
 
+// A copy to nowhere ends a group.
+void close_copies() { block->copies[threadIdx.x].emplace_back(nullptr, __m128i{}); }
+
+void land_copies(int groups_left) {
+  auto& copies = block->copies[threadIdx.x];
+  auto end = copies.end();
+  while (end != copies.begin() && (end[-1].first || groups_left-- > 0)) --end;
+  for (auto copy = copies.begin(); copy != end; ++copy)
+    if (copy->first) *copy->first = copy->second;
+  copies.erase(copies.begin(), end);
+}
+
 void await_copies() {
-  for (auto& [to, value] : block->copies[threadIdx.x]) *to = value;
-  block->copies[threadIdx.x].clear();
+  close_copies();
+  land_copies(0);
 }
 
 const LaneWords* share_with_warp(const void* mine, int bytes) {

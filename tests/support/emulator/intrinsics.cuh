@@ -44,6 +44,8 @@ void run_grid(const u32* shape, void (*kernel)(const u64*), const u64* cells);
 void await_turn();
 void queue_copy(void* to, const void* from);
 void await_copies();
+void close_copies();
+void land_copies(int groups_left);
 void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
 u64 now_ns();
 void nap();
@@ -73,6 +75,7 @@ DEVICE void __threadfence_system() { __atomic_fetch_add(&system_fences, 1, __ATO
 DEVICE void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 DEVICE int atomicAdd(int* cell, int amount) { return __atomic_fetch_add(cell, amount, __ATOMIC_SEQ_CST); }
 DEVICE u64 atomicAdd(u64* cell, u64 amount) { return __atomic_fetch_add(cell, amount, __ATOMIC_SEQ_CST); }
+DEVICE void atomicAdd(float* cell, float amount) { *cell += amount; }  // no two threads add to one float
 DEVICE u64 atomicExch(u64* cell, u64 value) { return __atomic_exchange_n(cell, value, __ATOMIC_SEQ_CST); }
 
 DEVICE u32 __byte_perm(u32 low, u32 high, u32 selector) {
@@ -129,6 +132,10 @@ DEVICE int dot4(u32 a, u32 b, int sum) {
 }
 
 DEVICE void start_copy(uint4* shared, const uint4* global) { queue_copy(shared, global); }
+template <int kGroups>
+DEVICE void await_copies_but() {
+  land_copies(kGroups);
+}
 DEVICE uint4 load_once(const uint4* address) { return *address; }
 DEVICE void prefetch(const void*) {}
 DEVICE uint4 load_fresh(const uint4* address) { return *address; }

@@ -196,7 +196,7 @@ class Library:
 
     def cuFuncSetAttribute(self, function, attribute: c_int, value: c_int):
         assert attribute == 8  # the most dynamic shared memory
-        assert value <= 64 << 10
+        assert value <= 99 << 10  # the least that any capability from 8.0 on allows
         self._own(function).most_shared = value
 
     def cuLaunchKernelEx(self, config, handle, parameters, extra):

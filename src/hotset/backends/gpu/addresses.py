@@ -28,6 +28,8 @@ class Addresses:
         self.capacity = layout.capacity
         self.own_capacity = layout.own_capacity  # of the scratch that is allocated here
         self.deterministic = layout.deterministic
+        self.gpu = layout.gpu
+        self.offloaded = layout.host_expert_bytes > 0  # whether some experts are planned to be absent
         self._device = device
         self._addresses: dict[Placed, int] = {None: 0}
 

@@ -35,6 +35,7 @@ STAGING_BYTES = 64 * MIB
 class GpuLayout:
     """How the GPU's memory is shared out, and what it leaves to RAM."""
 
+    gpu: Gpu
     context: int
     capacity: Capacity
     margin: int  # bytes left free on purpose
@@ -190,6 +191,7 @@ def plan_gpu(
     staging = staging_bytes(plan, deterministic)
     host_experts = full_cache if cache < full_cache else 0
     return GpuLayout(
+        gpu=gpu,
         context=context,
         capacity=capacity,
         margin=margin,

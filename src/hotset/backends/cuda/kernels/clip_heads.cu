@@ -24,6 +24,10 @@ KERNEL(128)
 clip_heads(const float* queries, const float* keys, const float* values, float* qkv, float* relative, int n_heads,
            int n_kv_heads, const int* positions, const float* query_weight, const float* relative_weight, float limit,
            float relative_limit, float eps, float growth, int grows_from) {
+  if (blockIdx.x == 0 && blockIdx.y == 0) {
+    prefetch_floats(query_weight, n_heads * HEAD_DIM);
+    prefetch_floats(relative_weight, n_heads * RELATIVE);
+  }
   await_turn();
   int head = blockIdx.x * 4 + warp_id();
   u64 row = blockIdx.y;

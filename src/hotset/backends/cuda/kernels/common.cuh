@@ -7,6 +7,11 @@
 
 constexpr float HALF_MAX = 65504.0f;
 
+template <int A, int B>
+constexpr int larger = A > B ? A : B;
+template <int A, int B>
+constexpr int smaller = A < B ? A : B;
+
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
 // Reads past the L1 cache, which before `await_turn` may still hold what an earlier kernel has replaced.
@@ -18,6 +23,12 @@ DEVICE void store4(float* address, float4 v) { *reinterpret_cast<float4*>(addres
 DEVICE float4 scaled(float4 v, float by) { return {v.x * by, v.y * by, v.z * by, v.w * by}; }
 DEVICE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 DEVICE float largest(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+// Has the whole block start `count` floats on their way to the L2 cache, unless they are null. A small weight is read
+// once a step, and would otherwise come from VRAM just when it is needed.
+DEVICE void prefetch_floats(const float* values, int count) {
+  for (int k = 16 * threadIdx.x; values && k < count; k += 16 * blockDim.x) prefetch(values + k);
+}
 
 DEVICE float4 floats_of(uint2 halves) {
   return {half_to_float(halves.x), half_to_float(halves.x >> 16), half_to_float(halves.y),
@@ -83,8 +94,9 @@ DEVICE int sum_before(int value) {
   return before;
 }
 
-DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+// A division has a branch, before which the compiler moves no later load. So these two have none.
+DEVICE float sigmoid(float x) { return quick_inverse(1.0f + expf(-x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
-DEVICE float silu(float x) { return x / (1.0f + expf(-x)); }
 
 DEVICE float inverse_rms(float squares, int width, float eps) { return 1.0f / sqrtf(squares / width + eps); }

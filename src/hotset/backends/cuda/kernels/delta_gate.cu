@@ -4,6 +4,9 @@
 KERNEL(128)
 delta_gate(float* target, const float* gates, int gates_width, int n_v_heads, const float* norm, float eps,
            int by_sigmoid) {
+  float weights[HEAD_DIM / 32];
+#pragma unroll
+  for (int i = 0; i < HEAD_DIM / 32; ++i) weights[i] = norm[32 * i + lane_id()];
   await_turn();
   int head = blockIdx.y * 4 + warp_id();
   if (head >= n_v_heads) return;
@@ -16,5 +19,5 @@ delta_gate(float* target, const float* gates, int gates_width, int n_v_heads, co
   float factor = inverse_rms(across_lanes(squares, Sum()), HEAD_DIM, eps);
 #pragma unroll
   for (int i = 0; i < HEAD_DIM / 32; ++i)
-    target[32 * i] = x[i] * factor * norm[32 * i + lane_id()] * (by_sigmoid ? sigmoid(z[i]) : silu(z[i]));
+    target[32 * i] = x[i] * factor * weights[i] * (by_sigmoid ? sigmoid(z[i]) : silu(z[i]));
 }

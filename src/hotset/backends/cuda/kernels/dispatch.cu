@@ -9,6 +9,8 @@
 #include "experts.cuh"
 #include "link.cuh"
 
+constexpr int EARLY_INPUTS = 4;  // float4s that a thread loads before it knows whether the pool will want them
+
 enum Kind { FOLLOWS, HIT, FORESEEN, MISSED };  // FORESEEN: a guess that PCIe has begun every chunk of
 
 struct alignas(16) Pair {
@@ -53,6 +55,10 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   int slot = -1, start = 0, victim = -1, guesses = 0;
   float score = 0.0f, credit = jobs->credit;
   u32 step = *step_number;
+  float weight = i < count ? weights[i] : 0.0f;
+  float4 first_inputs[EARLY_INPUTS];
+#pragma unroll
+  for (int n = 0; n < EARLY_INPUTS; ++n) first_inputs[n] = load4(source + min(4 * (256 * n + i), rows * width - 4));
   if (i == 255) claimed = guess_queue ? withdraw(link, guess_queue) : 0;
   if (guess_queue) {
     guesses = jobs->guesses;
@@ -152,9 +158,13 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
     } else if (pooled) {
       if (i < count) {
         mail->pool_ids[i] = on_gpu ? -1 : expert;
-        mail->weights[i] = weights[i];
+        mail->weights[i] = weight;
       }
-      for (int k = 4 * i; k < rows * width; k += 4 * 256) store4(host_inputs + k, load4(source + k));
+#pragma unroll
+      for (int n = 0; n < EARLY_INPUTS; ++n)
+        if (int k = 4 * (256 * n + i); k < rows * width) store4(host_inputs + k, first_inputs[n]);
+      for (int k = 4 * (256 * EARLY_INPUTS + i); k < rows * width; k += 4 * 256)
+        store4(host_inputs + k, load4(source + k));
     }
     __syncthreads();
     if (i == 255) {  // a thread that stands for no pair, so that the fence delays no job

@@ -26,7 +26,7 @@ KERNEL(MATVEC_THREADS)
 experts_down(const Jobs* jobs, const int* ids, const int* slot_of, const u8* first_down, u64 slot_bytes, int height,
              const float* scales, const float* bias, const float* inner, float* results) {
   using Down = ExpertMatVec<FORMAT, Activated, EARLY>;
-  __shared__ uint4 shared[Down::SHARED_BYTES / 16];
+  __shared__ uint4 shared[Down::STAGED_BYTES / 16];
   if (!EARLY) await_turn();  // `experts_up` has waited for the ids already
   const Job direct = DIRECT ? direct_job(ids, slot_of, blockIdx.y) : Job{};
   if (DIRECT ? direct.expert < 0 : int(blockIdx.y) >= jobs->hits + jobs->pulls) return await_turn();

@@ -14,7 +14,7 @@ experts_up(Jobs* jobs, const int* ids, const int* slot_of, int experts, int phas
            int guess_queue, int staging, const u32* step_number, Mail* mail, u32* voided, u64 patience_ns) {
   using Gate = ExpertMatVec<GATE, PlainInput>;
   using Up = ExpertMatVec<UP, PlainInput>;
-  __shared__ uint4 shared[larger<Gate::SHARED_BYTES, Up::SHARED_BYTES> / 16];
+  __shared__ uint4 shared[larger<Gate::STAGED_BYTES, Up::STAGED_BYTES> / 16];
 
   if (DIRECT && 16 * int(threadIdx.x) < experts) prefetch(slot_of + 16 * threadIdx.x);
   await_turn();

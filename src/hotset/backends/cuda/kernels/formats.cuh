@@ -3,7 +3,11 @@
 #include "codebook_formats.cuh"
 #include "linear_formats.cuh"
 
+// A format of floats also has `Four`, which holds four neighbouring weights as they are stored.
 struct F32 : Layout<1, 4> {
+  using Four = float4;
+  static DEVICE float4 floats(Four four) { return four; }
+
   static DEVICE void unpack(const u8* row, int g, float (&w)[32]) {
     u32 words[32];
     load_aligned(row + 128 * g, words);
@@ -14,6 +18,13 @@ struct F32 : Layout<1, 4> {
 
 template <bool BRAIN>
 struct Float16 : Layout<1, 2> {
+  using Four = uint2;
+  static DEVICE float4 floats(Four four) {
+    if constexpr (!BRAIN) return floats_of(four);
+    return {__uint_as_float(four.x << 16), __uint_as_float(four.x & 0xffff0000u), __uint_as_float(four.y << 16),
+            __uint_as_float(four.y & 0xffff0000u)};
+  }
+
   static DEVICE void unpack(const u8* row, int g, float (&w)[32]) {
     u32 words[16];
     load_aligned(row + 64 * g, words);
@@ -28,14 +39,20 @@ using F16 = Float16<false>;
 using BF16 = Float16<true>;
 
 struct F8_E4M3 : Layout<1, 1> {
+  static DEVICE float value(u32 code) {
+    return (code & 127) == 127 ? __uint_as_float(0x7fffffffu) : 256 * e4m3_as_half(code);
+  }
+
+  using Four = u32;
+  static DEVICE float4 floats(Four four) {
+    return {value(byte_of(four, 0)), value(byte_of(four, 1)), value(byte_of(four, 2)), value(byte_of(four, 3))};
+  }
+
   static DEVICE void unpack(const u8* row, int g, float (&w)[32]) {
     u32 words[8];
     load_aligned(row + 32 * g, words);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      u32 code = byte_of(words[i / 4], i % 4);
-      w[i] = (code & 127) == 127 ? __uint_as_float(0x7fffffffu) : 256 * e4m3_as_half(code);
-    }
+    for (int i = 0; i < 32; ++i) w[i] = value(byte_of(words[i / 4], i % 4));
   }
 };
 

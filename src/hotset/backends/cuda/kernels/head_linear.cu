@@ -1,11 +1,12 @@
-// The HeadLinear op as a GEMV. Grid: (a head's matrix blocks, heads, rows / ROWS). Defines: FORMAT, WIDTH, ROWS, SPAN.
-#include "matvec.cuh"
+// The HeadLinear op as a GEMV. Grid: (a head's matrix blocks, heads, rows / ROWS).
+// Defines: FORMAT, and those of dense_matvec.cuh.
+#include "dense_matvec.cuh"
 
-KERNEL(MATVEC_THREADS)
+KERNEL(MATVEC_THREADS, ROWS == 1 ? 3 : 1)
 head_linear(const u8* matrices, int height, const float* source, int source_stride, float* target, int target_stride,
             int rows) {
-  using Product = MatVec<FORMAT, WIDTH, ROWS, SPAN, PlainInput>;
-  __shared__ uint4 shared[Product::SHARED_BYTES / 16];
+  using Product = DenseMatVec<FORMAT, PlainInput, true>;
+  __shared__ uint4 shared[Product::STAGED_BYTES / 16];
   int first = blockIdx.z * ROWS;
   auto part = [&](int r) { return u64(first + r) * gridDim.y + blockIdx.y; };
   auto input = [&](int r) { return source + part(r) * source_stride; };

@@ -9,6 +9,7 @@ index_store(float* source, int n_heads, int pooling, const int* positions, const
             u8* cache, u64 page_bytes, const float* frequencies, int pairs, int adjacent, float magnitude,
             const float* norm, float eps, const int* rope_offsets, int row_pairs, int column_pairs) {
   __shared__ float mean[INDEX_DIM];
+  if (blockIdx.y == 0) prefetch_floats(norm, INDEX_DIM);
   await_turn();
   int head = blockIdx.x;
   int row = blockIdx.y;

@@ -26,25 +26,35 @@ DEVICE float glu(float gate, float up) {
 
 struct FusedInput {
   static constexpr bool normed = NORMED;
+  static constexpr bool gated =
+      ACTIVATION == SWIGLU || ACTIVATION == CLAMPED_SWIGLU || ACTIVATION == GEGLU || ACTIVATION == SITU;
+  static_assert(gated || ACTIVATION == NONE || ACTIVATION == SILU, "an activation with no code here");
 
-  // Values k to k + 3 of an input of `width`. If normed, they still lack the division by the root mean square, for
-  // which their squares are added to `squares`: the matrix is linear, so that can wait until after it.
-  static DEVICE float4 load(const float* row, int k, int width, const float* norm, float& squares) {
-    float4 v = load4(row + k);
+  struct Loaded {
+    float4 own, other;  // the latter of the norm's weights, or of the up projection
+  };
+
+  // What values k to k + 3 of an input of `width` are made from.
+  static DEVICE Loaded load(const float* row, int k, int width, const float* norm) {
+    return {load4(row + k), normed ? load4(norm + k) : gated ? load4(row + width + k) : float4{}};
+  }
+
+  // If normed, they still lack the division by the root mean square, for which their squares are added to `squares`:
+  // the matrix is linear, so that can wait until after it.
+  static DEVICE float4 values(Loaded loaded, float& squares) {
+    auto [v, other] = loaded;
     if constexpr (normed) {
       squares = add_dot(squares, v, v);
-      v = times(v, load4(norm + k));
+      v = times(v, other);
     } else if constexpr (ACTIVATION == SILU) {
       v = {silu(v.x), silu(v.y), silu(v.z), silu(v.w)};
-    } else if constexpr (ACTIVATION == SWIGLU || ACTIVATION == CLAMPED_SWIGLU || ACTIVATION == GEGLU ||
-                         ACTIVATION == SITU) {
-      float4 up = load4(row + width + k);
-      v = {glu(v.x, up.x), glu(v.y, up.y), glu(v.z, up.z), glu(v.w, up.w)};
-    } else {
-      static_assert(ACTIVATION == NONE || ACTIVATION == SILU || ACTIVATION == SWIGLU || ACTIVATION == CLAMPED_SWIGLU ||
-                        ACTIVATION == GEGLU || ACTIVATION == SITU,
-                    "an activation with no code here");
+    } else if constexpr (gated) {
+      v = {glu(v.x, other.x), glu(v.y, other.y), glu(v.z, other.z), glu(v.w, other.w)};
     }
     return v;
+  }
+
+  static DEVICE float4 load(const float* row, int k, int width, const float* norm, float& squares) {
+    return values(load(row, k, width, norm), squares);
   }
 };

@@ -111,6 +111,21 @@ DEVICE void await_copies() {
 #endif
 }
 
+// Makes a group, which may be empty, of the copies that this thread has started since the last.
+DEVICE void close_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's groups of copies but the latest kGroups.
+template <int kGroups>
+DEVICE void await_copies_but() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+#endif
+}
+
 // Loads what will not be read again, and so leaves it out of the L1 cache.
 DEVICE uint4 load_once(const uint4* address) {
   uint4 v;

@@ -12,7 +12,10 @@
 // An input that is loaded as it is. FusedInput, in input.cuh, is the other kind.
 struct PlainInput {
   static constexpr bool normed = false;
+  using Loaded = float4;
 
+  static DEVICE Loaded load(const float* row, int k, int, const float*) { return load4(row + k); }
+  static DEVICE float4 values(Loaded loaded, float&) { return loaded; }
   static DEVICE float4 load(const float* row, int k, int, const float*, float&) { return load4(row + k); }
 };
 
@@ -44,23 +47,71 @@ struct MatVec {
   using Weights = typename Unpacked<kInt8>::Type;
   static_assert(32 * kEarly <= TILE);
   static constexpr int ROW_BYTES = kInt8 ? sizeof(Int8Row) : sizeof(FloatRow);
-  static constexpr int SHARED_BYTES = kRows * (ROW_BYTES + 4 * MATVEC_WARPS);
+  static constexpr int STAGED_BYTES = kRows * (ROW_BYTES + 4 * MATVEC_WARPS);
 
   // Eight neighbouring lanes hold one group, four values each.
-  static DEVICE void stage(u8* staged, int g, float4 v) {
+  static DEVICE void stage(u8* staged, int g, float4 v, bool wanted) {
     int part = threadIdx.x % 8;
     if constexpr (kInt8) {
       Int8Row& row = *reinterpret_cast<Int8Row*>(staged);
       float top = across_lanes<8>(largest(v), Max());
-      v = scaled(v, top > 1e-30f ? 127.0f / top : 0.0f);
+      v = scaled(v, top > 1e-30f ? 127.0f * quick_inverse(top) : 0.0f);
       u32 codes = (__float2int_rn(v.x) & 255) | (__float2int_rn(v.y) & 255) << 8 | (__float2int_rn(v.z) & 255) << 16 |
                   u32(__float2int_rn(v.w)) << 24;
-      reinterpret_cast<u32*>(&row.codes[part / 4][g])[part % 4] = codes;
+      if (wanted) reinterpret_cast<u32*>(&row.codes[part / 4][g])[part % 4] = codes;
       int sum = F::has_offset ? across_lanes<8>(dot4(codes, 0x01010101u, 0), Sum()) : 0;
-      if (part == 0) row.scale_and_sum[g] = {top * (1.0f / 127), float(sum)};
-    } else {
+      if (wanted && part == 0) row.scale_and_sum[g] = {top * (1.0f / 127), float(sum)};
+    } else if (wanted) {
       reinterpret_cast<FloatRow*>(staged)->values[g][part] = v;
     }
+  }
+
+  // One input's groups from `base` on. A thread starts several loads before it waits for any.
+  template <int kThreads>
+  static DEVICE void stage_tile(u8* staged, const float* row, int base, const float* norm, float& squares) {
+    constexpr int STEP = kThreads / 8, STEPS = (TILE + STEP - 1) / STEP;
+    constexpr int BATCHES = (STEPS + 4) / 5, BATCH = (STEPS + BATCHES - 1) / BATCHES;
+#pragma unroll 1
+    for (int batch = 0; batch < BATCHES; ++batch) {
+      int first = batch * BATCH * STEP + threadIdx.x / 8;
+      auto column = [&](int i) { return 32 * (base + first + i * STEP) + lane_id() % 8 * 4; };
+      auto inside = [&](int i) { return TILE % (BATCH * STEP) == 0 || first + i * STEP < TILE; };
+      typename In::Loaded loaded[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) loaded[i] = In::load(row, min(column(i), kWidth - 4), kWidth, norm);
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        float with = squares;
+        float4 v = In::values(loaded[i], with);
+        if (inside(i) && column(i) < kWidth) squares = with;
+        int g = first + i * STEP;  // what lies past the width is never read
+        stage(staged, g, v, inside(i));
+      }
+    }
+  }
+
+  // If the input is normed, each of MATVEC_WARPS warps leaves the sum of its squares, for `norm_factor`.
+  static DEVICE void keep_squares(float* by_warp, float squares) {
+    if constexpr (In::normed) {
+      float total = across_lanes(squares, Sum());
+      if (lane_id() == 0) by_warp[warp_id()] = total;
+    }
+  }
+
+  static DEVICE float norm_factor(const float* by_warp, float eps) {
+    if constexpr (!In::normed) return 1.0f;
+    return inverse_rms(across_lanes<MATVEC_WARPS>(by_warp[lane_id() % MATVEC_WARPS], Sum()), kWidth, eps);
+  }
+
+  // Gives lane s the warp's total of `sums[s]`.
+  static DEVICE float own_total(const float (&sums)[kSpan]) {
+    float mine = 0.0f;
+#pragma unroll
+    for (int s = 0; s < kSpan; ++s) {
+      float total = across_lanes(sums[s], Sum());
+      if (lane_id() == s) mine = total;
+    }
+    return mine;
   }
 
   static DEVICE float add_group(float sum, const Group& w, const u8* staged, int g) {
@@ -121,7 +172,7 @@ struct MatVec {
       for (const u8* line = row_of<F>(matrix, first, kWidth) + 64 * lane_id(); line < end; line += 64 * 32)
         prefetch(line);
     }
-    if (kEarly && In::normed && 16 * threadIdx.x < kWidth) prefetch(norm + 16 * threadIdx.x);
+    if (In::normed && block == 0) prefetch_floats(norm, kWidth);
     Weights early[kEarly ? kEarly : 1][kSpan];
 #pragma unroll
     for (int i = 0; i < kEarly; ++i) unpack(early[i], matrix, height, first, min(32 * i + lane_id(), GROUPS - 1));
@@ -135,17 +186,8 @@ struct MatVec {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         if (r > 0 && r >= count) continue;
-        const float* row = input(r);
-#pragma unroll 4
-        for (int step = 0; step < TILE; step += 32) {
-          int g = step + threadIdx.x / 8;
-          int k = 32 * (base + step) + 4 * threadIdx.x;
-          stage(shared + r * ROW_BYTES, g, k < kWidth ? In::load(row, k, kWidth, norm, squares[r]) : float4{});
-        }
-        if (In::normed && base + TILE >= GROUPS) {
-          float total = across_lanes(squares[r], Sum());
-          if (lane_id() == 0) warp_squares[r * MATVEC_WARPS + warp_id()] = total;
-        }
+        stage_tile<MATVEC_THREADS>(shared + r * ROW_BYTES, input(r), base, norm, squares[r]);
+        if (base + TILE >= GROUPS) keep_squares(warp_squares + r * MATVEC_WARPS, squares[r]);
       }
       __syncthreads();
 #pragma unroll
@@ -164,23 +206,11 @@ struct MatVec {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (r > 0 && r >= count) continue;
-      float factor = 1.0f, mine = 0.0f;
-      if constexpr (In::normed) {
-        float total = across_lanes<MATVEC_WARPS>(warp_squares[r * MATVEC_WARPS + lane_id() % MATVEC_WARPS], Sum());
-        factor = inverse_rms(total, kWidth, eps);
-      }
-#pragma unroll
-      for (int s = 0; s < kSpan; ++s) {
-        float total = across_lanes(sums[r][s], Sum());
-        if (lane_id() == s) mine = total;
-      }
+      float factor = norm_factor(warp_squares + r * MATVEC_WARPS, eps), mine = own_total(sums[r]);
       if (lane_id() < kSpan && first + lane_id() < height) output(r, first + lane_id(), mine * factor);
     }
   }
 };
-
-template <int A, int B>
-constexpr int larger = A > B ? A : B;
 
 template <class A, class B>
 constexpr bool same = false;

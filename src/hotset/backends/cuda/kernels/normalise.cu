@@ -3,8 +3,8 @@
 #include "rows.cuh"
 
 KERNEL(256) normalise(const float* source, float* target, int row_width, int width, const float* norm, float eps) {
+  prefetch_floats(norm + blockIdx.y * width, width);
   await_turn();
   u64 start = u64(blockIdx.x) * row_width + blockIdx.y * width;
-  Normed x(source + start, width, norm + blockIdx.y * width, eps);
-  for_each_float4(width, [&](int k) { store4(target + start + k, x[k]); });
+  Normed(source + start, width, norm + blockIdx.y * width, eps).store(target + start, width);
 }

@@ -67,7 +67,7 @@ struct PoolMatVec {
     float4 terms[MATVEC_WARPS][kSpan]
                 [TERMS / 2 + 1];  // two factors each; the last keeps matrix rows on different banks
   };
-  static constexpr int SHARED_BYTES = sizeof(Shared);
+  static constexpr int STAGED_BYTES = sizeof(Shared);
 
   // Four neighbouring lanes hold one group, eight values each.
   static DEVICE void stage(Row& row, int g, float4 a, float4 b) {

@@ -13,6 +13,11 @@ rope_store(float* qkv, int n_heads, int query_stride, int n_kv_heads, const int*
   int position = peek(positions + row);
   int page = pages[peek(first_page + row) + position / PAGE_TOKENS];
   Rope rope{frequencies, pairs, adjacent, magnitude, RopeOffsets::at(rope_offsets, 6 * row, row_pairs, column_pairs)};
+  if (row == 0) {
+    prefetch_floats(frequencies, pairs);
+    prefetch_floats(query_norm, HEAD_DIM);
+    prefetch_floats(key_norm, HEAD_DIM);
+  }
   await_turn();
   float* x = qkv + u64(row) * (n_heads * query_stride + 2 * n_kv_heads * HEAD_DIM);
   if (head < n_heads) {

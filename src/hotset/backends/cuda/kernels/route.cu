@@ -63,14 +63,19 @@ route(const float* source, const float* norm, float eps, int width, float* norme
   __shared__ Candidate candidates[MAX_EXPERTS];
   __shared__ int count;
   u64 row = blockIdx.x;
+  if (row == 0) {
+    prefetch_floats(blockIdx.y ? norm : bias, blockIdx.y ? width : experts);
+    if (blockIdx.y) prefetch_floats(shared_gate, width);
+  }
   await_turn();
 
   if (blockIdx.y == 1) {
     Normed x(source + row * width, width, norm, eps);
     float shared = 0.0f;
-    for_each_float4(width, [&](int k) {
-      store4(normed + row * width + k, x[k]);
-      if (shared_gate) shared = add_dot(shared, x[k], load4(shared_gate + k));
+    auto load = [&](int k) { return Float4Pair{x[k], shared_gate ? load4(shared_gate + k) : float4{}}; };
+    for_each_float4(width, load, [&](int k, Float4Pair loaded) {
+      store4(normed + row * width + k, loaded.first);
+      shared = add_dot(shared, loaded.first, loaded.second);
     });
     if (!shared_gate) return;
     shared = across_block<256>(shared, Sum());

@@ -14,8 +14,8 @@ DEVICE float sinkhorn(float logit, int iterations, float eps) {
   x = x / row_sum(x) + eps;
   x /= column_sum(x) + eps;
   for (int done = 1; done < iterations; ++done) {
-    x /= row_sum(x) + eps;
-    x /= column_sum(x) + eps;
+    x *= quick_inverse(row_sum(x) + eps);
+    x *= quick_inverse(column_sum(x) + eps);
   }
   return x;
 }
@@ -27,8 +27,12 @@ sinkhorn_mix(const float* source, float* target, int width, const float* partial
   float factor = scale[min(output / COPIES, 2)], shift = base[output];
   await_turn();
   u64 row = blockIdx.x;
+  int k = blockIdx.y * 512 + 4 * threadIdx.x;
+  float4 copies[COPIES];
+#pragma unroll
+  for (int i = 0; i < COPIES; ++i) copies[i] = load4(source + (row * COPIES + i) * width + min(k, width - 4));
   float m = 0.0f;
-#pragma unroll 8
+#pragma unroll 32
   for (int chunk = 0; chunk < chunks; ++chunk) m += partials[(row * chunks + chunk) * 32 + min(lane_id(), OUTPUTS)];
   m = fmaf(m * inverse_rms(__shfl_sync(~0u, m, OUTPUTS), COPIES * width, norm_eps), factor, shift);
 
@@ -41,12 +45,8 @@ sinkhorn_mix(const float* source, float* target, int width, const float* partial
     return;
   }
   float pre = sigmoid(m) + eps;
-  int k = blockIdx.y * 512 + 4 * threadIdx.x;
   float4 sum = {};
 #pragma unroll
-  for (int i = 0; i < COPIES; ++i) {
-    float share = __shfl_sync(~0u, pre, i);
-    if (k < width) sum = add_scaled(sum, load4(source + (row * COPIES + i) * width + k), share);
-  }
+  for (int i = 0; i < COPIES; ++i) sum = add_scaled(sum, copies[i], __shfl_sync(~0u, pre, i));
   if (k < width) store4(target + row * width + k, sum);
 }

@@ -11,7 +11,7 @@ from hotset.backends.gpu.sizes import INDEX_ROWS, MAX_SPLITS, SPLIT_ROWS, most_b
 from hotset.plan import ops
 
 _WIDEST_FOR_A_WARP = 256  # head whose sums one warp can hold
-_SCORERS = 64  # thread blocks that share one row's scores
+_SCORERS = 64  # thread blocks that share one row's scores; four times as many if it is alone
 _FIXED_SPLITS = 8  # of a prompt's attention under --deterministic: the order of its sums depends on their number
 
 
@@ -140,7 +140,7 @@ def choose_blocks(op: ops.SparseIndexer | ops.ChooseBlocks, addresses: Addresses
         rows = min(INDEX_ROWS, shape.rows - first)
         page_table = _page_table(cache, addresses, shape, first=first, skip_bytes=cache.kv_bytes)
         yield score.launch(
-            (min(_SCORERS, blocks(most, 128)), rows),
+            (min(_SCORERS * (4 if rows == 1 else 1), blocks(most, 32)), rows),
             128,
             source=addresses.row(queries, first),
             source_width=queries.width,

@@ -11,7 +11,7 @@ def depth_mix(op: DepthMix, addresses: Addresses, shape: Shape) -> Launch:
     width = op.sources[0].width
     sources = [addresses[source] for source in op.sources + op.messages]
     sources += [0] * (MAX_DEPTH - len(sources))
-    return kernel("depth_mix").launch(
+    return kernel("depth_mix", SOURCES=5 if len(op.sources + op.messages) <= 5 else MAX_DEPTH).launch(
         (shape.rows, op.target.width // width),
         256,
         **{f"source{index}": address for index, address in enumerate(sources)},

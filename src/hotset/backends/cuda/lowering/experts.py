@@ -9,6 +9,7 @@ from hotset.backends.cuda.lowering.products import (
     gemv_span,
     input_defines,
 )
+from hotset.backends.cuda.lowering.streaming import BESIDE_BLOCKS
 from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
@@ -20,8 +21,7 @@ from hotset.plan.early_routing import EarlyRoute
 from hotset.plan.ops import Experts
 
 PULL_BLOCKS = 8  # of `experts_up`. With 32 KiB in flight each, they are enough to fill PCIe 5.
-# Those of `pull` have less in flight together, since the doorbell's own reads queue behind theirs.
-BESIDE_BLOCKS = 4
+# The blocks of `pull` have less in flight together, since the doorbell's own reads queue behind theirs.
 BESIDE_THREADS = 256
 BESIDE_PATIENCE_NS = 50_000_000
 

@@ -1,9 +1,10 @@
 """The launches of matrix products: a GEMV on integer units for a few rows, and a GEMM on tensor cores for many."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
+from hotset.backends.cuda.lowering.streaming import streaming
 from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.addresses import Addresses
 from hotset.backends.gpu.inputs import Shape
@@ -29,6 +30,31 @@ def gemv_span(height: int, matrices: Sequence[Tensor]) -> int:
     """How many matrix rows a GEMV's warp takes. More share the staging of the input, but few blocks idle the GPU."""
     span = 4 if height >= 8192 else 2 if height >= 4096 else 1
     return span if all(matrix.format.quantised for matrix in matrices) else min(span, 2)
+
+
+def _dense_defines(matrices: Sequence[Tensor], rows: int) -> dict[str, int]:
+    """The macros of dense_matvec.cuh, for matrices that share so many rows of input."""
+    width = matrices[0].shape[1]
+    block_rows = gemv_rows(rows)
+    height = sum(matrix.shape[0] for matrix in matrices) * blocks(rows, block_rows)
+    if all(matrix.format.quantised for matrix in matrices):
+        float_span = 1
+    elif width < 4 * MATVEC_THREADS:
+        float_span = 4 if height >= 8192 else 1
+    elif block_rows == 1:
+        float_span = 4 if height >= 1024 else 2
+    else:  # each thread block loads every row of input
+        float_span = 8 if height >= 2048 else 4 if height >= 256 else 2
+    span = gemv_span(height, [matrix for matrix in matrices if matrix.format.quantised])
+    return {"WIDTH": width, "ROWS": block_rows, "SPAN": span, "FLOAT_SPAN": float_span}
+
+
+def _block_height(matrix: Tensor, defines: dict[str, int]) -> int:
+    """How many of a matrix's rows a thread block of dense_matvec.cuh takes."""
+    if matrix.format.quantised:
+        return MATVEC_WARPS * defines["SPAN"]
+    teams = 1 if defines["WIDTH"] >= 4 * MATVEC_THREADS else MATVEC_THREADS // 16
+    return teams * defines["FLOAT_SPAN"]
 
 
 def input_defines(op: ops.Linear | ops.Experts | None) -> dict[str, str | int]:
@@ -100,11 +126,9 @@ def head_linear(op: ops.HeadLinear, addresses: Addresses, shape: Shape) -> Itera
     if shape.sequences:
         yield from _head_gemm(op, addresses, shape.rows)
         return
-    block_rows = gemv_rows(shape.rows)
-    span = gemv_span(op.weight.shape[0], [op.weight])
-    variant = kernel("head_linear", FORMAT=op.weight.format.name, WIDTH=op.weight.shape[1], ROWS=block_rows, SPAN=span)
-    yield variant.launch(
-        (blocks(op.height, MATVEC_WARPS * span), op.n_heads, blocks(shape.rows, block_rows)),
+    defines = _dense_defines([op.weight], shape.rows)
+    yield kernel("head_linear", FORMAT=op.weight.format.name, **defines).launch(
+        (blocks(op.height, _block_height(op.weight, defines)), op.n_heads, blocks(shape.rows, defines["ROWS"])),
         MATVEC_THREADS,
         matrices=addresses[op.weight],
         height=op.height,
@@ -171,23 +195,30 @@ def _linear_gemv(op: ops.Linear, addresses: Addresses, rows: int, *, target: int
     matrices = op.weights + op.weights[:1] * absent
     heights = [matrix.shape[0] for matrix in op.weights] + [0] * absent
     biases = addresses.three(op.biases)
-    block_rows = gemv_rows(rows)
-    row_blocks = blocks(rows, block_rows)
-    span = gemv_span(sum(heights) * row_blocks, op.weights)
+    defines = _dense_defines(op.weights, rows)
+    counts = [blocks(height, _block_height(matrix, defines)) for matrix, height in zip(matrices, heights, strict=True)]
+    streamed = streaming(op.weights, addresses) if rows == 1 and not float_only else None
+    if streamed:
+        counts = [shared or count for shared, count in zip_longest(streamed.blocks, counts)]
+        defines["SPAN"] = 1  # unused, and so no reason for another variant
+    warps = streamed.warps if streamed else MATVEC_WARPS
     variant = kernel(
         "linear",
         FORMAT0=matrices[0].format.name,
         FORMAT1=matrices[1].format.name,
         FORMAT2=matrices[2].format.name,
-        WIDTH=matrices[0].shape[1],
-        ROWS=block_rows,
-        SPAN=span,
         FLOAT_ONLY=int(float_only),
+        WARPS=warps,
+        STAGES=streamed.stages if streamed else 0,
+        SHARED_BYTES=streamed.ring_bytes if streamed else 0,
+        **defines,
         **input_defines(op),
     )
     return variant.launch(
-        (sum(blocks(height, MATVEC_WARPS * span) for height in heights), row_blocks),
-        MATVEC_THREADS,
+        (sum(counts), blocks(rows, defines["ROWS"])),
+        32 * warps,
+        blocks0=counts[0],
+        blocks1=counts[1],
         matrix0=addresses[matrices[0]],
         matrix1=addresses[matrices[1]],
         matrix2=addresses[matrices[2]],
