@@ -90,7 +90,7 @@ def test_the_bits_depend_on_neither_the_pool_nor_guesses_nor_drafts(kind, tmp_pa
     assert counters[0]["pool_bytes"]
 
     guess_always(monkeypatch)
-    with closing(opened(cached=0.25, pcie_frac=1)) as backend:
+    with closing(opened(cached=0.25, pcie_frac=1, transport="doorbell")) as backend:  # even if launches block
         pull_in_turn(backend)
         drafted = sequence_batch(plan, [5, 6, 9, 9], 0, 4)
         drafted = replace(drafted, runs=np.array([(1, -1, 0, 0, 0), (3, 0, 0, 1, 3)], RUN))
