@@ -73,8 +73,9 @@ def test_kernels_compile_and_fit(kernels, capability):
 
 
 @pytest.mark.parametrize(("format_name", "width", "capability"), [("Q8_0", 23_552, 86), ("Q6_K", 12_288, 120)])
-def test_a_streamed_product_fits(tmp_path, format_name, width, capability):
+def test_a_streamed_product_fits(tmp_path, monkeypatch, format_name, width, capability):
     """These leave the least room. The oldest GPUs stream nothing."""
+    monkeypatch.setattr("hotset.backends.cuda.lowering.streaming.LEAST_BYTES", 0)
     path = write_hollow(tmp_path / "model.gguf", "qwen3", formats=format_name, layers=1, hidden=256, width=width)
     with closing(open_cuda("emulated", load_model(ModelFile.open(path)).plan, Capacity(16, 8, 1, 1, 2))) as backend:
         streamed = [variant for variant in backend.kernels() if variant.name == "linear" and variant.shared_bytes]

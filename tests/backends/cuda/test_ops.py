@@ -32,6 +32,12 @@ def on_gpu(kind):
         yield make
 
 
+@pytest.fixture
+def streams_all(monkeypatch):
+    """Has one row's quantised matrices streamed, however small they are."""
+    monkeypatch.setattr("hotset.backends.cuda.lowering.streaming.LEAST_BYTES", 0)
+
+
 def half_error(x, weight):
     """A bound on x @ weight.T with both rounded to f16, where weights below 2^-14 have a fixed step."""
     sizes = 2 * HALF * np.abs(weight.floats()).astype(np.float64) + 2.0**-25
@@ -43,6 +49,7 @@ def columns_for(format_name):
     return 5 * 256 if FORMATS[format_name].block == 256 else 19 * 64
 
 
+@pytest.mark.usefixtures("streams_all")
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_extreme_codes_and_scales(on_gpu, kind, tensors, format_name):
     op = project(tensors.extreme(37, columns_for(format_name), format_name))
@@ -164,12 +171,13 @@ def test_one_row_takes_shortcuts_that_change_no_bit(on_gpu, tensors):
     np.testing.assert_array_equal(alone, beside[:1])
 
 
+@pytest.mark.usefixtures("streams_all")
 @pytest.mark.parametrize(
     ("formats", "heights", "columns"),
     [(("Q6_K", "Q4_K"), (301, 45), 2304), (("Q8_0", "BF16"), (75, 9), 1056), (("F16",), (37,), 352)],
 )
 def test_a_row_alone_has_the_bits_that_it_has_in_a_batch(on_gpu, tensors, monkeypatch, formats, heights, columns):
-    """Alone, its quantised matrices are streamed by a block for each multiprocessor."""
+    """Alone, its quantised matrices are streamed by a few blocks."""
     monkeypatch.setattr(emulator, "GPU", replace(emulator.GPU, processors=5))
     weights = [tensors.matrix(rows, columns, name) for rows, name in zip(heights, formats, strict=True)]
     op = project(*weights, before=tensors.norm(columns))

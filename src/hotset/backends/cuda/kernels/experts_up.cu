@@ -7,7 +7,8 @@
 #include "experts_matvec.cuh"
 #include "link.cuh"
 
-KERNEL(MATVEC_THREADS)
+// A count of blocks lets the assembler spend registers on starting loads early. 0 leaves it the choice.
+KERNEL(MATVEC_THREADS, DIRECT && !AS_POOL ? 3 : 0)
 experts_up(Jobs* jobs, const int* ids, const int* slot_of, int experts, int phase, const u8* slots, u64 slot_bytes,
            u64 up_offset, int height, const float* gate_scales, const float* up_scales, const float* gate_bias,
            const float* up_bias, const float* source, int top_k, float* inner, int pull_blocks, Link* link,
