@@ -206,6 +206,13 @@ def test_others_stream_between_the_towers_turns_and_a_cancel_ends_them(path, tur
         assert llm.engine.encoder._current is None
 
 
+def test_an_image_that_finds_no_ram_fails_its_request_and_says_so(path):
+    with LLM(path, **options_for("cpu"), ctx=320) as llm:
+        with mock.patch.object(cpu_tower._Encoding, "advance", side_effect=MemoryError):
+            assert "RAM is short" in str(ask(llm, [user(ONE)], **GREEDY).end().error)
+        assert len(reply(llm, [user(ONE)])[0]) == GREEDY["max_tokens"]
+
+
 def test_a_damaged_tower_fails_only_the_request_with_the_image(path, tmp_path):
     tower = write_tower(tmp_path / "tower.gguf", 128, edit=lambda tensors: tensors["mm.0.bias"].fill(np.nan))
     with LLM(path, **options_for("cpu"), ctx=320, mmproj=tower) as llm:

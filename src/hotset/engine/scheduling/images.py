@@ -65,7 +65,8 @@ class ImageEncoder:
                 self._advance(span, deadline)
             except (HotsetError, MemoryError) as error:
                 self.drop()
-                yield sequence, HotsetError(f"An image could not be read. {error or 'RAM is short.'}")
+                cause = error if isinstance(error, HotsetError) else "RAM is short. Lower --image-tokens."
+                yield sequence, HotsetError(f"An image could not be read. {cause}")
                 return
             if perf_counter() >= deadline:
                 break
