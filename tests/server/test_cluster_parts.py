@@ -94,7 +94,28 @@ def test_a_conversation_keeps_its_name_as_it_grows_and_is_respelled():
     assert conversation(model="any") == ""
 
 
-FIELDS = st.sampled_from(["messages", "input", "prompt", "input_prefix", "prompt_cache_key", "role", "content", "text"])
+def test_one_question_about_many_images_is_many_conversations():
+    def bodies(data):
+        question = {"type": "text", "text": "Describe it."}
+        parts = [
+            {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+            {"type": "image", "source": {"type": "base64", "data": data}},
+        ]
+        yield from ({"messages": [{"role": "user", "content": [part, question]}]} for part in parts)
+        yield {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": data}]}]}
+        yield {"messages": [{"role": "user", "content": "Describe it.", "images": [data]}]}
+        yield {"prompt": "Describe it.", "images": [data]}
+        yield {"images": [data]}
+
+    for one, other in zip(bodies("AAAA"), bodies("BBBB"), strict=True):
+        assert conversation(**one) != conversation(**other)
+        if turns := one.get("messages"):
+            assert conversation(messages=[*turns, said("assistant", "c"), said("user", "d")]) == conversation(**one)
+
+
+FIELDS = st.sampled_from(
+    ["messages", "input", "prompt", "input_prefix", "prompt_cache_key", "images", "role", "content", "text", "source"]
+)
 VALUES = st.recursive(
     st.none() | st.integers(0, 9) | st.sampled_from(["", "user", "system", "é"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FIELDS, inner, max_size=3),
