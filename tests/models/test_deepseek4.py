@@ -125,6 +125,12 @@ def test_the_next_version_is_refused_by_name(tmp_path):
         load_model(ModelFile(file.path, file.metadata | {"general.architecture": "deepseek41"}, file.tensors, 0))
 
 
+def test_yarn_that_is_not_named_is_not_taken_for_linear_scaling(tmp_path):
+    path = write_tiny(tmp_path / "m.gguf", "deepseek4", metadata={"deepseek4.rope.scaling.type": None}, **SMALL)
+    with pytest.raises(HotsetError, match=r"rope\.scaling\.type is not yarn"):
+        load_model(ModelFile.open(path))
+
+
 def test_an_early_file_keeps_its_last_layer_and_takes_an_mtp_file(tmp_path):
     def alone(tensors):
         kept = {name.replace("blk.3.nextn.hc_head", "output_hc"): one for name, one in tensors.items() if ".3." in name}

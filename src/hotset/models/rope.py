@@ -63,6 +63,8 @@ def read_compressing_ropes(builder: Builder, head_dim: int) -> tuple[Rope, Rope]
 
     The latter has a base of its own, and under YaRN it keeps a magnitude of 1.
     """
+    if builder.setting("rope.scaling.type", "linear") == "linear" and builder.number("rope.scaling.factor", 1) != 1:
+        raise builder.unsupported("a RoPE scaling factor whose rope.scaling.type is not yarn")  # some writers omit it
     _, plain = _unscaled(builder, head_dim)
     base = builder.number("attention.compress_rope_freq_base")
     scaled = read_rope(builder, head_dim, adjacent=True, base=base)
