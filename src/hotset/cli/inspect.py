@@ -26,6 +26,7 @@ PARTS = {
     "kv": "KV cache",
     "state": "state, sliding KV",
     "prefix_cache": "prefix cache",
+    "tower": "vision tower",
     "expert_cache": "hot set",
     "margin": "left free",
 }

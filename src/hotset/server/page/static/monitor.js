@@ -28,6 +28,7 @@ const PARTS = {
   kv: ["gold", "KV cache"],
   state: ["pink", "State"],
   prefix_cache: ["green", "Prefix cache"],
+  tower: ["gpu", "Vision tower"],
   scratch: ["violet", "Scratch"],
   driver: ["grey", "Driver"],
   process: ["grey", "Process"],
