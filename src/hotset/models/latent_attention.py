@@ -10,7 +10,7 @@ from hotset.plan import ops
 from hotset.plan.ops import Buffer, RmsNorm
 
 LOW_RANK_EPS = 1e-6  # as in the models' own code, whatever the other norms have
-_NO_ROPE = ops.Rope(np.empty(0, np.float32), adjacent=True)
+_NO_ROTARY_PART = ops.Rope(np.empty(0, np.float32), adjacent=True)
 
 # Adds the ops that choose a row's blocks. It takes the cache, the buffer that starts with the low-rank query, and that
 # query's norm. It returns the cache with the indexer's part, and the buffer of chosen blocks.
@@ -31,7 +31,7 @@ def latent_attention(
     `eps` is that of the two low-rank norms. With an `indexer` the attention is sparse.
     """
     builder = model.builder
-    rope = rope or _NO_ROPE
+    rope = rope or _NO_ROTARY_PART
     prefix = branch.name("attn")
     if builder.has(f"{prefix}_kv_b"):
         raise builder.unsupported("attn_kv_b in one piece, as in GGUFs made before April 2025")

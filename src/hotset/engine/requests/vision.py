@@ -14,15 +14,9 @@ class Vision:
     """A tower's layout, with a model's tokens and a budget of tokens for each image. It is thread-safe."""
 
     def __init__(self, layout: Layout, tokenizer: Tokenizer, budget: int = DEFAULT_IMAGE_TOKENS) -> None:
-        found = tokenizer.find({layout.placeholder})
-        if not found:
-            raise HotsetError(
-                f"The vision tower needs the token {layout.placeholder}, which this model lacks. "
-                "Give --mmproj the file that was published with the model, or off."
-            )
         self.layout = layout
         self.budget = budget
-        self.placeholder = found[layout.placeholder]  # the chat template writes one for each image
+        self.placeholder = tokenizer.tags[layout.placeholder]  # the chat template writes one for each image
         self._tokens = lru_cache(64)(lambda scaled: tuple(tokenizer.encode(layout.text(scaled), special=True)))
 
     def scaled(self, width: int, height: int) -> Size:

@@ -34,9 +34,8 @@ def deployed(
     spread = plan_spread(ray.nodes(), devices, replicas)
     log.info("Starting %d replica%s.", spread.replicas, "s" * (spread.replicas > 1))
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    serve.start(
-        proxy_location="Disabled", logging_config=_QUIET
-    )  # Ray's proxy would be a way around the front's checks
+    # Ray's proxy would be a way around the front's checks.
+    serve.start(proxy_location="Disabled", logging_config=_QUIET)
     deployment = serve.deployment(
         Replica,
         num_replicas=spread.replicas,

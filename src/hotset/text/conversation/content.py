@@ -53,9 +53,7 @@ class Media:
 
     kind: str  # what a placeholder calls it, such as "audio" or "file a.pdf"
     is_image: bool = False
-    source: Any = field(
-        default=None, repr=False
-    )  # of an image, as it was sent: its data or its address. None for an id
+    source: Any = field(default=None, repr=False)  # an image's data or address, as it was sent. None for an id
 
 
 Part = str | Media

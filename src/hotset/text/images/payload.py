@@ -6,7 +6,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from hotset.host.errors import HotsetError
 
-MAX_BYTES = 24 << 20  # of one file; as base64 it is the most that the server takes in a body
+MAX_BYTES = 24 << 20  # of one file
 
 # Clients add a second header to what already has one.
 _HEADERS = re.compile(r"(?:\s*data:([^,]{0,200}),){1,3}", re.IGNORECASE)
