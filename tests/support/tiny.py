@@ -43,11 +43,14 @@ QWEN3_30B = {
 }
 
 
-def write_tiny(path, family="qwen3moe", *, formats="F32", seed=0, metadata=None, edit=None, shard_tensors=0, **shape):
+def write_tiny(
+    path, family="qwen3moe", *, formats="F32", small="F32", seed=0, metadata=None, edit=None, shard_tensors=0, **shape
+):
     """Writes a model, and returns its path or that of its first shard.
 
-    formats        a format's name, or a function from a tensor's name to one. Vectors and routers are always F32, and
-                   rows that do not divide into a format's blocks are Q8_0.
+    formats        a format's name, or a function from a tensor's name to one. Vectors are always F32, and rows that do
+                   not divide into a format's blocks are Q8_0.
+    small          the format of routers and the other small matrices that converters leave unquantised
     metadata       keys to add or replace, or with None to leave out
     edit           a function that changes the dict of float tensors before they are stored
     shard_tensors  splits the file, with this many tensors in each shard
@@ -69,7 +72,7 @@ def write_tiny(path, family="qwen3moe", *, formats="F32", seed=0, metadata=None,
     if edit:
         edit(tensors)
     for name, values in tensors.items():
-        kind = _format(name, values.shape, formats)
+        kind = _format(name, values.shape, formats, small)
         # As int8, which the writer takes as it is. It would look uint8 up in a table that lacks Q2_0.
         data = values if kind == I32 else like(values, kind.name)
         writer.add_tensor(name, data.view(np.int8), values.shape, raw_dtype=kind.id)
@@ -118,15 +121,13 @@ def _draw(family, name, size, seed):
     return generator.standard_normal(size, np.float32) / np.float32(math.sqrt(size[-1]))
 
 
-def _format(name, size, formats):
+def _format(name, size, formats, small="F32"):
     if "tid2eid" in name:
         return I32
-    if (
-        len(size) == 1
-        or size[-1] % 32
-        or any(part in name for part in ("ffn_gate_inp", "conv1d", "_fn.", "_ape.", ".bias", *inkling.UNQUANTISED))
-    ):
+    if len(size) == 1 or size[-1] % 32 or ".bias" in name:
         return FORMATS["F32"]
+    if any(part in name for part in ("ffn_gate_inp", "conv1d", "_fn.", "_ape.", *inkling.UNQUANTISED)):
+        return FORMATS[small]
     kind = FORMATS[formats(name) if callable(formats) else formats]
     return FORMATS["Q8_0"] if size[-1] % kind.block else kind
 

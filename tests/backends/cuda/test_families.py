@@ -16,7 +16,7 @@ from hotset.plan.ops import CacheKind
 from hotset.weights.gguf import ModelFile
 from support.gpus import open_cuda, real_gpu
 from support.guesses import guess_always, guess_never
-from support.logits import capacity_for, row_errors, sequence_batch
+from support.logits import capacity_for, cpu_backend, row_errors, sequence_batch
 from support.shapes import LATER_FAMILIES, MAY_DRAFT, RECURRENT
 from support.ties import tokens_without_ties
 from support.tiny import write_tiny
@@ -85,6 +85,20 @@ def assert_logits_match(kind, plan):
 @pytest.mark.parametrize("family", [*LATER_FAMILIES, "qwen3next", "minimax-m2", "gemma4", "deepseek4"])
 def test_logits_match_the_reference(kind, plan_of, family):
     assert_logits_match(kind, plan_of(family))
+
+
+@pytest.mark.parametrize(("family", "small"), [("deepseek4", "F16"), ("glm5-next", "Q8_0")])
+def test_routers_and_mixers_may_be_stored_as_publishers_have_them(kind, plan_of, family, small):
+    plan = plan_of(family, small=small)
+    tokens = tokens_without_ties(plan, 13).tolist()
+
+    def work(backend):
+        return np.concatenate([logits_of(backend, plan, batch) for batch in batches(plan, [12, 1], tokens)])
+
+    on_gpu, wanted = on_both(kind, plan, work)
+    assert_close(on_gpu, wanted)
+    with closing(cpu_backend(plan, capacity_for(plan, 13, 12))) as backend:
+        assert_close(work(backend), wanted)
 
 
 @pytest.mark.gpu
