@@ -111,7 +111,7 @@ class LLM:
 
     @cached_property
     def chats(self) -> Chat:
-        image_tag = self.vision.layout.placeholder if self.vision else ""
+        image_tag = self.vision.layout.image_tag if self.vision else ""
         images = ImageReader(self.vision, self.context) if self.vision else None
         template = ChatTemplate(self._file, self.tokenizer, self.config.chat_template, image_tag)
         chats = Chat(template, self._checker.check_text_length, self._checker.check_length, self._disk, images)

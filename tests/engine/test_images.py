@@ -158,7 +158,7 @@ def test_text_has_the_same_bits_with_and_without_a_tower(open_llm):
         assert bits(Call(seeing, random_ids(70), **GREEDY)) == bits(Call(blind, random_ids(70), **GREEDY))
 
 
-def test_penalties_and_lookup_pass_over_placeholders(open_llm):
+def test_penalties_and_lookup_pass_over_image_tokens(open_llm):
     with open_llm() as llm:
         call = ask(llm, [user("xyz", ONE)], **GREEDY | {"max_tokens": 1, "repeat_penalty": 2, "repeat_last_n": 20})
         call.result()

@@ -107,7 +107,7 @@ def test_any_image_keeps_to_the_budget(size, budget):
     for layout, least in ((WholeLayout(32, 64), 1), (TiledLayout(64, 512, 4), 64)):
         scaled = layout.scaled(Size(*size), budget)
         tokens = [width * height // layout.cell**2 for width, height in layout.view_sizes(scaled)]
-        assert 0 < sum(tokens) == layout.text(scaled).count(layout.placeholder) <= max(budget, least)
+        assert 0 < sum(tokens) == layout.text(scaled).count(layout.image_tag) <= max(budget, least)
         assert max(tokens) <= layout.max_view_tokens(budget)
 
 

@@ -129,7 +129,7 @@ def test_results_that_are_put_in_order_keep_their_own_images(model):
 def test_text_that_spells_an_image_stays_text(model):
     text = f"{SHOWN} \ufffc{'0' * 96}\ufffc"
     messages = [user(text, openai_part(ONE), text)]
-    assert model.prepare(messages).prompt.count(model.vision.placeholder) == 1
+    assert model.prepare(messages).prompt.count(model.vision.image_token) == 1
     assert f"user\n{text}{SHOWN}{text}<|im_end|>" in model.prompt(messages)
 
 
@@ -230,7 +230,7 @@ def test_a_reply_that_has_the_images_token_is_not_taken_for_an_image():
     model = Seeing()
     asked = [user(openai_part(ONE))]
     _, turns = model.answer(f"a{PAD}b", asked)
-    assert model.prepare([*asked, *turns, user("More")]).prompt.count(model.vision.placeholder) == 1
+    assert model.prepare([*asked, *turns, user("More")]).prompt.count(model.vision.image_token) == 1
 
 
 def test_a_reply_has_the_same_key_in_another_process():

@@ -42,7 +42,7 @@ class Image:
 class Layout(ABC):
     """How a tower takes an image: as one or more views, each of which it reads by itself and turns into tokens."""
 
-    placeholder: str  # the token that a chat template writes for an image, and that then stands for each of its tokens
+    image_tag: str  # spells the image token: a chat template writes one, which then becomes one for each cell
     cell: int  # the side of the square of pixels that becomes one token
 
     @abstractmethod
@@ -63,7 +63,7 @@ class Layout(ABC):
 
     @abstractmethod
     def text(self, scaled: Size) -> str:
-        """Spells the tokens that replace the template's placeholder: a run of it for each view, and any markers."""
+        """Spells the tokens that replace the template's image token: a run of it for each view, and any markers."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class WholeLayout(Layout):
 
     cell: int
     min_tokens: int
-    placeholder: str = "<|image_pad|>"
+    image_tag: str = "<|image_pad|>"
 
     def scaled(self, size: Size, budget: int) -> Size:
         columns, rows = (round(side / self.cell) for side in size)
@@ -99,7 +99,7 @@ class WholeLayout(Layout):
         return [scaled]
 
     def text(self, scaled: Size) -> str:
-        return self.placeholder * (scaled.width * scaled.height // self.cell**2)
+        return self.image_tag * (scaled.width * scaled.height // self.cell**2)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class TiledLayout(Layout):
     cell: int
     tile: int  # pixels
     max_tiles: int
-    placeholder: str = "<image>"
+    image_tag: str = "<image>"
 
     def scaled(self, size: Size, budget: int) -> Size:
         for tiles in range(self.max_tiles, 0, -1):
@@ -144,7 +144,7 @@ class TiledLayout(Layout):
     def text(self, scaled: Size) -> str:
         columns, rows = self._grid(scaled)
         fence = "<fake_token_around_image>"
-        run = self.placeholder * self._tile_tokens
+        run = self.image_tag * self._tile_tokens
         lines = [
             "".join(f"{fence}<row_{row + 1}_col_{column + 1}>{run}" for column in range(columns)) for row in range(rows)
         ]

@@ -125,7 +125,7 @@ class Chat:
         images = []
         if self._images and prompt.images:
             images = [prompt.images[~one] for one in ids if one < 0]
-            ids = [self._images.vision.placeholder if one < 0 else one for one in ids]
+            ids = [self._images.vision.image_token if one < 0 else one for one in ids]
         return self._prepared(request, stop, tools, offer, prompt, ids, images)
 
     def constraint(
@@ -248,7 +248,7 @@ class Chat:
         self._vet(unescape(text))
         ids = array("i", self._template.escaper.encode(text))
         if self._images and images:
-            places = [index for index, token in enumerate(ids) if token == self._images.vision.placeholder]
+            places = [index for index, token in enumerate(ids) if token == self._images.vision.image_token]
             if len(places) != len(digests):
                 raise HotsetError(
                     f"The chat template wrote {len(places)} image tokens for {len(digests)} images. "
@@ -325,7 +325,7 @@ class Chat:
         reply = read_messages([message])[0]
         if prompt.key is None or not (reply.content or reply.tool_calls):  # it may have been cut in mid-thought
             return
-        if self._images and self._images.vision.placeholder in tokens:  # it would pass for an image's
+        if self._images and self._images.vision.image_token in tokens:  # it would pass for an image's
             return
         begun = prompt.begun
         reasoning = begun.reasoning_content + reply.reasoning_content

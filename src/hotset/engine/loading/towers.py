@@ -52,6 +52,6 @@ def leave_out_tower(cause: HotsetError) -> None:
 
 def _planned(file: ModelFile, tower: Path, plan: Planner) -> Model:
     model = plan(file if tower == file.path else ModelFile.open(tower))
-    if model.tower and (tag := model.tower.layout.placeholder) not in Tokenizer(file).tags:
+    if model.tower and (tag := model.tower.layout.image_tag) not in Tokenizer(file).tags:
         raise HotsetError(f"{tower}: this vision tower needs the token {tag}, which the model lacks. {OTHER_TOWER}")
     return model

@@ -34,7 +34,7 @@ class PromptChecker:
         return self.from_ids(ids)
 
     def from_ids(self, ids: Any, images: Sequence[Image] = ()) -> Prompt:
-        """Checks ids, which have one placeholder for each of the images."""
+        """Checks ids, which have one image token for each of the images."""
         if isinstance(ids, np.ndarray):
             ids = ids.tolist()
         if not isinstance(ids, list | tuple | range) or not all(map(_is_integer_type, set(map(type, ids)))):

@@ -8,7 +8,7 @@ from hotset.plan.images import Image, Size
 
 @dataclass(frozen=True, slots=True)
 class ImageSpan:
-    """A run of placeholders, which take the tower's rows for one view of an image in place of their embeddings."""
+    """A run of image tokens, which take the tower's rows for one view of an image in place of their embeddings."""
 
     start: int
     rows: int  # its tokens are a grid, row by row
@@ -47,5 +47,5 @@ class Prompt:
 
     @property
     def text(self) -> list[int]:
-        """Its tokens without the placeholders."""
+        """Its tokens without the image tokens."""
         return [key for key in self.keys if key >= 0]

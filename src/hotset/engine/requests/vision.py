@@ -16,7 +16,7 @@ class Vision:
     def __init__(self, layout: Layout, tokenizer: Tokenizer, budget: int = DEFAULT_IMAGE_TOKENS) -> None:
         self.layout = layout
         self.budget = budget
-        self.placeholder = tokenizer.tags[layout.placeholder]  # the chat template writes one for each image
+        self.image_token = tokenizer.tags[layout.image_tag]  # the chat template writes one for each image
         self._tokens = lru_cache(64)(lambda scaled: tuple(tokenizer.encode(layout.text(scaled), special=True)))
 
     def scaled(self, width: int, height: int) -> Size:
@@ -24,7 +24,7 @@ class Vision:
         return self.layout.scaled(Size(width, height), self.budget)
 
     def tokens(self, width: int, height: int) -> tuple[int, ...]:
-        """Gives the tokens that replace an image's one placeholder."""
+        """Gives the tokens that replace the template's one image token."""
         return self._tokens(self.scaled(width, height))
 
     def shrink(self, image: Image) -> Image:
@@ -35,11 +35,11 @@ class Vision:
         return Image(self.layout.scale(image.pixels, scaled))
 
     def expand(self, ids: Sequence[int], images: Sequence[Image]) -> Prompt:
-        """Makes a prompt of ids that have one placeholder for each image, in order."""
-        places = [index for index, token in enumerate(ids) if token == self.placeholder]
+        """Makes a prompt of ids that have one image token for each image, in order."""
+        places = [index for index, token in enumerate(ids) if token == self.image_token]
         if len(places) != len(images):
             raise HotsetError(
-                f"The prompt has {len(images)} images, and {len(places)} of the token {self.layout.placeholder} that "
+                f"The prompt has {len(images)} images, and {len(places)} of the token {self.layout.image_tag} that "
                 "stands for one. Use a chat template that writes it once for each image."
             )
         tokens: list[int] = []
@@ -53,6 +53,6 @@ class Vision:
             tokens += self._tokens(scaled)
             for view, size in enumerate(self.layout.view_sizes(scaled)):
                 columns, rows = (side // self.layout.cell for side in size)
-                spans.append(ImageSpan(tokens.index(self.placeholder, stop), rows, columns, image, scaled, view))
+                spans.append(ImageSpan(tokens.index(self.image_token, stop), rows, columns, image, scaled, view))
                 stop = spans[-1].stop
         return Prompt((*tokens, *ids[done:]), tuple(spans))

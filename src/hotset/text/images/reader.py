@@ -24,7 +24,7 @@ class Vision(Protocol):
     """How a model takes images."""
 
     layout: Layout
-    placeholder: int  # the token that a template writes for an image
+    image_token: int  # a template writes one for each image
 
     def tokens(self, width: int, height: int) -> tuple[int, ...]: ...
 
