@@ -95,7 +95,7 @@ class LLM:
         if self.config.chat_template is not None:
             _ = self.chats  # a broken template is refused before the weights are read
         if first_prompt is not None:
-            prompt = _chat_request(first_prompt, {}) if _is_chat(first_prompt) else first_prompt
+            prompt = self.chats.prompt(_chat_request(first_prompt, {})) if _is_chat(first_prompt) else first_prompt
             self._to_prompt(prompt, special=first_prompt_special)
         self.engine = Engine(
             partial(devices.open_backend, self.model.plan, self.device, self.config),
@@ -315,9 +315,6 @@ class LLM:
             yield partial(_watch_grammar, own, sink), LineReader(reader, lines) if lines else reader, own
 
     def _to_prompt(self, prompt: Any, *, special: bool) -> Prompt:
-        if isinstance(prompt, ChatRequest):
-            chat = self.chats.prepare(prompt)
-            return self._checker.from_ids(chat.prompt, chat.images)
         if isinstance(prompt, str):
             return self._checker.from_text(prompt, special=checked("special", special, switch))
         return self._checker.from_ids(prompt)

@@ -46,6 +46,12 @@ def test_run_and_chat_show_the_files_of_the_flag(hotset, seeing, shown):
     assert shown == [["b c.png", "a.png", "b c.png"], ["a.png"], ["a.png"], []]
 
 
+def test_a_model_that_cannot_see_is_warned_of_once(hotset, seeing, shown, caplog):
+    flags = ["-m", seeing, "--mmproj", "off", "--device", "cpu", "--pool-workers", 0, "--max-tokens", 1]
+    assert hotset("run", *flags, "--image", "a.png", "Hi")[0] == 0
+    assert (caplog.text.count("The model cannot see it"), shown) == (1, [[]])
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

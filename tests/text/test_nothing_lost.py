@@ -93,6 +93,8 @@ def test_an_image_is_told_to_the_model_and_the_log(caplog):
     for messages in ([{"role": "user", "content": [IMAGE]}], [*HELLO, reply, result | {"content": [IMAGE]}]):
         caplog.clear()
         assert "[image omitted: you cannot see it," in model.prompt(messages)
+        assert not caplog.text  # a count of tokens tells the model nothing
+        model.prepare(messages)
         assert "The model cannot see it" in caplog.text
     assert placeholder("image") in model.prompt([{"role": "user", "content": "What?", "images": ["iVBORw0KGgo="]}])
 

@@ -107,7 +107,8 @@ class Chat:
 
     def prompt(self, request: ChatRequest) -> list[int]:
         """Gives the prompt alone, with all of each image's tokens, for counting."""
-        prompt = self._render(self._with_defaults(request), *self._tools(request))
+        tools, offer = self._tools(request)
+        prompt = self._render(self._with_defaults(request), self._see(request), tools, offer)
         if not (self._images and prompt.images):
             return prompt.ids()
         runs = [self._images.vision.tokens(*image.size) for image in prompt.images]
@@ -120,7 +121,9 @@ class Chat:
         """
         request = self._with_defaults(request)
         tools, offer = self._tools(request)
-        prompt = self._render(request, tools, offer)
+        seen = self._see(request)
+        self._tell_of_media(seen)
+        prompt = self._render(request, seen, tools, offer)
         ids = prompt.ids()
         images = []
         if self._images and prompt.images:
@@ -175,10 +178,9 @@ class Chat:
             return {}, offer  # a call that is spelled out has no token to forbid
         return tools, offer
 
-    def _render(self, request: ChatRequest, tools: Mapping[str, Tool], offer: Offer) -> _Prompt:
+    def _render(self, request: ChatRequest, seen: Seen, tools: Mapping[str, Tool], offer: Offer) -> _Prompt:
         template = self._template
-        seen = self._see(read_messages(request.messages))
-        messages = seen.messages
+        messages = seen.messages.copy()
         begun = Message("assistant")
         if request.prefill and messages[-1].role == "assistant" and not messages[-1].tool_calls:
             begun = split_think(messages.pop(), template.style, unfinished=True)
@@ -220,12 +222,16 @@ class Chat:
         text += last
         return _Prompt(cached, self._encode(text, seen.images), seen.images, key, opening, begun)
 
-    def _see(self, messages: list[Message]) -> Seen:
-        """Reads the images, if the model can see, and logs the media that is left out.
+    def _see(self, request: ChatRequest) -> Seen:
+        """Reads the messages, and their images if the model can see."""
+        messages = read_messages(request.messages)
+        return self._images.read(messages, self._vet_count) if self._images else Seen(messages, [], {})
+
+    def _tell_of_media(self, seen: Seen) -> None:
+        """Logs the media that is left out.
 
         Clients send old media again with every turn, so only new media is told of each time.
         """
-        seen = self._images.read(messages, self._vet_count) if self._images else Seen(messages, [], {})
         notices = {
             index: f'A request holds media that the model is told it cannot see, "because {cause}".'
             for index, cause in seen.losses.items()
@@ -234,13 +240,12 @@ class Chat:
             if OMITTED in message.content:
                 has_image = any(isinstance(part, Media) and part.is_image for part in message.parts)
                 notices[index] = _ONLY_TEXT + _NO_TOWER * has_image
-        last_reply = max((index for index, one in enumerate(messages) if one.role == "assistant"), default=-1)
+        last_reply = max((index for index, one in enumerate(seen.messages) if one.role == "assistant"), default=-1)
         if latest := [notice for index, notice in notices.items() if index > last_reply]:
             log.warning("%s", latest[-1])
         else:
             for notice in notices.values():
                 self._template.tell(notice)
-        return seen
 
     def _encode(self, text: str, images: list[Image]) -> "array[int]":
         """Tokenises a template's text. The token that it wrote for images[n] becomes ~n."""
