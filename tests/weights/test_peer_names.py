@@ -117,6 +117,8 @@ def test_a_pre_tokenizer_cuts_as_theirs_does(peer, vocabulary, name, tmp_path):
     writer.write_kv_data_to_file()
     writer.close()
     command = [peer / "cpu/bin/llama-tokenize", "-m", path, "--stdin", "--ids", "--no-bos", "--no-escape"]
-    theirs = json.loads(subprocess.run(command, input=TEXT.encode(), capture_output=True, check=True).stdout)
+    # Kimi's own pattern keeps combining marks in a word. Their code for it ends the word there.
+    text = TEXT.replace("नमस्ते", "नमन") if name == "kimi-k2" else TEXT
+    theirs = json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
     ours = Tokenizer(ModelFile.open(path))
-    assert list(map(ours.piece, ours.encode(TEXT))) == list(map(ours.piece, theirs))
+    assert list(map(ours.piece, ours.encode(text))) == list(map(ours.piece, theirs))
