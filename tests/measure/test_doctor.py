@@ -4,13 +4,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from pathlib import Path
 
 import pytest
 
 from hotset.backends.hardware import Gpu
-from hotset.cli.doctor import machine_rows, ranges, thread_rows
+from hotset.cli.doctor import machine_rows, model_rows, ranges, thread_rows
 from hotset.host.isa import available_isas
 from hotset.host.placement import Placement
 from hotset.host.topology import find_cores
@@ -56,7 +56,7 @@ def test_settings_to_fix_are_told_from_fine_ones():
 
 @pytest.mark.parametrize(
     ("vram", "ram", "wanted"),
-    [(24, 8, "gpu gpu"), (12, 24, "gpu ram"), (12, 12, "gpu disk"), (4, 24, "cpu ram"), (0, 16, "cpu disk")],
+    [(24, 8, "gpu gpu"), (12, 24, "gpu ram"), (12, 12, "gpu disk"), (1, 24, "cpu ram"), (0, 16, "cpu disk")],
 )
 def test_where_a_model_would_fit(vram, ram, wanted):
     gpu = Gpu(0, "a GPU", 89, vram << 30, vram << 30, 60) if vram else None
@@ -64,11 +64,29 @@ def test_where_a_model_would_fit(vram, ram, wanted):
     assert (f"{found.device} {found.experts}", found.lacking_ram > 0) == (wanted, "disk" in wanted)
 
 
+@pytest.mark.parametrize(
+    ("model", "vram", "ram", "verdict"),
+    [
+        ("Qwen3.6/3.8-27B", 24, 4, "fits on the GPU alone"),
+        ("Qwen3.6/3.8-27B", 12, 12, "fits on the GPU and the CPU together"),
+        ("Qwen3.6/3.8-27B", 8, 8, "does not fit; with"),
+        ("Qwen3.6/3.8-27B", 0, 12, "does not fit; with 4.6 GiB more RAM it would fit on the CPU alone"),
+        ("GLM-5.3-Flash", 0, 6, "does not fit; with"),
+        ("GLM-5.3-Flash", 0, 16, "runs from disk"),
+    ],
+)
+def test_layers_may_go_to_the_cpu_but_only_experts_to_the_disk(model, vram, ram, verdict):
+    gpu = Gpu(0, "a GPU", 89, vram << 30, vram << 30, 60) if vram else None
+    found = fit(next(needs for needs in KNOWN if needs.model == model), gpu, ram << 30)
+    assert model_rows({"models": [asdict(found)]})[0][2].startswith(verdict)
+
+
 def test_the_known_models_are_those_of_the_docs():
     section = (Path(__file__).parents[2] / "docs/models.md").read_text().partition("## What each model needs")[2]
     rows = [line.strip("| ").split(" | ") for line in section.split("\n\n")[1].splitlines()[2:]]
     listed = [(*row[:2], *map(float, (*row[2:5], row[6]))) for row in rows]
     assert [astuple(needs)[:6] for needs in KNOWN] == listed, "Update KNOWN in measure/fits.py"
+    assert [needs.dense for needs in KNOWN] == [row[5] == "-" for row in rows]
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ def model_rows(report: Mapping[str, Any]) -> list[list[str]]:
     def verdict(fit: Mapping[str, Any]) -> str:
         where = "on the CPU alone" if fit["device"] == "cpu" else "on the GPU and the CPU together"
         if fit["experts"] == "disk":
-            return f"runs from disk, more slowly; with {format_size(fit['lacking_ram'])} more RAM it would fit {where}"
+            now = "runs from disk, more slowly" if fit["runs"] else "does not fit"
+            return f"{now}; with {format_size(fit['lacking_ram'])} more RAM it would fit {where}"
         return "fits on the GPU alone" if fit["experts"] == "gpu" else f"fits {where}"
 
     return [[f"  {fit['model']}", fit["quant"], verdict(fit)] for fit in report["models"]]

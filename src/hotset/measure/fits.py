@@ -20,6 +20,7 @@ class Needs:
     ram: float  # beside a GPU
     kv: float
     unloaded: float = 0.0  # of the file
+    dense: bool = False  # it has no experts, and only those can stay on disk
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,17 @@ class Fit:
     model: str
     quant: str
     device: str  # gpu or cpu
-    experts: str  # the furthest place that some lie in: gpu, ram or disk
+    experts: str  # the furthest place that some lie in, or a dense model's layers: gpu, ram or disk
     lacking_ram: int = 0  # the bytes that would keep them off the disk
+    runs: bool = True  # false if RAM is short even with every expert on disk
 
 
 KNOWN = (
     Needs("Granite 3.1 1B-A400M", "Q4_K", 0.7, 2.5, 0.7, 1.5),
-    Needs("Qwen3-8B", "Q4_K", 4.4, 10, 0.4, 4.5),
+    Needs("Qwen3-8B", "Q4_K", 4.4, 10, 0.4, 4.5, dense=True),
     Needs("gpt-oss-20b", "MXFP4", 11.3, 3, 10.1, 0.8),
     Needs("GLM-4.7-Flash", "Q4_K", 15.8, 4, 14.8, 1.7),
-    Needs("Qwen3.6/3.8-27B", "Q4_K", 14.4, 18.5, 0.7, 2.0),
+    Needs("Qwen3.6/3.8-27B", "Q4_K", 14.4, 18.5, 0.7, 2.0, dense=True),
     Needs("Gemma 4 26B-A4B", "Q4_K", 16.9, 4, 15.6, 0.6),
     Needs("Inkling 2 Mini", "IQ4_NL", 14.5, 4, 13.3, 1.0),
     Needs("Qwen3-30B-A3B", "Q4_K", 16.1, 5, 15.4, 3.0),
@@ -55,9 +57,11 @@ KNOWN = (
 
 def fit(needs: Needs, gpu: Gpu | None, free_ram: int) -> Fit:
     vram = (gpu.free + gpu.driver_bytes - DESKTOP_MARGIN) / _GIB if gpu else 0  # as --vram counts it
-    if vram >= needs.least_vram + needs.ram:
+    experts = 0 if needs.dense else needs.ram
+    if vram >= needs.least_vram + experts:
         return Fit(needs.model, needs.quant, "gpu", "gpu")
-    on_gpu = vram >= needs.least_vram
-    ram = needs.ram if on_gpu else needs.file - needs.unloaded + needs.kv
+    on_cpu_alone = needs.file - needs.unloaded + needs.kv
+    beside_gpu = needs.ram + max(needs.least_vram - vram, 0)  # the CPU takes the layers that the GPU has no room for
+    device, ram = ("gpu", beside_gpu) if gpu and beside_gpu < on_cpu_alone else ("cpu", on_cpu_alone)
     lacking = max(round(ram * _GIB) + RESERVE - free_ram, 0)
-    return Fit(needs.model, needs.quant, "gpu" if on_gpu else "cpu", "disk" if lacking else "ram", lacking)
+    return Fit(needs.model, needs.quant, device, "disk" if lacking else "ram", lacking, runs=lacking <= experts * _GIB)
