@@ -72,7 +72,7 @@ SETUPS = {
     "granite": Setup(6, 162, [questions], "granite-q4_0.gguf"),
     "flash-next": Setup(8, 6300, model="flash-next.gguf", vram="12G", flags="--isa avx-vnni"),
     "inkling": Setup(16, 3280, LONG[:2], "inkling.gguf", context=32_768, cpu_shares=("0", "0.5")),
-    "glm-flash": Setup(16, 11_016, LONG[:2], "glm-flash.gguf", context=32_768, cpu_shares=("0.5", "0")),
+    "glm-flash": Setup(16, 7344, LONG[:2], "glm-flash.gguf", context=32_768, cpu_shares=("0.5", "0")),
     "27b": Setup(16, 0, LONG[:2], "27b.gguf", context=32_768),
 }
 
