@@ -32,9 +32,16 @@ SMALL_TOWER = TowerShape(layers=1, heads=1, inner=48)
 MESSAGES = [user(picture(40, 16), "Hm?")]
 
 
-def test_rotary_positions_and_image_rows_match_the_reference(kind, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [
+        ("emulated", "qwen4exp"),
+        *(pytest.param("real", family, marks=pytest.mark.gpu) for family in ("qwen4exp", "qwen35moe", "qwen35")),
+    ],
+)
+def test_rotary_positions_and_image_rows_match_the_reference(kind, tmp_path, family):
     """Through a prefill, a short chunk that ends an image, graphs, an indexer's blocks, and a chain of drafts."""
-    path = write_seeing(tmp_path, "qwen4exp", mtp=True, budget=8, **SHAPE)
+    path = write_seeing(tmp_path, family, mtp=True, budget=8, **SHAPE)
     plan = load_model(ModelFile.open(path), mtp=True, tower=ModelFile.open(tmp_path / "mmproj-tiny.gguf")).plan
     span = ImageSpan(3, rows=3, columns=5, image=None, scaled=None)
     images = SequenceImages((span,), plan, 32)
