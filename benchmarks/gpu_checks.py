@@ -10,9 +10,9 @@ pinned         all experts pinned, and 1 GB
 sends          how often a prompt of 30,000 tokens sends each absent expert
 bits           the logits' bits under --deterministic, with each kind of guess and on two stages
 
-The first four time their arms, which take turns at the same tokens, and each of which holds a copy of the experts in
-RAM. `bits` proves little on the walk model, whose experts barely reach the logits. The status is 1 if they differ, or
-after a fifth send.
+The first four time their arms, which take turns at the same tokens. Their models stay open, so RAM must hold up to five
+copies of the experts. `bits` proves little on the walk model, whose experts barely reach the logits. The status is 1 if
+they differ, or after a fifth send.
 """
 
 import argparse
