@@ -2,15 +2,21 @@
 
 import gc
 import json
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
 
 from hotset.engine.requests.request import Request
+from hotset.server.apis.openai.chat import ChatBody
 from hotset.server.http import exchange
+from hotset.server.http.connections import Connection
 from hotset.text.chat import ChatRequest
-from support.scripted import continuation, random_ids
+from hotset.text.conversation.schema import References
+from hotset.text.grammar.schema_forms import Forms
+from support.scripted import PATIENCE, continuation, random_ids
 from support.serving import CHAT, COMPLETIONS, MESSAGES, PATHS, RESPONSES, asking, until
+from support.text import TOOLS
 
 
 def opened(server):
@@ -132,25 +138,51 @@ def test_a_long_prefill_does_not_stall_a_short_request(own):
         assert sum(map(len, server.backend.batches)) < 2000
 
 
-def test_a_request_is_freed_as_it_ends_without_the_collector(own):
-    def alive():
-        return [one for one in gc.get_objects() if type(one) in (exchange.Exchange, Request, ChatRequest)]
-
-    server = own()
+@pytest.fixture
+def alive():
+    """Turns the collector off. Counts the objects of some types that have been made since, and not freed."""
     gc.collect()
-    before = len(alive())
     gc.disable()
-    try:
-        for path in PATHS:
-            server.post(path, asking(path, max_tokens=2))
-            assert server.http.post(path, json=asking(path, "a" * 9000)).status_code == 400
-            with server.stream(path, asking(path)) as events:
-                next(events)
-        until(lambda: not (opened(server) or server.service.open))
-        server.post(COMPLETIONS, {"prompt": [1], "max_tokens": 1})
-        assert len(alive()) <= before + 2  # the last may still be in hand
-    finally:
-        gc.enable()
+    gc.freeze()  # which hides the older ones
+    yield lambda *kinds: sum(type(one) in kinds for one in gc.get_objects())
+    gc.unfreeze()
+    gc.enable()
+
+
+def test_a_request_is_freed_as_it_ends_without_the_collector(own, alive):
+    server = own()
+    for path in PATHS:
+        server.post(path, asking(path, max_tokens=2))
+        assert server.http.post(path, json=asking(path, "a" * 9000)).status_code == 400
+        with server.stream(path, asking(path)) as events:
+            next(events)
+    for _ in range(5):
+        answer(server.send(CHAT, asking(CHAT, max_tokens=1, tools=TOOLS)))
+    until(lambda: not (opened(server) or server.service.open))
+    server.post(COMPLETIONS, {"prompt": [1], "max_tokens": 1})
+    assert alive(exchange.Exchange, Request, ChatRequest) <= 2  # the last may still be in hand
+    assert alive(References) == alive(Forms)  # which a cached grammar keeps
+    until(lambda: alive(Connection) == len(server.service.connections.open))
+
+
+def test_a_request_whose_client_left_during_its_preparation_is_freed_too(own, alive, monkeypatch):
+    server, began, left = own(), threading.Semaphore(0), threading.Semaphore(0)
+    translate = ChatBody.translate
+
+    def held(body, served):
+        began.release()
+        assert left.acquire(timeout=PATIENCE)
+        return translate(body, served)
+
+    monkeypatch.setattr(ChatBody, "translate", held)
+    for count in range(1, 6):
+        with closing(server.send(CHAT, asking(CHAT))):
+            assert began.acquire(timeout=PATIENCE)
+        until(lambda: not server.service.open)
+        left.release()
+        until(lambda count=count: server.metrics().get("hotset_requests_total cancelled") == count)
+    server.post(COMPLETIONS, {"prompt": [1], "max_tokens": 1})
+    assert alive(exchange.Exchange, Request, ChatRequest) <= 2
 
 
 def test_metrics_leave_out_what_the_mode_does_not_collect(own):

@@ -140,6 +140,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._unset_keepalive_if_required()
         self._sending.stop()
         self._reading.stop()
+        self.app = self._inner  # `_run` points back here
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._all.buffer

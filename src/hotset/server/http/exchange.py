@@ -72,6 +72,9 @@ class Exchange(Intake[Reply]):
 
     def _leave(self) -> None:
         super()._leave()
+        self._abandon()
+
+    def _abandon(self) -> None:
         self._cancel()
         self._running = []  # they point back here
 
@@ -88,6 +91,7 @@ class Exchange(Intake[Reply]):
             self._running.append(request)
             if self._over:  # read after the append, so that either this or `_leave` cancels it
                 request.cancel()
+                self._abandon()
         return job.reply
 
     def _post(self, choice: int, event: Event) -> None:

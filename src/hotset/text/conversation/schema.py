@@ -119,23 +119,22 @@ def check_limits(schema: Any, where: str) -> None:
             raise HotsetError(
                 f"{where} has more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters. Send a smaller one."
             )
-    references = References(schema)
-    heights: dict[int, int] = {}
+    _height(schema, 0, References(schema), {}, where)
 
-    def height(one: Any, depth: int) -> int:
-        if not isinstance(one, Mapping):
-            return 0
-        if id(one) not in heights and depth < MAX_DEPTH:
-            heights[id(one)] = 0  # a reference back to it adds nothing
-            tallest = 0
-            for inner in (*_inner(one), (address := reference(one)) and references.follow(address)):
-                tallest = max(tallest, height(inner, depth + 1))
-            heights[id(one)] = tallest + 1
-        if depth + heights.get(id(one), 1) > MAX_DEPTH:
-            raise HotsetError(f"{where} is more than {MAX_DEPTH} levels deep, counting each $ref. Flatten it.")
-        return heights[id(one)]
 
-    height(schema, 0)
+def _height(schema: Any, depth: int, references: References, heights: dict[int, int], where: str) -> int:
+    """Gives the levels of a schema that lies `depth` down. `heights` has those found so far, by the schema's id."""
+    if not isinstance(schema, Mapping):
+        return 0
+    if id(schema) not in heights and depth < MAX_DEPTH:
+        heights[id(schema)] = 0  # a reference back to it adds nothing
+        tallest = 0
+        for inner in (*_inner(schema), (address := reference(schema)) and references.follow(address)):
+            tallest = max(tallest, _height(inner, depth + 1, references, heights, where))
+        heights[id(schema)] = tallest + 1
+    if depth + heights.get(id(schema), 1) > MAX_DEPTH:
+        raise HotsetError(f"{where} is more than {MAX_DEPTH} levels deep, counting each $ref. Flatten it.")
+    return heights[id(schema)]
 
 
 def resolved(schema: Any) -> dict[str, Any]:
