@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import shutil
+import sys
 import threading
 import time
 
@@ -141,6 +142,18 @@ def test_the_default_bound_follows_the_free_disk(monkeypatch, free, limit):
     usage = shutil.disk_usage("/")._replace(free=free)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     assert Folder(cache_path(), None).limit == limit
+
+
+def test_no_files_name_is_interned(monkeypatch):
+    """Python 3.12 never frees such a string, and there is a new name for every page."""
+    interned = []
+    monkeypatch.setattr(sys, "intern", lambda text: interned.append(text) or text)
+    small = Folder(cache_path(), 4 * folder.BLOCK)
+    for index in range(8):
+        small.write(f"pages/digest{index}", [np.full(9, index, np.uint8)], index)
+        assert small.read(f"pages/digest{index}")[0].tolist() == [index] * 9
+    assert (small.has("pages/digest0"), small.read("pages/digest0")) == (False, None)
+    assert [text for text in interned if text.startswith("digest")] == []
 
 
 def test_two_models_keep_to_one_bound_and_the_oldest_files_go(start):

@@ -1,6 +1,7 @@
 """The files of the prefix cache on disk: checksummed, private, and within one bound for all processes.
 
 Nothing is flushed to the disk. A file that a crash has cut or garbled fails its checksum, and counts as absent.
+A file's path is a string, since pathlib interns each name, and Python 3.12 never frees those.
 """
 
 import logging
@@ -35,7 +36,7 @@ _MAGIC = b"HSKV"
 
 def cache_path() -> Path:
     chosen = os.environ.get(FOLDER_VARIABLE)
-    parent = Path(os.path.expanduser(chosen)).absolute() if chosen else user_cache_path("hotset")  # noqa: PTH111
+    parent = Path(os.path.expanduser(chosen)).absolute() if chosen else user_cache_path("hotset")
     return parent / f"prefixes-v{FORMAT_VERSION}"
 
 
@@ -60,19 +61,19 @@ class Folder:
         self.limit = limit
 
     def has(self, name: str) -> bool:
-        return name not in self._unreadable and os.access(f"{self.path}/{name}", os.F_OK)
+        return name not in self._unreadable and os.access(self._file(name), os.F_OK)
 
     def names(self, kind: str) -> set[str]:
         try:
-            return {f"{kind}/{name}" for name in os.listdir(self.path / kind)} - self._unreadable  # noqa: PTH208
+            return {f"{kind}/{name}" for name in os.listdir(self.path / kind)} - self._unreadable
         except OSError:
             return set()
 
     def touch(self, name: str, stamp: int) -> bool:
         """Raises a file's stamp, in nanoseconds since the epoch. Returns whether the file is there."""
-        path = f"{self.path}/{name}"
+        path = self._file(name)
         try:
-            older = os.stat(path).st_mtime_ns < stamp  # noqa: PTH116
+            older = os.stat(path).st_mtime_ns < stamp
         except OSError:
             return False
         if older:
@@ -83,7 +84,7 @@ class Folder:
     def read(self, name: str) -> list[PageData] | None:
         """Returns a file's parts, or None if it is absent or damaged. A damaged one is absent from then on."""
         try:
-            with (self.path / name).open("rb") as file:
+            with open(self._file(name), "rb") as file:
                 data = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
                 data = data[: file.readinto(data.data)]
             return _unpack(name, data)
@@ -91,7 +92,7 @@ class Folder:
             return None
         except (OSError, ValueError, MemoryError, struct.error) as error:
             if not self._unreadable:
-                log.warning("Ignoring %s (%s). That costs a prefill, and no more.", self.path / name, error)
+                log.warning("Ignoring %s (%s). That costs a prefill, and no more.", self._file(name), error)
             self._unreadable.add(name)
             return None
 
@@ -104,17 +105,20 @@ class Folder:
         self._make()  # the user may have deleted it
         partial = self.path / "partial"  # only the lock's holder writes it, so a killed process leaves no other
         with _locked(self.path):
-            (self.path / name).parent.mkdir(0o700, exist_ok=True)
+            (self.path / os.path.dirname(name)).mkdir(0o700, exist_ok=True)
             self._reserve(size)
             try:
                 with open(partial, "wb", opener=_private) as file:
                     file.writelines(pieces)
                 os.utime(partial, ns=(stamp, stamp))
-                partial.replace(self.path / name)
+                os.replace(partial, self._file(name))
             except OSError:
                 partial.unlink(missing_ok=True)
                 raise
         self._unreadable.discard(name)
+
+    def _file(self, name: str) -> str:
+        return f"{self.path}/{name}"
 
     def _make(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -143,7 +147,8 @@ class Folder:
             for _, size, path in files:
                 if used + wanted <= self.limit * KEPT_SHARE:
                     break
-                Path(path).unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
                 used -= size
         return used
 
