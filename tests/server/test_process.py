@@ -15,7 +15,6 @@ from pathlib import Path
 
 import anthropic
 import openai
-import psutil
 import pytest
 
 from support.serving import (
@@ -65,6 +64,27 @@ def translate(self, served):
         served.llm.tokenize("a")
 
 ChatBody.translate = translate
+cli.main()
+"""
+# The real command, which on SIGUSR1 logs how many bytes malloc has handed out. Resident memory would also count the
+# peak of each of malloc's arenas, which threads get by chance: that alone moves it by up to 5 MiB.
+WEIGHED = """
+import ctypes, gc, signal, sys
+from hotset import cli
+
+FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in FIELDS]
+
+def weigh(*_):
+    gc.collect()
+    info = mallinfo()
+    print(f"holds {info.uordblks + info.hblkhd} bytes", file=sys.stderr)
+
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = Mallinfo
+signal.signal(signal.SIGUSR1, weigh)
 cli.main()
 """
 ENDLESS = {"logit_bias": {"97": 100}}
@@ -229,7 +249,7 @@ def rough_request(server, seed):
     return fate, reply.status
 
 
-def test_a_thousand_rough_requests_leave_nothing_behind(styled):
+def test_a_thousand_rough_requests_leave_nothing_behind(styled, monkeypatch):
     def settled():
         metrics = server.metrics()
         return not metrics["hotset_requests_running"] + metrics["hotset_requests_waiting"] and metrics
@@ -237,15 +257,19 @@ def test_a_thousand_rough_requests_leave_nothing_behind(styled):
     def run(seeds):
         with ThreadPoolExecutor(16) as clients:
             outcomes = Counter(clients.map(rough_request, [server] * len(seeds), seeds))
-        return outcomes, until(settled), psutil.Process(server.process.pid).memory_info().rss
+        metrics = until(settled)
+        assert server.post(COMPLETIONS, {"prompt": [1], **ENDLESS})["usage"]["total_tokens"] == 512  # every page
+        logged = len(server.log())
+        server.process.send_signal(signal.SIGUSR1)
+        return outcomes, metrics, int(until(lambda: re.search(r"holds (\d+) bytes", server.log()[logged:]))[1])
 
-    with process(styled("json"), "--ctx", "512", "--pool-workers", "0") as server:
-        before = run(range(1000, 1600))[2]  # until the caches and the allocator have warmed up
+    monkeypatch.setenv("PYTHONMALLOC", "malloc")  # so that Python's objects are counted too
+    with process(styled("json"), "--ctx", "512", "--pool-workers", "0", program=("-c", WEIGHED)) as server:
+        before = run(range(1000, 1600))[2]  # until the caches have warmed up
         outcomes, metrics, after = run(range(1000))
         assert outcomes == {("whole", 200): 700, ("dropped", None): 200, ("malformed", 400): 100}
         assert (metrics["hotset_kv_pages in_use"], metrics["hotset_requests_total cancelled"] > 100) == (0, True)
         assert [name for name in metrics if name.startswith("hotset_errors_total")] == ["hotset_errors_total 400"]
-        assert server.post(COMPLETIONS, {"prompt": [1], **ENDLESS})["usage"]["total_tokens"] == 512  # every page
         assert "Traceback" not in server.log()
-        print(f"resident memory: {before >> 10} KiB, then {after >> 10} KiB")
-        assert after - before < 4 << 20
+        print(f"memory held: {before >> 10} KiB, then {after >> 10} KiB")
+        assert after - before < 1536 << 10  # about half of that goes to the bounded caches of replies
