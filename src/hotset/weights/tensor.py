@@ -26,6 +26,10 @@ class Tensor:
     matrix_scales: "Tensor | None" = None
     matrix_index: int = 0  # of this matrix in its stack
 
+    def __hash__(self) -> int:
+        """Hashes only what tells most tensors apart. Each launch on a GPU looks several up."""
+        return hash((self.name, self.offset))
+
     @cached_property
     def scale(self) -> float:
         """What multiplies the stored weights of a matrix. `floats` applies it, and kernels must."""

@@ -74,6 +74,22 @@ def test_batches_with_and_without_a_loan_take_turns(kind, case, sent, monkeypatc
     assert (counters["pool_bytes"] > 0) == (pcie_frac < 1)
 
 
+def test_launches_are_reused_only_while_their_addresses_hold(case):
+    def lowered(rows):
+        shape = model.shape(rows, 1, (range(rows),))
+        return [launch for op in case.plan.ops for launch in model.prefill_launches(op, shape)]
+
+    with lending("emulated", case, cached=0.6) as backend:
+        model = backend._model
+        for rows in (9, 10, 20, 48, 10):
+            backend._prefill.make_room(rows)
+            known = len(model.addresses.lowered)
+            launches = lowered(rows)
+            assert (len(model.addresses.lowered) == known) == (rows <= OWN_ROWS)
+            model.addresses.lowered.clear()
+            assert lowered(rows) == launches
+
+
 @pytest.mark.parametrize("cached", [0, 0.3, 0.8])
 def test_experts_sent_ahead_of_the_routing_are_computed_once(kind, case, cached, monkeypatch):
     monkeypatch.setattr(Sharing, "guess", lambda self, layer, absent, size, most: absent[:most])

@@ -1,7 +1,7 @@
 """Everything on the GPU but the experts: dense weights, buffers, temporaries and the KV cache."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import overload
@@ -41,6 +41,7 @@ class Addresses:
         # By identity, since hashing an op takes longer than launching it. Their types are all that matters as yet.
         self._temporaries = {id(op): sizes.temporaries(op, self.own_capacity) for op in plan.all_ops}
         self._decode_temporaries: dict[int, tuple[int, ...]] = {}  # these never move
+        self._own_lowered: dict[Hashable, object] = {}
         self.place_rows(None)
 
         # A page holds all layers, one after another, so that it is saved and restored in one copy.
@@ -60,6 +61,7 @@ class Addresses:
 
     def place_rows(self, pieces: list[int] | None) -> None:
         """Moves `sizes.row_pieces` to these addresses, or back to their own. CUDA graphs know only their own."""
+        self.lowered = {} if pieces else self._own_lowered  # launches that hold only while the rows lie here
         pieces = pieces or self._own_pieces
         self._addresses.update(zip(self._row_buffers, pieces, strict=False))
         shared = pieces[len(self._row_buffers) :]

@@ -82,7 +82,8 @@ class Device(Protocol):
 
 
 def launch_all(device: Device, launches: Iterable[Launch]) -> None:
-    """Launches each in turn, and loads its kernel first if need be."""
+    """Launches each in turn, after loading any of their kernels that need it."""
+    launches = list(launches)
+    device.load([launch.kernel for launch in launches])
     for launch in launches:
-        device.load([launch.kernel])
         device.launch(launch)

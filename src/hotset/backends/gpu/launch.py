@@ -33,6 +33,7 @@ class Signature:
     def __init__(self, parameters: Mapping[str, Kind]) -> None:
         self.parameters = parameters
         self.cells = struct.Struct("<" + "".join(kind.value for kind in parameters.values()))
+        self.places = {parameter: place for place, parameter in enumerate(parameters)}
         self._pick = itemgetter(*parameters)
         self._checked_types: set[tuple[type, ...]] = set()
 
@@ -87,6 +88,16 @@ class Launch(NamedTuple):
     @property
     def grid3(self) -> tuple[int, ...]:
         return (*self.grid, 1, 1)[:3]
+
+    def resized(self, grid: tuple[int, ...], /, **counts: int) -> "Launch":
+        """The same call on another grid, and with these arguments changed."""
+        kernel, _, threads, arguments = self
+        if counts:
+            changed = list(arguments)
+            for name, count in counts.items():
+                changed[kernel.signature.places[name]] = count
+            arguments = tuple(changed)
+        return Launch(kernel, grid, threads, arguments)
 
 
 def blocks(items: int, per_block: int) -> int:

@@ -39,10 +39,10 @@ class PoolShare:
         self.pairs = int(ends[-1])
         skipped = counts.cumsum()[experts] - ends  # the GPU's own pairs that come before each expert's
         self._ranks[: self.pairs] = np.arange(self.pairs) + skipped.repeat(uses)
-        launch_all(self._device, [to_pool._replace(grid=(self.pairs,))])
+        launch_all(self._device, [to_pool.resized((self.pairs,))])
         self._device.record(self.gathered)
         self.native.assign(layer, experts.astype(np.int32).repeat(uses))
 
     def scatter(self, from_pool: Launch) -> None:
         """Has the GPU read the results."""
-        launch_all(self._device, [from_pool._replace(grid=(self.pairs,))])
+        launch_all(self._device, [from_pool.resized((self.pairs,))])

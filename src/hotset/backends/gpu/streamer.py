@@ -54,6 +54,7 @@ class ExpertStreamer:
         self._routed = device.event()
 
         layers = model.plan.expert_layers
+        self._uses_addresses = [offloaded.uses_address(op.layer) for op in layers]
         visits = model.plan.expert_visits if model.plan.revisit_starts else []
         self._visits_left = {
             op: np.bincount([later.layer for later in visits[done:]], minlength=len(layers))
@@ -84,7 +85,7 @@ class ExpertStreamer:
         kernels, addresses, rows = self._kernels, self._addresses, self._rows
         base = self._slots.addresses(op.layer).base
         return ExpertLaunches(
-            kernels.prefill_opening(op, addresses, rows, uses=self._offloaded.uses_address(op.layer)),
+            kernels.prefill_opening(op, addresses, rows, uses=self._uses_addresses[op.layer]),
             kernels.prefill_wave(op, addresses, rows, base=base, table=self._waves.table_address),
             *kernels.prefill_pool(op, addresses, self._pool.addresses),
             kernels.prefill_closing(op, addresses, rows),

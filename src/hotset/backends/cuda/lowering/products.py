@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
+from hotset.backends.cuda.lowering.reuse import reused
 from hotset.backends.cuda.lowering.streaming import streaming
 from hotset.backends.cuda.sources import kernel
 from hotset.backends.gpu.addresses import Addresses
@@ -84,7 +85,6 @@ class Matrix(NamedTuple):
 def gemm(
     matrices: Sequence[Matrix],
     addresses: Addresses,
-    n_tiles: int,
     /,
     *,
     few: bool,
@@ -92,7 +92,7 @@ def gemm(
     heads: int = 1,
     **named: Argument,
 ) -> Iterator[Launch]:
-    """Multiply tiles of rows by up to three matrices, whose results go side by side. `named` are matmul.cu's.
+    """Multiply a tile of rows by up to three matrices, whose results go side by side. `named` are matmul.cu's.
 
     If there are `few` rows for a matrix, thread blocks are smaller. The bits are the same.
     """
@@ -108,10 +108,16 @@ def gemm(
         alike = [(matrix.address, matrix.tensor.shape[0], matrix.bias) for matrix in neighbours]
         for index, (address, height, bias) in enumerate(alike + [(0, 0, 0)] * (3 - len(alike))):
             named |= {f"matrix{index}": address, f"height{index}": height, f"bias{index}": bias}
-        grid = (sum(blocks(height, 64 * span) for _, height, _ in alike), n_tiles * 2 // span, heads)
+        grid = (sum(blocks(height, 64 * span) for _, height, _ in alike), 2 // span, heads)
         variant = kernel("matmul", FORMAT=name, SPAN=span)
         yield variant.launch(grid, 128, width=matrices[0].tensor.shape[1], matrix_scale=scale, target=target, **named)
         target += 4 * sum(height for _, height, _ in alike)
+
+
+def for_tiles(product: Launch, n_tiles: int, /, **counts: int) -> Launch:
+    """Widens a launch of `gemm` to so many tiles."""
+    columns, per_tile, heads = product.grid
+    return product.resized((columns, n_tiles * per_tile, heads), **counts)
 
 
 def linear(op: ops.Linear, addresses: Addresses, shape: Shape) -> Iterator[Launch]:
@@ -242,11 +248,18 @@ def _linear_gemv(op: ops.Linear, addresses: Addresses, rows: int, *, target: int
     )
 
 
-def _linear_gemm(op: ops.Linear, addresses: Addresses, rows: int) -> Iterator[Launch]:
+def _linear_gemm(op: ops.Linear, addresses: Addresses, rows: int) -> list[Launch]:
+    conversion, *products = _one_row_gemm(op, addresses, few=rows <= _FEW_ROWS)
+    n_tiles = blocks(rows, TILE_ROWS)
+    return [conversion.resized((rows,)), *[for_tiles(product, n_tiles, rows=rows) for product in products]]
+
+
+@reused
+def _one_row_gemm(op: ops.Linear, addresses: Addresses, *, few: bool) -> tuple[Launch, ...]:
     temporaries = addresses.temporaries(op)
-    yield gemm_input(
+    conversion = gemm_input(
         op,
-        rows,
+        1,
         source=addresses[op.source] + 4 * op.first_column,
         source_width=op.source.width // op.hc_copies,
         halves=temporaries.halves,
@@ -257,14 +270,13 @@ def _linear_gemm(op: ops.Linear, addresses: Addresses, rows: int) -> Iterator[La
         **addresses.norm(op.norm),
     )
     biases = addresses.three(op.biases)
-    yield from gemm(
+    products = gemm(
         [Matrix(weight, addresses[weight], bias) for weight, bias in zip(op.weights, biases, strict=False)],
         addresses,
-        blocks(rows, TILE_ROWS),
-        few=rows <= _FEW_ROWS,
+        few=few,
         halves=temporaries.halves,
         factors=temporaries.factors,
-        rows=rows,
+        rows=1,
         target=addresses[op.target],
         stride=op.target.width // op.hc_copies,
         scale=float(op.scale),
@@ -276,6 +288,7 @@ def _linear_gemm(op: ops.Linear, addresses: Addresses, rows: int) -> Iterator[La
         slot_of=0,
         slot_bytes=0,
     )
+    return conversion, *products
 
 
 def _head_gemm(op: ops.HeadLinear, addresses: Addresses, rows: int) -> Iterator[Launch]:
@@ -293,10 +306,9 @@ def _head_gemm(op: ops.HeadLinear, addresses: Addresses, rows: int) -> Iterator[
         slot_of=0,
         **addresses.norm(None),
     )
-    yield from gemm(
+    [product] = gemm(
         [Matrix(first, addresses[op.weight], bias=0)],
         addresses,
-        blocks(rows, TILE_ROWS),
         few=False,
         heads=op.n_heads,
         slot_bytes=first.nbytes,
@@ -313,3 +325,4 @@ def _head_gemm(op: ops.HeadLinear, addresses: Addresses, rows: int) -> Iterator[
         share=1,
         slot_of=0,
     )
+    yield for_tiles(product, blocks(rows, TILE_ROWS))
