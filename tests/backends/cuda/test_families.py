@@ -28,16 +28,21 @@ _GATED = {"head": 256, "rotated": 64, "delta_keys": 16, "delta_head": 128}
 _INDEXER = {"index_heads": 64, "index_head": 128}
 
 
-def _with_unit_keys(tensors):
-    """A key is the latent times attn_k_b, which is drawn for its transpose and would lengthen it 1.6 times."""
+def _with_less_rounding(tensors):
+    """Latent attention is a long chain of products, whose f16 operands alone could use up the bound.
+
+    So weights are exact in f16. And attn_k_b, which is drawn for its transpose, does not lengthen keys 1.6 times.
+    """
     for name in (name for name in tensors if "attn_k_b" in name):
         _, latent, plain_key = tensors[name].shape
         tensors[name] *= np.float32((plain_key / latent) ** 0.5)
+    for values in tensors.values():
+        values[:] = values.astype(np.float16)
 
 
 _LATENT = {"query_rank": 768, "latent": 512, "plain_key": 192, "rotary_key": 64, "value_head": 256}
 RELEASED_HEADS = {
-    "deepseek2": {"heads": 20, "edit": _with_unit_keys, **_LATENT},
+    "deepseek2": {"heads": 20, "edit": _with_less_rounding, **_LATENT},
     "deepseek4": {"layers": 3, "heads": 64, "head": 512, "rotated": 64, "output_groups": 8, "top_k": 6, **_INDEXER},
     "gemma4": {"heads": 16, "kv_heads": 8, "head": 256, "experts": 32, "top_k": 8},
     "glm5-next": {
