@@ -155,5 +155,5 @@ class Qwen35Moe(DeltaNetFamily):
         changes = cls.layer_keys_from_ollama(metadata)
         sections = metadata.get(f"{cls.architecture}.rope.dimension_sections")
         if isinstance(sections, np.ndarray) and len(sections) == 3:
-            changes[f"{cls.architecture}.rope.dimension_sections"] = np.append(sections, 0)
+            changes[f"{cls.architecture}.rope.dimension_sections"] = np.pad(sections, (0, 1))
         return metadata | changes
