@@ -10,7 +10,7 @@ from support.tiny import write_tiny
 
 # A server that is killed with its sixth page half written, and the folder's lock in its hand.
 DYING = """
-import os, signal
+import functools, os, signal
 from hotset.cli import main
 from hotset.engine.kv.disk import folder
 
@@ -27,6 +27,7 @@ class Fatal(list):
 
 pack, kinds = folder._pack, iter([list] * 5 + [Fatal])
 folder._pack = lambda *arguments: next(kinds)(pack(*arguments))
+folder.open = functools.partial(open, buffering=4096)  # the default of Python 3.14 holds a whole page
 main()
 """
 
