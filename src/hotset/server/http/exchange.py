@@ -72,9 +72,9 @@ class Exchange(Intake[Reply]):
 
     def _leave(self) -> None:
         super()._leave()
-        self._abandon()
+        self._drop_running()
 
-    def _abandon(self) -> None:
+    def _drop_running(self) -> None:
         self._cancel()
         self._running = []  # they point back here
 
@@ -90,8 +90,8 @@ class Exchange(Intake[Reply]):
         for request in job.submit(self._service.llm, self._post):
             self._running.append(request)
             if self._over:  # read after the append, so that either this or `_leave` cancels it
-                request.cancel()
-                self._abandon()
+                request.cancel()  # it may have gone into a list that `_leave` has dropped
+                self._drop_running()
         return job.reply
 
     def _post(self, choice: int, event: Event) -> None:
