@@ -9,7 +9,7 @@
 
 #include "experts/directory.hpp"
 #include "experts/disk.hpp"
-#include "experts/expanded_rows.hpp"
+#include "experts/prepared_rows.hpp"
 #include "ops/matrix.hpp"
 #include "system/pool.hpp"
 #include "system/trace.hpp"
@@ -24,7 +24,7 @@ class Experts final : Chore {
   // Up to this many uses, each thread keeps to its own rows of every expert (see experts_homes.cpp).
   static constexpr int kFewUses = 32;
   static constexpr int kMostWarmed = Pool::kMostRegions / 3;
-  static constexpr int kMostExpanded = 3;  // of those; more would not stay in the second-level caches
+  static constexpr int kMostPrepared = 3;  // of those; more would not stay in the second-level caches
 
   enum class Target { kAdd, kOverwrite };
 
@@ -49,7 +49,7 @@ class Experts final : Chore {
              float* target, Target mode = Target::kAdd);
 
   // Has waiting threads fetch their own rows of these experts into their caches, in this order, until the next job.
-  // They expand those of i-quants too. Passes over ids that name no expert in RAM, and any after the first kMostWarmed.
+  // They prepare them too. Passes over ids that name no expert in RAM, and any after the first kMostWarmed.
   // For the host thread; returns at once.
   void warm(int layer, std::span<const int32_t> experts);
 
@@ -72,7 +72,7 @@ class Experts final : Chore {
   struct alignas(128) Desk {
     Fetcher spare;                        // for tasks of other threads' shares, and while the pool's is replaced
     uint64_t planned = 0, converted = 0;  // the last runs for which it has queued its weights, and converted `inner`
-    std::array<ExpandedRows, kMostExpanded> expanded;  // of each guess
+    std::array<PreparedRows, kMostPrepared> prepared;  // of each guess
     std::optional<trace::Span> span;                   // the phase that the host is in
   };
   class HomeRun;
@@ -123,7 +123,7 @@ class Experts final : Chore {
   struct alignas(8) Guess {
     int layer = 0, expert = -1;
   };
-  alignas(128) std::array<std::atomic<Guess>, kMostExpanded> to_expand_;  // a worker may see some of the last call's
+  alignas(128) std::array<std::atomic<Guess>, kMostPrepared> to_prepare_;  // a worker may see some of the last call's
 };
 
 }  // namespace hotset

@@ -22,12 +22,12 @@ constexpr int kMostPieces = 8;  // tasks in a thread's share of a phase
 
 void Experts::warm(int index, std::span<const int32_t> experts) {
   const Layer& layer = directory_.layers.at(index);
-  if (disk_ || std::ranges::none_of(layer.parts, &Matrix::expanded)) return fetch(layer, experts, nullptr);
-  auto guess = to_expand_.begin();
+  if (disk_ || std::ranges::none_of(layer.parts, &Matrix::can_prepare)) return fetch(layer, experts, nullptr);
+  auto guess = to_prepare_.begin();
   for (const int32_t expert : experts) {
-    if (size_t(expert) < layer.blobs.size() && guess != to_expand_.end()) guess++->store({index, expert}, relaxed);
+    if (size_t(expert) < layer.blobs.size() && guess != to_prepare_.end()) guess++->store({index, expert}, relaxed);
   }
-  while (guess != to_expand_.end()) guess++->store({}, relaxed);
+  while (guess != to_prepare_.end()) guess++->store({}, relaxed);
   fetch(layer, experts, this);
 }
 
@@ -44,11 +44,11 @@ void Experts::fetch(const Layer& layer, std::span<const int32_t> experts, Chore*
 }
 
 bool Experts::step(int thread) noexcept {
-  for (int i = 0; i < kMostExpanded; ++i) {
-    const auto [layer, expert] = to_expand_[i].load(relaxed);
-    if (expert >= 0 && desks_[thread].expanded[i].step(directory_.layers[layer], expert, thread, pool_.threads())) {
-      return true;
-    }
+  for (int i = 0; i < kMostPrepared; ++i) {
+    const auto [layer, expert] = to_prepare_[i].load(relaxed);
+    if (expert < 0) continue;
+    PreparedRows& rows = desks_[thread].prepared[i];
+    if (rows.step(directory_.layers[layer], expert, thread, pool_.threads(), pool_.fetcher(thread))) return true;
   }
   return false;
 }
@@ -169,9 +169,9 @@ class Experts::HomeRun {
     Matrix matrix = layer_.matrix(expert, part);
     const size_t bytes = kTileRows * matrix.row_bytes;
     fetcher.reach(matrix.bytes_of_tile(tile));
-    for (int i = 0; matrix.expanded && i < kMostExpanded; ++i) {
-      if (const uint8_t* ready = experts_.desks_[thread].expanded[i].find(layer_, expert, part, tile)) {
-        matrix = matrix.expanded_tile(ready);
+    for (int i = 0; matrix.can_prepare() && i < kMostPrepared; ++i) {
+      if (const uint8_t* ready = experts_.desks_[thread].prepared[i].find(layer_, expert, part, tile)) {
+        matrix = matrix.prepared_tile(ready);
         tile = 0;
       }
     }

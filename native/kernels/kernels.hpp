@@ -12,6 +12,7 @@
 namespace hotset {
 
 constexpr int kTileRows = 16;   // weight rows that are multiplied together
+constexpr int kChunk = 256;     // weights of a row that are interleaved, or unpacked, at a time
 constexpr int kBatchRows = 64;  // the most activation rows in one Product
 constexpr int kSpanPages = 8;   // attention is cut at multiples of this, and nowhere else
 constexpr int kSpanTokens = kSpanPages * kPageTokens;
@@ -73,7 +74,8 @@ struct FormatKernels {
   Book book;
   void (*multiply)(const Product&);
   void (*read_row)(const Tile&, int row, float scale, float* out);
-  void (*interleave)(const uint8_t* rows, int columns, uint8_t* out);  // a whole tile; null for floats
+  // Writes columns `first` to `stop` of a whole tile's rows to their part of `out`. Null for floats.
+  void (*interleave)(const uint8_t* rows, int columns, int first, int stop, uint8_t* out);
   // Only for an expanded format, which is interleaved from the start: makes a tile of it from a whole one of its
   // source.
   void (*expand)(const Tile&, uint8_t* out) = nullptr;

@@ -96,12 +96,8 @@ struct NVFP4 : Nvfp4Layout {
     }
   }
 
-  static void interleave(const uint8_t* rows, int columns, uint8_t* out) {
-    Reader::View::write(rows, size_t(columns / kBlock) * kBytes, columns / kBlock, out, {rows});
-  }
-
   static constexpr FormatKernels named(const char* name) {
-    return {name, kBlock, kBytes, 32, kBook, multiply, read_row, interleave};
+    return {name, kBlock, kBytes, 32, kBook, multiply, read_row, Reader::interleave};
   }
 };
 

@@ -123,13 +123,8 @@ struct Quantised {
     Sums::read_row(tile, row, scale, out, unpack_chunk);
   }
 
-  static void interleave(const uint8_t* rows, int columns, uint8_t* out) {
-    const int blocks = columns / Format::kBlock;
-    Reader::View::write(rows, size_t(blocks) * Format::kBytes, blocks, out, {rows});
-  }
-
   static constexpr FormatKernels named(const char* name) {
-    return {name, Format::kBlock, Format::kBytes, kSize, Format::kBook, multiply, read_row, interleave};
+    return {name, Format::kBlock, Format::kBytes, kSize, Format::kBook, multiply, read_row, Reader::interleave};
   }
 };
 

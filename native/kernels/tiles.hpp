@@ -10,8 +10,6 @@
 namespace hotset {
 namespace {
 
-constexpr int kChunk = 256;  // weights of a row that are interleaved, or unpacked, at a time
-
 template <int Bytes, bool OddFirst>
 struct Interleaved {
   static constexpr int kWords = Bytes / 4, kOdd = Bytes % 4;
@@ -29,9 +27,8 @@ struct Interleaved {
 
   // Prefetches half as much as it reads.
   static __attribute__((noinline)) void write(const uint8_t* rows, size_t stride, int blocks, uint8_t* __restrict out,
-                                              Prefetcher prefetcher) {
+                                              uint8_t* __restrict odd, Prefetcher prefetcher) {
     constexpr int kRuns = (kWords + 3) / 4;
-    uint8_t* odd = out + blocks * kWordBytes;
     for (int block = 0; block < blocks; ++block, rows += Bytes, out += kWordBytes, odd += kOddBytes) {
       HOTSET_UNROLL
       for (int row = 0; kOdd && row < kTileRows; ++row) {
@@ -65,16 +62,28 @@ class TileReader {
   HOTSET_INLINE View read(const Tile& tile, int first, int blocks, Prefetcher& prefetcher) {
     if (tile.interleaved) return {tile.data, tile.columns / Format::kBlock, first};
     const uint8_t* rows = tile.data + first * Format::kBytes;
-    tile.rows == kTileRows ? View::write(rows, tile.row_bytes, blocks, staged_, prefetcher) : pad(tile, rows, blocks);
+    tile.rows == kTileRows ? stage(rows, tile.row_bytes, blocks, prefetcher) : pad(tile, rows, blocks);
     prefetcher.cursor += blocks * (kTileRows / 2 * Format::kBytes);
     return {staged_, blocks};
   }
 
+  static void interleave(const uint8_t* rows, int columns, int first, int stop, uint8_t* out) {
+    const int blocks = columns / Format::kBlock, from = first / Format::kBlock;
+    uint8_t* odd = out + blocks * View::kWordBytes + from * View::kOddBytes;
+    rows += from * Format::kBytes;
+    View::write(rows, size_t(blocks) * Format::kBytes, stop / Format::kBlock - from, out + from * View::kWordBytes, odd,
+                {rows});
+  }
+
  private:
+  HOTSET_INLINE void stage(const uint8_t* rows, size_t stride, int blocks, Prefetcher prefetcher) {
+    View::write(rows, stride, blocks, staged_, staged_ + blocks * View::kWordBytes, prefetcher);
+  }
+
   __attribute__((noinline, cold)) void pad(const Tile& tile, const uint8_t* rows, int blocks) {
     uint8_t padded[kTileRows][kChunkBlocks * Format::kBytes] = {};
     for (int i = 0; i < tile.rows; ++i) __builtin_memcpy(padded[i], rows + i * tile.row_bytes, blocks * Format::kBytes);
-    View::write(padded[0], sizeof padded[0], blocks, staged_, {staged_});
+    stage(padded[0], sizeof padded[0], blocks, {staged_});
   }
 
   alignas(kLineBytes) uint8_t staged_[kTileRows * kChunkBlocks * Format::kBytes];

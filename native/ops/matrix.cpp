@@ -41,10 +41,24 @@ void Matrix::interleave(Pool& pool, std::span<const uint8_t* const> places) {
     uint8_t* tile = const_cast<uint8_t*>(places[unit / whole]) + unit % whole * tile_bytes;
     uint8_t* copy = &copies[thread * tile_bytes];
     std::memcpy(copy, tile, tile_bytes);
-    format->interleave(copy, columns, tile);
+    format->interleave(copy, columns, 0, columns, tile);
   });
   interleaved = true;
   expanded = nullptr;
+}
+
+int Matrix::prepare_chunk(int index, int column, uint8_t* place) const {
+  const int stop = std::min(column + kChunk, columns);
+  Tile chunk = tile(index);
+  if (!expanded) {
+    format->interleave(chunk.data, columns, column, stop, place);
+    return stop;
+  }
+  const int block = column / format->block;
+  chunk.data += block * format->block_bytes;
+  chunk.columns = stop - column;
+  expanded->expand(chunk, place + block * kTileRows * expanded->block_bytes);
+  return stop;
 }
 
 void Matrix::expand(const Matrix& source) {

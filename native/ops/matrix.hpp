@@ -55,12 +55,18 @@ struct Matrix {
     return moved;
   }
 
-  // One of its tiles, as it lies expanded at `place`.
-  Matrix expanded_tile(const uint8_t* place) const {
+  // Whether its tiles can be copied in a layout that is quicker to read: expanded if they can be, or else interleaved.
+  bool can_prepare() const { return format->interleave && !interleaved && rows % kTileRows == 0; }
+
+  // Writes a tile's chunk that starts at `column` to its part of `place`. Returns where the next chunk starts.
+  int prepare_chunk(int index, int column, uint8_t* place) const;
+
+  // One of its tiles, as it lies prepared at `place`.
+  Matrix prepared_tile(const uint8_t* place) const {
     Matrix one = relocated(place);
-    one.format = std::exchange(one.expanded, nullptr);
+    if (expanded) one.format = std::exchange(one.expanded, nullptr);
     one.rows = kTileRows;
-    one.row_bytes = size_t(columns / format->block) * expanded->block_bytes;
+    one.row_bytes = size_t(columns / format->block) * one.format->block_bytes;
     one.interleaved = true;
     return one;
   }

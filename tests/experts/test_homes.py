@@ -9,6 +9,7 @@ from hotset.backends.cpu import choose_isa
 from hotset.experts.host import HostExperts
 from hotset.host.placement import Placement
 from hotset.plan.ops import Plan
+from hotset.weights.formats import FORMATS
 
 HIDDEN, WIDTH, EXPERTS = 512, 768, 6
 
@@ -53,16 +54,31 @@ def test_overwriting_is_adding_to_zeros(tensors, rows):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("formats", [("IQ3_S", "IQ2_XS", "Q2_0"), ("IQ2_XXS", "Q4_K", "IQ3_XXS")], ids="-".join)
-def test_the_bits_do_not_depend_on_how_much_was_expanded_ahead(tensors, workers, formats):
+@pytest.mark.parametrize("formats", [("IQ3_S", "IQ2_XS", "Q2_0"), ("Q4_0", "Q6_K", "IQ3_XXS")], ids="-".join)
+def test_the_bits_do_not_depend_on_how_much_was_prepared_ahead(tensors, workers, formats):
     first, second = (tensors.experts(EXPERTS, HIDDEN, WIDTH, formats, top_k=4) for _ in range(2))
     host = HostExperts(Plan((first, replace(second, layer=1))), Placement(None, (None,) * workers), choose_isa(None))
     x, ids, weights = inputs(tensors.random, 3)
     expected = result(host_of(first, 0), x, ids, weights)
-    for steps in (1, 5, 97, 200, 1000):  # an expert has 192 blocks to expand
+    for steps in (1, 5, 97, 200, 1000):  # an expert has 288 chunks to prepare
         for layer, rows in ((0, 1), (0, 3), (1, 3)):
             host.native.warm(layer, list(tensors.random.permutation(ids[0])))
             for _ in range(steps):
                 host.native.idle()
             np.testing.assert_array_equal(result(host, x[:rows], ids[:rows], weights[:rows]), expected[:rows])
     host.close()
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "MXFP4", "NVFP4", "IQ3_S"])
+def test_a_guess_that_had_time_is_computed_from_its_prepared_rows_alone(tensors, name):
+    width = WIDTH if FORMATS[name].block == 256 else 320  # so that down's last chunk is short
+    host = host_of(tensors.experts(EXPERTS, HIDDEN, width, (name,) * 3, top_k=4), 0)
+    x, ids, weights = inputs(tensors.random, 1)
+    ids[0] = 3, -1, 1, -1
+    expected = result(host, x, ids, weights)
+    host.native.warm(0, [1, 3])
+    for _ in range(5000):
+        host.native.idle()
+    host.layers[0][:] = 0
+    assert expected.any()
+    np.testing.assert_array_equal(result(host, x, ids, weights), expected)
