@@ -2,6 +2,7 @@
 
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,9 +12,12 @@ from hotset.backends.gpu import offload
 from hotset.backends.gpu.backend import GpuBackend
 from hotset.backends.gpu.overlap import OverlapRunner
 from hotset.engine.requests import output
+from hotset.engine.scheduling import lookahead
+from hotset.host.errors import ReadError
 from hotset.plan.ops import CacheKind
 from support.drafts import ENDLESS
 from support.scripted import Call
+from support.tiny import write_tiny
 
 SAMPLED = {"temperature": 0.9, "seed": 7, "repeat_penalty": 1.3, "frequency_penalty": 0.7, "logit_bias": ENDLESS}
 MODES = {"resident": {}, "offloaded": {"expert_cache": "3M"}}
@@ -53,6 +57,31 @@ def test_tokens_and_logits_are_those_of_one_step_at_a_time(gpu_in_use, case, mod
     assert ahead.call_count == 3 + 2  # the last of them is dropped
     assert min(stats["terms_ms"].values()) >= 0
     assert (stats["hit_rate"] < 1) == (mode != "resident")
+
+
+@pytest.mark.parametrize("mode", ["resident", "offloaded"])
+def test_an_ngram_table_is_read_while_the_first_layer_runs_and_may_fail(gpu_in_use, tmp_path, mode, monkeypatch):
+    def fail_once(*arguments):
+        monkeypatch.setattr(lookahead, "_gather_ngrams", gather)
+        raise ReadError("The table is gone.")
+
+    def reply():
+        with mock.patch.object(output, "find_logprobs", lambda logits, token, count: logits.tobytes()):
+            call = Call(llm, [7, 80, 9], max_tokens=4, logprobs=1, **SAMPLED)
+            return call.result().tokens, call.logprobs
+
+    case = SimpleNamespace(path=write_tiny(tmp_path / "tiny.gguf", "qwen4exp", experts=32, ngram_layer=1))
+    gather = lookahead._gather_ngrams
+    monkeypatch.setattr(offload, "PATIENCE_SECONDS", 10)
+    with open_llm(case, deterministic=True, **({"expert_cache": 0} if mode == "offloaded" else {})) as llm:
+        with mock.patch.object(GpuBackend, "can_submit_ahead", return_value=False):
+            wanted = reply()
+        monkeypatch.setattr(lookahead, "_gather_ngrams", fail_once)
+        with pytest.raises(ReadError, match="is gone"):
+            llm.generate([5, 6], max_tokens=4, **SAMPLED)
+        with counting_steps_begun_ahead(mode) as ahead:
+            assert reply() == wanted
+    assert ahead.call_count == 2
 
 
 def test_pages_can_be_staged_between_steps_that_overlap(gpu_in_use, case, monkeypatch):

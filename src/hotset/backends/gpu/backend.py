@@ -114,7 +114,7 @@ class GpuBackend(Backend):
     def kernels(self) -> set[Kernel]:
         """All the kernels that any batch can need."""
         model = self._model
-        launches = self._overlap.launches(1)[1] if self._overlap else []
+        launches = self._overlap.launches(1)[-1] if self._overlap else []
         for rows in range(1, MAX_DECODE_ROWS + 1):
             for depth in (0, 2) if self._plan.draft else (0,):
                 for part in self._decode.parts(model.shape(rows, rows), depth, guessed=model.can_guess):

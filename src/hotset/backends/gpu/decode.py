@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from typing import NamedTuple
 
-from hotset.backends.gpu.guesses import NO_GUESS, guesses
+from hotset.backends.gpu.guesses import NO_GUESS, Guess, guesses
 from hotset.backends.gpu.inputs import Shape
 from hotset.backends.gpu.launch import Launch
 from hotset.backends.gpu.mailbox import LAST_STEP
@@ -74,20 +74,22 @@ class DecodeRunner:
         model = self._model
         parts: list[list[Launch]] = [[]]
         if not depth:
-            self._extend(parts, model.plan.ops, shape, guessed=guessed)
+            self._extend(parts, model.plan.ops, shape, self._guesses(shape, guessed=guessed))
         for index in range(depth):
             if index:
                 launch, shape = model.next_draft(shape)
                 parts[-1].append(launch)
-            self._extend(parts, model.draft_ops(shape), shape)
+            self._extend(parts, model.draft_ops(shape), shape, repeat(NO_GUESS))
             parts[-1] += model.sampling_launches(model.plan.draft_sample, shape)
         return parts
 
-    def launches(self, ops: Sequence[Op], shape: Shape, *, guessed: bool = False) -> list[Launch]:
-        """The launches of some of the plan's ops, for one CUDA graph. To be `guessed`, they must hold every layer."""
-        parts: list[list[Launch]] = [[]]
-        self._extend(parts, ops, shape, guessed=guessed)
-        return [launch for part in parts for launch in part]
+    def launches(self, runs: Iterable[Sequence[Op]], shape: Shape, *, guessed: bool = False) -> Iterator[list[Launch]]:
+        """The launches of each run of the plan's ops, for a CUDA graph. The runs must make up the whole pass."""
+        guessing = self._guesses(shape, guessed=guessed)
+        for ops in runs:
+            parts: list[list[Launch]] = [[]]
+            self._extend(parts, ops, shape, guessing)
+            yield [launch for part in parts for launch in part]
 
     @property
     def next_step(self) -> int:
@@ -204,9 +206,11 @@ class DecodeRunner:
 
         return not isinstance(mode, Offloaded) or (served and mode.end_step(self._step, meter))
 
-    def _extend(self, parts: list[list[Launch]], ops: Sequence[Op], shape: Shape, *, guessed: bool = False) -> None:
+    def _guesses(self, shape: Shape, *, guessed: bool) -> Iterator[Guess]:
+        return guesses(self._model, shape) if guessed else repeat(NO_GUESS)
+
+    def _extend(self, parts: list[list[Launch]], ops: Sequence[Op], shape: Shape, guessing: Iterator[Guess]) -> None:
         routed = len(parts[-1])  # how many launches of the last part come before the routing is known
-        guessing = guesses(self._model, shape) if guessed else repeat(NO_GUESS)
         for op in ops:
             guess = next(guessing) if isinstance(op, Experts) else NO_GUESS
             launches = self._model.decode_launches(op, shape, guess.turn)

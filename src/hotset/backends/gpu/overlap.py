@@ -7,11 +7,16 @@ those tokens while the layers run. A worker answers the doorbell meanwhile.
     GPU    | layers n      | head n | layers n + 1                         | head n + 1 |
     host     doorbell n    | upkeep | tokens n, Python, submit | doorbell  | upkeep     |
     worker                          | doorbell n + 1           |
+
+A model with an n-gram table has its layers in two graphs. The host reads the table's rows while the first runs.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +30,7 @@ from hotset.backends.gpu.meter import Meter
 from hotset.backends.gpu.model import GpuModel
 from hotset.backends.gpu.offload import Offloaded, Records
 from hotset.plan.batch import Batch
-from hotset.plan.ops import Embed, GatherOutputs
+from hotset.plan.ops import Embed, GatherOutputs, NgramEmbed
 
 NOTHING_FOLLOWS = Overlap(begun=False)
 
@@ -34,14 +39,16 @@ class Mark(IntEnum):
     """The moments of a step at which the GPU notes its clock."""
 
     LAYERS_BEGAN = 0
-    LAYERS_ENDED = 1
-    HEAD_BEGAN = 2
-    HEAD_ENDED = 3
-    SAMPLED = 4
+    NGRAMS_WANTED = 1
+    NGRAMS_SENT = 2
+    LAYERS_ENDED = 3
+    HEAD_BEGAN = 4
+    HEAD_ENDED = 5
+    SAMPLED = 6
 
 
 class Graphs(NamedTuple):
-    layers: object
+    layers: list[object]  # one; or those before the n-gram table's rows are needed, and the rest
     head: object  # with the sampler, and the fetch of the next batch
     records: Records
     guessed: bool  # whether the layers guess their experts early
@@ -91,24 +98,29 @@ class OverlapRunner:
     def running_ahead(self) -> bool:
         return self._ahead is not None
 
-    def launches(self, rows: int, *, guessed: bool = False) -> tuple[list[Launch], list[Launch]]:
-        """Returns the launches of a step's two graphs."""
+    def launches(self, rows: int, *, guessed: bool = False) -> list[list[Launch]]:
+        """Returns the launches of each of a step's graphs. The last is the head."""
         model = self._model
         kernels = model.kernels
         ops = model.plan.ops
         sample = model.plan.sample
         assert sample is not None
         shape = model.shape(rows, rows)
-        cut = next(index for index, op in enumerate(ops) if isinstance(op, GatherOutputs))
+        cuts = [index for index, op in enumerate(ops) if isinstance(op, NgramEmbed | GatherOutputs)]
+        runs = (ops[start:stop] for start, stop in pairwise([0, *cuts, len(ops)]))
+        *layers, logits = self._decode.launches(runs, shape, guessed=guessed)
 
         def stamp(mark: Mark) -> Launch:
             return kernels.stamp(self._clock + 8 * mark)
 
-        body = self._decode.launches(ops[:cut], shape, guessed=guessed)
-        layers = [stamp(Mark.LAYERS_BEGAN), *body, stamp(Mark.LAYERS_ENDED)]
+        for before, after in pairwise(layers):
+            before.append(stamp(Mark.NGRAMS_WANTED))
+            after.insert(0, stamp(Mark.NGRAMS_SENT))
+        layers[0].insert(0, stamp(Mark.LAYERS_BEGAN))
+        layers[-1].append(stamp(Mark.LAYERS_ENDED))
         head = [
             stamp(Mark.HEAD_BEGAN),
-            *self._decode.launches(ops[cut:], shape),
+            *logits,
             kernels.fetch_batch(self._submitted.address, shape, clock=self._clock, mark=Mark.HEAD_ENDED.value),
             *model.sampling_launches(sample, shape),
             kernels.fetch_batch(
@@ -120,7 +132,7 @@ class OverlapRunner:
                 host_clock=self._host_clock.address,
             ),
         ]
-        return layers, head
+        return [*layers, head]
 
     def launch(self, batch: Batch, overlap: Overlap) -> Running:
         """Launches whatever of a step has not begun."""
@@ -157,11 +169,7 @@ class OverlapRunner:
 
         overlap = running.overlap
         if overlap.following and self._ahead is None:
-            if overlap.ngrams:
-                self._device.await_event(self._head_done)
-                meter.lap("gpu_wait")
-                self._model.send_ngrams(overlap.ngrams(self._model.tokens[0, : len(batch)].tolist()))
-            self._run_ahead(running.graphs)
+            self._run_ahead(running.graphs, partial(self._send_ngrams, overlap, len(batch), meter))
             meter.lap("python")
         self._device.await_event(self._head_done)
         meter.lap("gpu_wait")
@@ -188,29 +196,45 @@ class OverlapRunner:
     def _graphs_for(self, rows: int) -> Graphs:
         guessed = self._model.guesses_next
         if (rows, guessed) not in self._graphs:
-            layers, head = self.launches(rows, guessed=guessed)
-            self._device.load(launch.kernel for launch in layers + head)
+            parts = self.launches(rows, guessed=guessed)
+            self._device.load(launch.kernel for part in parts for launch in part)
+            *layers, head = map(self._device.capture, parts)
             records = Records(rows, 0, len(self._model.plan.expert_visits))
-            capture = self._device.capture
-            self._graphs[rows, guessed] = Graphs(capture(layers), capture(head), records, guessed)
+            self._graphs[rows, guessed] = Graphs(layers, head, records, guessed)
         return self._graphs[rows, guessed]
 
-    def _launch_layers(self, running: Running) -> None:
+    def _launch_layers(self, running: Running, send_ngrams: Callable[[], None] | None = None) -> None:
+        """Launches all of them, even if the n-gram table cannot be read, so that the step can be dropped."""
         offloaded = self._offloaded
+        first, *rest = running.graphs.layers
         if offloaded:
             offloaded.begin_step(guessed=running.graphs.guessed)
-        self._device.replay(running.graphs.layers)
+        self._device.replay(first)
         if offloaded and running.ahead:
             offloaded.delegate(running.number, running.graphs.records)
         if running.graphs.guessed:
             self._device.launch_beside(self._model.pull_launch(running.number))
-        if offloaded:
-            self._device.record(self._layers_done)
-        self._device.flush()  # the doorbell makes no call that would
+        try:
+            if send_ngrams:
+                send_ngrams()
+        finally:
+            for graph in rest:
+                self._device.replay(graph)
+            if offloaded:
+                self._device.record(self._layers_done)
+            self._device.flush()  # the doorbell makes no call that would
 
-    def _run_ahead(self, graphs: Graphs) -> None:
+    def _run_ahead(self, graphs: Graphs, send_ngrams: Callable[[], None] | None = None) -> None:
         self._ahead = Running(self._decode.number_step(), self._graphs_for(graphs.records.rows), ahead=True)
-        self._launch_layers(self._ahead)
+        self._launch_layers(self._ahead, send_ngrams)
+
+    def _send_ngrams(self, overlap: Overlap, rows: int, meter: Meter) -> None:
+        """Queues the following batch's rows of any n-gram table, once its tokens have been drawn."""
+        if overlap.ngrams:
+            self._device.flush()
+            self._device.await_event(self._head_done)
+            meter.lap("gpu_wait")
+            self._model.send_ngrams(overlap.ngrams(self._model.tokens[0, :rows].tolist()))
 
     def _end_layers(self, running: Running, meter: Meter) -> bool:
         """Answers what is left of the doorbell, and updates the expert cache. False if the step was void."""
@@ -233,9 +257,9 @@ class OverlapRunner:
 
         The host's work then counts only for as long as the GPU had nothing to do.
         """
-        layers_began, layers_ended, head_began, head_ended, sampled = self._times.tolist()
-        idle = 1e-9 * (layers_began - self._sampled_ns + head_began - layers_ended)
-        busy = 1e-9 * (layers_ended - layers_began + head_ended - head_began)
+        layers_began, wanted, sent, layers_ended, head_began, head_ended, sampled = self._times.tolist()
+        idle = 1e-9 * (layers_began - self._sampled_ns + sent - wanted + head_began - layers_ended)
+        busy = 1e-9 * (head_ended - self._sampled_ns) - idle
         sampling = 1e-9 * (sampled - head_ended)
         self._sampled_ns = sampled
         seconds = meter.seconds
