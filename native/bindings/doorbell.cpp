@@ -10,7 +10,7 @@ namespace hotset {
 namespace {
 
 void construct(Doorbell* self, Experts& experts, uintptr_t mail, uintptr_t voided, uintptr_t inputs, uintptr_t answer,
-               uintptr_t staging_buffer, int top_k, std::vector<size_t> strides, std::vector<int> layers) {
+               uintptr_t staging_buffer, int top_k, bool apart, std::vector<size_t> strides, std::vector<int> layers) {
   const Doorbell::Mailbox mailbox{
       .mail = pointer<Mail>(mail),
       .voided = pointer<uint32_t>(voided),
@@ -18,7 +18,7 @@ void construct(Doorbell* self, Experts& experts, uintptr_t mail, uintptr_t voide
       .answer = pointer<float>(answer),
       .staging_buffer = pointer<uint8_t>(staging_buffer),
   };
-  new (self) Doorbell(experts, mailbox, top_k, std::move(strides), std::move(layers));
+  new (self) Doorbell(experts, mailbox, top_k, apart, std::move(strides), std::move(layers));
 }
 
 std::tuple<bool, double, double, double> serve(Doorbell& doorbell, uint32_t step, int rows, int first, int stop,
@@ -39,7 +39,7 @@ int64_t take_pcie_ns(Doorbell& doorbell, int records) { return doorbell.take_pci
 void bind_doorbell(nb::module_& module) {
   nb::class_<Doorbell>(module, "Doorbell", "The host's side of the doorbell, over memory that the GPU has mapped.")
       .def("__init__", construct, "experts"_a, nb::kw_only(), "mail"_a, "voided"_a, "inputs"_a, "answer"_a,
-           "staging_buffer"_a, "top_k"_a, "strides"_a, "layers"_a, nb::keep_alive<1, 2>())
+           "staging_buffer"_a, "top_k"_a, "apart"_a, "strides"_a, "layers"_a, nb::keep_alive<1, 2>())
       .def("serve", serve, "step"_a, "rows"_a, "first"_a, "stop"_a, "patience_ns"_a, WithoutGil(),
            "Answer mail `first` to `stop`. Return whether the step stands, and seconds waiting, computing and staging.")
       .def("tally", tally, "rows"_a, "first"_a, "stop"_a, "scores"_a.noconvert(), "gain"_a,

@@ -51,9 +51,7 @@ Doorbell::Report Doorbell::answer(uint32_t step, int rows, int first, int stop, 
       lap(report.staging);
     }
     if (wants & WANTS_POOL) {
-      const int sent = mail.pairs_apart ? mail.pairs_apart : rows, choices = mail.pairs_apart ? 1 : top_k_;
-      experts_.run(layer, box_.inputs, mail.pool_ids, mail.weights, sent, choices, 1.0f, box_.answer,
-                   Experts::Target::kOverwrite);
+      experts_.run(layer, box_.inputs, mail.pool_ids, mail.weights, rows, top_k_, 1.0f, box_.answer, mode_);
       raise_flag(mail.answered, step);
       lap(report.computing);
     }

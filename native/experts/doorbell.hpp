@@ -22,7 +22,7 @@ class Doorbell {
     Mail* mail;               // as mailbox.h says
     uint32_t* voided;         // the last step that the GPU gave up on
     const float* inputs;      // [row][hidden]
-    float* answer;            // [row][hidden]
+    float* answer;            // [row][hidden], or [pair][hidden] if pairs are answered apart
     uint8_t* staging_buffer;  // for pulls from memory that is not pinned
   };
 
@@ -40,8 +40,14 @@ class Doorbell {
 
   // `strides` has each layer's bytes from one expert to the next, in the staging buffer as in the slots.
   // `layers` has the layer of each mail record.
-  Doorbell(Experts& experts, Mailbox mailbox, int top_k, std::vector<size_t> strides, std::vector<int> layers)
-      : experts_(experts), box_(mailbox), top_k_(top_k), strides_(std::move(strides)), layers_(std::move(layers)) {}
+  Doorbell(Experts& experts, Mailbox mailbox, int top_k, bool apart, std::vector<size_t> strides,
+           std::vector<int> layers)
+      : experts_(experts),
+        box_(mailbox),
+        top_k_(top_k),
+        mode_(apart ? Experts::Target::kApart : Experts::Target::kOverwrite),
+        strides_(std::move(strides)),
+        layers_(std::move(layers)) {}
 
   // Serves mail [first, stop) of a step. It gives up if the GPU has, or is silent for `patience`; then, or if it
   // throws ReadError, it still raises every flag, so the GPU is left with nothing to wait for.
@@ -62,6 +68,7 @@ class Doorbell {
   Experts& experts_;
   const Mailbox box_;
   const int top_k_;
+  const Experts::Target mode_;
   const std::vector<size_t> strides_;
   const std::vector<int> layers_;
 };

@@ -30,8 +30,7 @@ size_t Experts::run(int index, const float* x, const int32_t* ids, const float* 
   require(std::all_of(ids, ids + size_t(rows) * top_k, [&](int32_t id) { return id < std::ssize(layer.blobs); }),
           "an expert id is out of range");
   if (!disk_) return run_resident(index, x, ids, weights, rows, top_k, scale, target, mode);
-  if (mode == Target::kOverwrite) std::fill_n(target, size_t(rows) * layer.hidden(), 0.0f);
-  return run_from_disk(index, x, ids, weights, rows, top_k, scale, target);
+  return run_from_disk(index, x, ids, weights, rows, top_k, scale, target, mode);
 }
 
 size_t Experts::run_resident(int index, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
@@ -43,20 +42,25 @@ size_t Experts::run_resident(int index, const float* x, const int32_t* ids, cons
     const int count = std::min(slab, rows - first);
     const size_t use = size_t(first) * top_k;
     const size_t value = size_t(first) * layer.hidden();
+    float* out = target + (mode == Target::kApart ? value * top_k : value);
     bytes += sort_uses(layer, ids + use, count * top_k) * layer.expert_bytes();
     // Homes pay only where threads wait for a GPU, which cannot read an interleaved layer.
     const bool few = !groups_.empty() && std::ssize(uses_) <= kFewUses && !layer.parts[kGate].interleaved;
-    if (mode == Target::kOverwrite && !few) std::fill_n(target + value, size_t(count) * layer.hidden(), 0.0f);
+    if (mode == Target::kOverwrite && !few) std::fill_n(out, size_t(count) * layer.hidden(), 0.0f);
     if (groups_.empty()) continue;
     if (few) start_fetching(layer);
     take_inputs(layer, x + value, count, top_k);
     if (few) {
-      run_at_homes(layer, weights + use, top_k, scale, target + value, mode);
+      run_at_homes(layer, weights + use, top_k, scale, out, mode);
       continue;
     }
     gate_up(layer);
     down_project(layer);
-    sum(layer.hidden(), weights + use, count, top_k, scale, target + value);
+    if (mode == Target::kApart) {
+      copy_apart(layer.hidden(), out);
+    } else {
+      sum(layer.hidden(), weights + use, count, top_k, scale, out);
+    }
   }
   return bytes;
 }
@@ -188,6 +192,12 @@ void Experts::down_project(const Layer& layer) {
   const size_t bytes = kTileRows * layer.parts[kDown].row_bytes;
   for_tiles(pool_, std::ssize(groups_) * tiles, tile_of, down,
             {.units = std::min(divide_up(12 << 10, bytes), 4), .bytes = bytes});
+}
+
+void Experts::copy_apart(int hidden, float* target) {
+  for_rows(pool_, std::ssize(uses_), hidden, [&](int rank, int) {
+    std::copy_n(floats_.data() + rank * padded(hidden), hidden, target + size_t(uses_[rank]) * hidden);
+  });
 }
 
 void Experts::sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target) {

@@ -26,7 +26,7 @@ class Experts final : Chore {
   static constexpr int kMostWarmed = Pool::kMostRegions / 3;
   static constexpr int kMostPrepared = 3;  // of those; more would not stay in the second-level caches
 
-  enum class Target { kAdd, kOverwrite };
+  enum class Target { kAdd, kOverwrite, kApart };
 
   Experts(Pool& pool, const Kernels& kernels)
       : pool_(pool), kernels_(kernels), inputs_(kernels), inner_(kernels), desks_(pool.threads()) {}
@@ -43,6 +43,7 @@ class Experts final : Chore {
   // target[row] += scale * the sum over j, in order, of weights[row][j] * expert[ids[row][j]](x[row]).
   // x and target are [rows, hidden]; ids and weights are [rows, top_k]. A negative id adds nothing.
   // With kOverwrite, the target counts as zeros whatever it holds.
+  // With kApart it is [rows * top_k, hidden], and each use with an id overwrites its own row, with no weight or scale.
   // Returns the bytes of the distinct experts that it read. For the pool's host thread; it needs no GIL.
   // Throws std::invalid_argument, with `target` untouched, if the layer or an id is out of range; or ReadError.
   size_t run(int layer, const float* x, const int32_t* ids, const float* weights, int rows, int top_k, float scale,
@@ -83,7 +84,7 @@ class Experts final : Chore {
   size_t run_resident(int layer, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
                       float scale, float* target, Target mode);
   size_t run_from_disk(int layer, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
-                       float scale, float* target);
+                       float scale, float* target, Target mode);
   bool step(int thread) noexcept override;
   void fetch(const Directory::Layer& layer, std::span<const int32_t> experts, Chore* chore);
   void start_fetching(const Directory::Layer& layer);
@@ -97,6 +98,7 @@ class Experts final : Chore {
   void gate_up(const Directory::Layer& layer);
   std::span<const uint8_t> first_down(const Directory::Layer& layer, int thread) const;
   void down_project(const Directory::Layer& layer);
+  void copy_apart(int hidden, float* target);
   void sum(int hidden, const float* weights, int rows, int top_k, float scale, float* target);
 
   Pool& pool_;

@@ -8,7 +8,7 @@ namespace hotset {
 // Runs the experts a wave at a time. Waves come in no fixed order, so each use's result is kept, and they are summed
 // at the end as run_resident sums them.
 size_t Experts::run_from_disk(int index, const float* x, const int32_t* ids, const float* weights, int rows, int top_k,
-                              float scale, float* target) {
+                              float scale, float* target, Target mode) {
   const Directory::Layer& layer = directory_.layers[index];
   const size_t hidden = layer.hidden();
   const int uses = rows * top_k;
@@ -24,7 +24,7 @@ size_t Experts::run_from_disk(int index, const float* x, const int32_t* ids, con
   }
   if (all_held) {
     disk_->counters.uses += experts.size();
-    return run_resident(index, x, ids, weights, rows, top_k, scale, target, Target::kAdd);
+    return run_resident(index, x, ids, weights, rows, top_k, scale, target, mode);
   }
 
   // In a wave every use is a row of its own, with one expert and a weight of 1.
@@ -53,9 +53,15 @@ size_t Experts::run_from_disk(int index, const float* x, const int32_t* ids, con
     for (const int use : wave_uses) places[use] = placed++;
   });
   for_rows(pool_, rows, hidden * top_k, [&](int row, int) {
+    if (mode == Target::kOverwrite) std::fill_n(target + row * hidden, hidden, 0.0f);
     for (int use = row * top_k; use < (row + 1) * top_k; ++use) {
       if (ids[use] < 0) continue;
-      kernels_.add_scaled(results + places[use] * hidden, scale * weights[use], hidden, target + row * hidden);
+      const float* result = results + places[use] * hidden;
+      if (mode == Target::kApart) {
+        std::copy_n(result, hidden, target + use * hidden);
+      } else {
+        kernels_.add_scaled(result, scale * weights[use], hidden, target + row * hidden);
+      }
     }
   });
   return experts.size() * layer.expert_bytes();

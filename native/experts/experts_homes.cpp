@@ -210,7 +210,8 @@ class Experts::HomeRun {
     const int hidden = layer_.hidden(), column = first * kTileRows, size = std::min(stop * kTileRows, hidden) - column;
     const size_t stride = padded(hidden);
     float* results = experts_.results_.data();
-    prefetch(target_ + column, size * sizeof(float));
+    const auto place = [&](int use) { return target_ + size_t(mode_ == Target::kApart ? use : use / top_k_) * hidden; };
+    for (const int use : experts_.uses_) prefetch(place(use) + column, size * sizeof(float));
     for (const Group& group : groups_) {
       const void* inputs[kBatchRows];
       for (int i = 0; i < group.count; ++i) inputs[i] = inner(thread, group.first + i);
@@ -226,8 +227,12 @@ class Experts::HomeRun {
     for (int use = 0; use < std::ssize(experts_.ranks_); ++use) {
       const int rank = experts_.ranks_[use];
       if (rank < 0) continue;
-      experts_.kernels_.add_scaled(results + rank * stride + column, scale_ * weights_[use], size,
-                                   target_ + size_t(use / top_k_) * hidden + column);
+      const float* result = results + rank * stride + column;
+      if (mode_ == Target::kApart) {
+        std::copy_n(result, size, place(use) + column);
+      } else {
+        experts_.kernels_.add_scaled(result, scale_ * weights_[use], size, place(use) + column);
+      }
     }
   }
 

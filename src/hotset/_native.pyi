@@ -497,6 +497,7 @@ class Doorbell:
         answer: int,
         staging_buffer: int,
         top_k: int,
+        apart: bool,
         strides: Sequence[int],
         layers: Sequence[int],
     ) -> None: ...

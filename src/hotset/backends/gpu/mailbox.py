@@ -64,8 +64,6 @@ MAIL = _on_cache_lines(
         ("pcie_ended", "<u8", 2),  # when, by the GPU's clock
         # Guesses left to the pool, the likeliest first. Each is step << 16 | expert, with 0xffff for none.
         ("warm", "<u4", MAX_WARMED),
-        # If not 0, the pool is sent this many pairs as rows of one choice each, and so answers each by itself.
-        ("pairs_apart", "<i4"),
     ],
     [("staged", "<u4")],  # the host's flag: pulled[i] lies in place i of the staging buffer
     [("answered", "<u4")],  # the host's flag: the pool's sum is ready
@@ -89,7 +87,7 @@ JOBS = np.dtype(
         ("pooled", "<i4"),
         ("voided", "<u4"),  # the last step in which a wait timed out
         ("credit", "<f4"),  # pulls owed, so that fractions even out over layers
-        ("gpu_ids", "<i4", MAX_PAIRS),  # each pair's expert, or -1 for the pool's; or -2 less its row, if sent apart
+        ("gpu_ids", "<i4", MAX_PAIRS),  # each pair's expert, or -1 for none, or -2 for the pool's
         ("jobs", JOB, MAX_PAIRS),  # the hits, then the pulls
         ("started", "<i4"),  # how many of this layer's guesses PCIe had begun. `guess` then replaces the rest.
         ("guesses", "<i4"),

@@ -213,7 +213,9 @@ class GpuModel:
             return Resident(slots)
 
         self._host = open_host()
-        offloaded = Offloaded(self.device, self.plan, slots, self._host, self.staging_buffer)
+        offloaded = Offloaded(
+            self.device, self.plan, slots, self._host, self.staging_buffer, apart=layout.deterministic
+        )
         probs = saved.load() if saved else None
         if probs is not None:
             slots.cache.restore(probs)

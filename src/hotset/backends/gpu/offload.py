@@ -58,10 +58,13 @@ def pool_matches_gpu(plan: Plan, isa: str) -> bool:
 
 
 class Offloaded:
-    """Serves the GPU's misses from `host`: some cross PCIe into slots, and the pool computes the others."""
+    """Serves the GPU's misses from `host`: some cross PCIe into slots, and the pool computes the others.
+
+    With `apart`, the pool answers for each pair by itself, and leaves it to the GPU to weigh and add them.
+    """
 
     def __init__(
-        self, device: Device, plan: Plan, slots: Slots, host: HostExperts, staging_buffer: StagingBuffer
+        self, device: Device, plan: Plan, slots: Slots, host: HostExperts, staging_buffer: StagingBuffer, *, apart: bool
     ) -> None:
         layers = plan.expert_layers
         self.slots = slots
@@ -81,12 +84,13 @@ class Offloaded:
 
         # A mail record for each visit and each later draft, the void flag, the pool's inputs and answer, and `uses`.
         hidden = layers[0].source.width
-        batch_bytes = 4 * MAX_DECODE_ROWS * layers[0].ids.width * hidden  # each pair may be sent apart
+        input_bytes = 4 * MAX_DECODE_ROWS * hidden
+        answer_bytes = input_bytes * (layers[0].ids.width if apart else 1)
         self._record_of = {op: record for record, op in enumerate(plan.expert_visits)}
         later_drafts = [op for op in plan.draft if isinstance(op, Experts)] * (MAX_DRAFTS - 1)
         self._layer_of = [op.layer for op in plan.expert_visits + later_drafts]  # by record
         uses_bytes = 8 * len(layers) * self.cache.n_experts
-        ends = np.cumsum([len(self._layer_of) * MAIL.itemsize, _FLAG_BYTES, batch_bytes, batch_bytes, uses_bytes])
+        ends = np.cumsum([len(self._layer_of) * MAIL.itemsize, _FLAG_BYTES, input_bytes, answer_bytes, uses_bytes])
         self._mailbox = device.allocate_mapped(int(ends[-1]))
         mail, voided, self._inputs, self._answer, uses = np.split(self._mailbox.array, ends[:-1])
         self.mail = mail.view(MAIL)
@@ -102,6 +106,7 @@ class Offloaded:
             answer=self._answer.ctypes.data,
             staging_buffer=staging_buffer.memory.array.ctypes.data,
             top_k=layers[0].ids.width,
+            apart=apart,
             strides=self._strides,
             layers=self._layer_of,
         )

@@ -40,7 +40,7 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
          Link* link, int guess_queue, int ends_step, int first_key, int* slot_of, int* owner, int* owner_mirror,
          const float* scores, const PullCounts* counts, const int* victims, int victim_count, int* cursor,
          int most_pulls, const u8* host, int staging, u8* slots, u64 slot_bytes, const u32* step_number, Mail* mail,
-         float* host_inputs, int apart) {
+         float* host_inputs) {
   __shared__ Pair pairs[MAX_PAIRS];
   __shared__ int leader_of[MAX_PAIRS], job_of[MAX_PAIRS];
   __shared__ int free_slots[MAX_PAIRS], guessed[MAX_PAIRS], guess_slots[MAX_GUESSES], claimed;
@@ -127,7 +127,7 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
   __syncthreads();
 
   bool on_gpu = expert >= 0 && job_of[leader] >= 0;
-  if (i < count) jobs->gpu_ids[i] = on_gpu ? expert : -1;
+  if (i < count) jobs->gpu_ids[i] = on_gpu || expert < 0 ? expert : POOLED;
   if (mail) {
     u32 wants = (pooled ? WANTS_POOL : 0) | (pulls && staging ? WANTS_STAGING : 0);
     if (i < count) mail->routed[i] = expert;
@@ -141,21 +141,7 @@ dispatch(const int* ids, const float* weights, const float* source, int rows, in
       mail->wasted = whole - foreseen + (resumed ? 0.0f : float(partial_chunks) / chunks);
     }
     if (staging && pulled) mail->pulled[rank] = expert;
-    if (pooled && apart) {
-      int sent = 0;
-      for (int j = 0; j < count; ++j) {
-        if (job_of[leader_of[j]] >= 0 || pairs[j].expert < 0) continue;
-        if (j == i) {
-          jobs->gpu_ids[i] = -2 - sent;
-          mail->pool_ids[sent] = expert;
-          mail->weights[sent] = 1.0f;
-        }
-        const float* row = source + j / top_k * width;
-        for (int k = 4 * i; k < width; k += 4 * 256) store4(host_inputs + sent * width + k, load4(row + k));
-        ++sent;
-      }
-      if (i == 128) mail->pairs_apart = sent;
-    } else if (pooled) {
+    if (pooled) {
       if (i < count) {
         mail->pool_ids[i] = on_gpu ? -1 : expert;
         mail->weights[i] = weight;

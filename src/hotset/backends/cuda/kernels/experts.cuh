@@ -4,6 +4,8 @@
 #include "common.cuh"
 #include "mailbox.h"
 
+constexpr int POOLED = -2;  // among `gpu_ids`
+
 // The whole block waits until the host raises `flag`. If that takes `patience_ns`, the step is void: the GPU says so
 // in `voided`, waits for nothing more, and runs on to the end of the graph, so that a stopped or dead host never hangs
 // it.

@@ -22,7 +22,6 @@ struct Mail {
   unsigned pcie_ns[2];
   unsigned long long pcie_ended[2];
   unsigned warm[8];
-  int pairs_apart;
   alignas(128) unsigned staged;
   alignas(128) unsigned answered;
   alignas(128) int routed[128];

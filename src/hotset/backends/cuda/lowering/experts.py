@@ -44,7 +44,7 @@ def decode_experts(
         step_number=shape.fields.step_number,
         mail=host.mail,
         answer=host.answer,
-        apart=addresses.deterministic and not direct,
+        apart=addresses.deterministic and bool(host.mail),
         voided=host.voided,
         patience_ns=host.patience_ns,
     )
@@ -127,7 +127,6 @@ def _dispatch(
         step_number=shape.fields.step_number,
         mail=host.mail,
         host_inputs=host.inputs,
-        apart=addresses.deterministic,
     )
 
 
@@ -220,7 +219,7 @@ def _most_jobs(op: Experts, rows: int) -> int:
 def experts_sum(op: Experts, addresses: Addresses, rows: int, *, apart: bool = False, **named: int) -> Launch:
     """Adds up each row's weighted results. `named` are experts_sum.cu's other parameters."""
     hidden = op.target.width
-    return kernel("experts_sum").launch(
+    return kernel("experts_sum", APART=int(apart)).launch(
         (blocks(hidden, 512), rows),
         128,
         results=addresses.temporaries(op).results,
@@ -229,6 +228,5 @@ def experts_sum(op: Experts, addresses: Addresses, rows: int, *, apart: bool = F
         width=hidden,
         scale=float(op.scale),
         target=addresses[op.target],
-        apart=apart,
         **named,
     )
