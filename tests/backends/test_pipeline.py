@@ -125,7 +125,7 @@ def test_replies_are_the_same_with_speculation_and_the_prefix_cache(tiny_of, fam
     prompt = random_ids(70)
     few = {5: 30, 6: 28}  # so that drafts are often right, and sometimes wrong
     options = {"temperature": 1, "seed": 3, "logprobs": 5, "logit_bias": ENDLESS | few}
-    real = PipelineBackend.write_page
-    with mock.patch.object(PipelineBackend, "write_page", autospec=True, side_effect=real) as write_page:
+    real = PipelineBackend.write_pages
+    with mock.patch.object(PipelineBackend, "write_pages", autospec=True, side_effect=real) as write_pages:
         assert two_turns(cut_before(2)) == two_turns(cpu_backend)
-    assert write_page.call_count >= 2
+    assert sum(len(call.args[1]) for call in write_pages.call_args_list) >= 2

@@ -1,12 +1,14 @@
 """The KV manager and a request's parts, driven by hand with no engine."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from hotset.engine.config import Sampling
 from hotset.engine.kv.manager import KvManager
+from hotset.engine.kv.pages import PageTable
 from hotset.engine.kv.store import RamStore
 from hotset.engine.requests.output import Output
 from hotset.engine.requests.prompt import Prompt
@@ -93,6 +95,22 @@ def test_the_store_keeps_the_first_pages_of_an_evicted_sequence(open_kv):
     prefill_and_release(kv, new_sequence(random_ids(256, seed=1)))
     assert len(kv.pages.saved) == 2
     assert kv.match(new_sequence(random_ids(128))).position == 64
+
+
+@pytest.mark.parametrize(("together", "calls"), [(1, [1, 1]), (3, [1, 1]), (16, [2])])
+def test_saved_pages_come_back_in_groups_and_those_that_they_evict_take_their_places(
+    open_kv, monkeypatch, together, calls
+):
+    monkeypatch.setattr("hotset.engine.kv.pages.RESTORED_TOGETHER", together)
+    kv, new_sequence = open_kv()
+    first, second = random_ids(128), random_ids(192, seed=1)
+    for ids in (first, second):
+        prefill_and_release(kv, new_sequence(ids))
+    with mock.patch.object(ScriptedBackend, "write_pages") as write_pages:
+        kv.pages.skip_to(PageTable(), kv.pages.find(PageTable(), [*first, 5]).nodes, 128)
+    assert [len(call.args[0]) for call in write_pages.call_args_list] == calls
+    assert (kv.pages.restores, len(kv.pages.saved)) == (2, 2)
+    assert kv.match(new_sequence([*second, 5])).position == 192
 
 
 def test_asking_for_masks_drops_no_draft_and_applying_the_grammar_does(open_kv):

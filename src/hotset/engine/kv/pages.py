@@ -16,10 +16,12 @@ from typing import NamedTuple
 
 from hotset.backends.base import Backend
 from hotset.engine.kv.store import PageData, PageStore
-from hotset.plan.ops import PAGE_TOKENS
+from hotset.plan.ops import PAGE_TOKENS, CacheKind
 
 Key = tuple[int, ...]  # of a page: the keys of its positions
 NOWHERE = -1
+# Pages. A GPU copies many on several threads, but meanwhile RAM holds both them and those that they evict.
+RESTORED_TOGETHER = 32
 
 
 def pages_for(tokens: int) -> int:
@@ -140,9 +142,9 @@ class PageAllocator:
     def skip_to(self, table: PageTable, nodes: list[Node], position: int) -> None:
         """Gives a table the pages that `find` has just found, up to a position beyond those that it has computed."""
         full = position // PAGE_TOKENS
-        for node in nodes[len(table.nodes) : full]:
+        for start in range(len(table.nodes), full, RESTORED_TOGETHER):
             self._drop_own_pages(table)
-            self._use(table, node)
+            self._use(table, nodes[start : min(start + RESTORED_TOGETHER, full)])
         if position % PAGE_TOKENS:
             # Read first: taking a page may evict this very one.
             data = self.read(nodes[full])
@@ -199,17 +201,25 @@ class PageAllocator:
         while len(table.pages) > len(table.nodes):
             self.free.append(table.pages.pop())
 
-    def _use(self, table: PageTable, node: Node) -> None:
-        if node.page == NOWHERE:
-            data = self.saved.get(node)
-            self.saved.discard(node)  # first, so that the store has space for the page that this one evicts
-            [node.page] = self._take(1)
-            self._backend.write_page(node.page, data)
-            self.restores += 1
-        self.idle.pop(node, None)
-        node.users += 1
-        table.nodes.append(node)
-        table.pages.append(node.page)
+    def _use(self, table: PageTable, nodes: list[Node]) -> None:
+        for node in nodes:
+            self.idle.pop(node, None)
+        if absent := [node for node in nodes if node.page == NOWHERE]:
+            self._restore(absent)
+        for node in nodes:
+            node.users += 1
+            table.nodes.append(node)
+            table.pages.append(node.page)
+
+    def _restore(self, nodes: list[Node]) -> None:
+        copies = [self.saved.get(node) for node in nodes]
+        for node in nodes:
+            self.saved.discard(node)  # first, so that the store has space for the pages that these evict
+        pages = self._take(len(nodes))
+        self._backend.write_pages(pages, copies, CacheKind.FULL)
+        for node, page in zip(nodes, pages, strict=True):
+            node.page = page
+        self.restores += len(nodes)
 
     def _insert(self, table: PageTable, key: Key) -> None:
         """Hands the table's first own page to the tree, or swaps it for an equal one that is there."""
