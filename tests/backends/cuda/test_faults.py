@@ -33,9 +33,8 @@ def test_python_and_native_code_agree_on_the_mailbox():
 @pytest.mark.parametrize(
     "options", [{"pcie_frac": 0.5}, {"pcie_frac": 1, "transport": "plain"}, {"deterministic": True}]
 )
-def test_unpinned_experts_go_through_the_staging_buffer(kind, case, options, caplog, monkeypatch):
-    monkeypatch.setattr(offload, "DRIVER_PINNED_BYTES", 1)
-    allowed = iter([True, True])  # of which one is given back
+def test_unpinned_experts_go_through_the_staging_buffer(kind, case, options, caplog):
+    allowed = iter([True, True])  # the driver's reserve, and one layer
 
     def refuse(call, size):
         return call == "pin" and not next(allowed, False)

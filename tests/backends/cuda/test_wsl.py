@@ -1,16 +1,19 @@
 """A driver like that of WSL2, which holds launches back until it is asked about them, and pins little."""
 
 import math
+import mmap
 from concurrent.futures import Future
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from hotset import LLM
-from hotset.backends.gpu import offload
 from hotset.backends.gpu.device import OutOfMemoryError
+from hotset.backends.gpu.pinning import DRIVER_PINNED_BYTES, pin_while_allowed
+from hotset.host.arena import Arena
 from support import emulator
-from support.gpus import feed, open_cuda, row_errors
+from support.gpus import feed, open_cuda, open_device, row_errors
 
 FLOAT_ERROR = 3e-3
 
@@ -72,18 +75,22 @@ def test_nor_in_steps_that_overlap(gpu_in_use, case, caplog):
     assert result.tokens[0] == case.logits[0].argmax()
 
 
-def test_kernels_are_loaded_before_experts_are_pinned_and_some_pinned_memory_is_left(kind, case, monkeypatch):
+def test_kernels_are_loaded_before_experts_are_pinned(kind, case, monkeypatch):
     calls = []
-    monkeypatch.setattr(offload, "DRIVER_PINNED_BYTES", 1)
     monkeypatch.setattr(HoldingDevice, "prepare", lambda self, kernels: calls.append("prepare"))
-    monkeypatch.setattr(HoldingDevice, "unpin", lambda self, array: calls.append("unpin"))
+    open_cuda(kind, case.plan, case.capacity, cached=0.25, refuse=lambda call, size: calls.append(call)).close()
+    assert calls[calls.index("pin") - 1 :] == ["prepare", *["pin"] * 4]
 
+
+@pytest.mark.parametrize(("pages", "count"), [(-1, 0), (0, 0), (2, 2), (3, 3), (9, 3)])
+def test_the_driver_is_left_some_pinned_memory_even_if_all_else_would_fit(kind, pages, count):
     def refuse(call, size):
-        calls.append(call)
-        return calls.count("pin") == 3
+        return sum(array.nbytes for array in device._pinned) + size > DRIVER_PINNED_BYTES + pages * mmap.PAGESIZE
 
-    open_cuda(kind, case.plan, case.capacity, cached=0.25, refuse=refuse).close()
-    assert calls[-5:] == ["prepare", "pin", "pin", "pin", "unpin"]
+    arrays = np.split(Arena(3 * mmap.PAGESIZE).array, 3)
+    _, device = open_device(kind, refuse=refuse)
+    with closing(device):
+        assert len(pin_while_allowed(device, arrays)) == len(device._pinned) == count
 
 
 def test_every_stage_gets_the_pinned_memory_that_it_needs_before_any_pins_experts(gpu_in_use, case, monkeypatch):
@@ -100,7 +107,7 @@ def test_every_stage_gets_the_pinned_memory_that_it_needs_before_any_pins_expert
     monkeypatch.setattr(HoldingDevice, "_map", limited)
     limit = math.inf
     LLM(case.path, **options).close()
-    limit = sum(held) - case.plan.expert_bytes
+    limit = sum(held) - case.plan.expert_bytes - 2 * DRIVER_PINNED_BYTES
     held.clear()
     with LLM(case.path, **options) as llm:
         assert llm.engine.visit(lambda backend: [stage._mode.is_staged(0) for stage in backend._backends]) == [True] * 2

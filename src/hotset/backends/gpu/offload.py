@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset import _native
-from hotset.backends.gpu.device import CudaError, Device, Mapped, Stream
+from hotset.backends.gpu.device import Device, Mapped, Stream
 from hotset.backends.gpu.kernels import HostAddresses
 from hotset.backends.gpu.launch import blocks
 from hotset.backends.gpu.loan import ALIGNMENT, Loan
 from hotset.backends.gpu.mailbox import MAIL, WANT_BITS
 from hotset.backends.gpu.meter import Meter
+from hotset.backends.gpu.pinning import pin_while_allowed
 from hotset.backends.gpu.slots import Slots
 from hotset.backends.gpu.staging import StagingBuffer
 from hotset.experts.host import HostExperts, blob_layout
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 
 # How long the GPU waits for the host before it voids the step. Windows resets a GPU that is stuck for two seconds.
 PATIENCE_SECONDS = 1.0
-DRIVER_PINNED_BYTES = 128 << 20  # left for the CUDA graphs and copies to come, where pinned memory is limited
 
 _FLAG_BYTES = 128  # the void flag has a cache line to itself
 
@@ -113,17 +113,9 @@ class Offloaded:
         self._relay = _native.Relay(host.pool, self._doorbell)
 
     def pin(self) -> None:
-        """Pins as many layers as the system allows. If that is not all, it gives some back for the driver's own use."""
-        try:
-            for blobs in self.host.layers[len(self._pinned) :]:
-                self._pinned.append(self._device.pin(blobs))
-        except CudaError as error:  # the driver also refuses with INVALID_VALUE and NOT_SUPPORTED
-            log.debug("Pinning failed. %s", error)
-            spared = 0
-            while self._pinned and spared < DRIVER_PINNED_BYTES:
-                blobs = self._pinned.pop().array
-                self._device.unpin(blobs)
-                spared += blobs.nbytes
+        """Pins as many layers as the system allows."""
+        self._pinned = pin_while_allowed(self._device, self.host.layers)
+        if len(self._pinned) < len(self.host.layers):
             self.cache.staging_rate = Rate()
             log.warning(
                 "Only %d of %d layers' experts could be pinned in RAM. The others reach the GPU through a staging "

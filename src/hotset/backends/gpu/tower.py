@@ -5,7 +5,7 @@ So between two turns of an encoding the tower holds no VRAM: the residual waits 
 
 import mmap
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from time import perf_counter
 
@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotset.backends.gpu import sizes
-from hotset.backends.gpu.device import CudaError, Device, Stream, launch_all
+from hotset.backends.gpu.device import Device, Stream, launch_all
 from hotset.backends.gpu.kernels import Kernels
 from hotset.backends.gpu.launch import blocks
+from hotset.backends.gpu.pinning import pin_while_allowed
 from hotset.backends.gpu.tower_sizes import TowerAddresses, padded_width, scratch_pieces, weight_offsets
 from hotset.backends.tower import Encoding, TowerRunner
 from hotset.host.arena import Arena
@@ -42,8 +43,7 @@ class GpuTower(TowerRunner):
         nowhere = TowerAddresses(dict.fromkeys(plan.allocations(0), 0), 0, 0, dict.fromkeys(plan.tensors, 0))
         device.prepare({launch.kernel for op in plan.ops for launch in kernels.tower(op, nowhere, plan.merge**2)})
         if may_pin:
-            with suppress(CudaError):  # they then cross at about a sixth of the rate
-                device.pin(weights)
+            pin_while_allowed(device, [weights])  # unpinned, they cross at about a sixth of the rate
 
     def start(self, inputs: Inputs) -> Encoding:
         return _Encoding(self, inputs)
