@@ -67,7 +67,7 @@ LONG = [fresh, partial(fresh, prompt=30_000, runs=1), partial(fresh, prompt=120_
 SETUPS = {
     "25%": Setup(16, 3888, [fresh, turns]),
     "6-cores": Setup(6, 3888, LONG, context=122_880),
-    "12.5%": Setup(16, 1944, cpu_shares=("0.5",)),
+    "12.5%": Setup(16, 1944, cpu_shares=("0.5", "0")),
     "resident": Setup(16, 0),
     "granite": Setup(6, 162, [questions], "granite-q4_0.gguf"),
     "flash-next": Setup(8, 6300, model="flash-next.gguf", vram="12G", flags="--isa avx-vnni"),
