@@ -21,6 +21,7 @@ GPUS = [Gpu(index, f"GPU {size}", 86, size * GIB, size * GIB, 28) for index, siz
 WIDE = {"layers": 16, "hidden": 4096, "heads": 32, "kv_heads": 8, "head": 128, "context": 32768, "formats": "F16"}
 SHAPES = {"llama": {"width": 16384}, "qwen3moe": {"width": 4096, "experts": 16}}  # 7.25 GiB and 25 GiB
 SHAPES["inkling2_loop"] = {"width": 1024, "experts": 16, "period": 4}  # layers 4 to 11 are looped
+SHAPES["qwen35"] = {"width": 16384, "period": 4}  # the first three layers are recurrent
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +78,13 @@ def test_the_cpu_takes_only_the_layers_that_do_not_fit(choose, device):
     for gpu, layout in chosen.layouts:
         assert 3 * GIB - layer_bytes < taken(layout) + gpu.driver_bytes <= 3 * GIB
     assert not choose("llama", device="cuda:1").stages
+
+
+def test_the_cpus_layers_need_have_no_kv_cache(choose):
+    [(gpu, layout)] = choose("qwen35", device="cuda:1", ctx=8192).layouts
+    chosen = choose("qwen35", device="cuda:1", ctx=8192, vram=layout.dense_bytes + gpu.driver_bytes)
+    assert chosen.stages[0].device.name == "cpu"
+    assert chosen.stages[0].segment.plan.page_bytes == 0
 
 
 def test_stages_share_the_ram_for_experts(choose):

@@ -80,7 +80,7 @@ def plan_for_cpu(
     least_ram = sizer.sized(least_context).ram_needed
     if least_ram > available:
         raise too_big(name, least_ram, available)
-    more_pages = max(available - least_ram - set_aside, 0) // 2 // plan.page_bytes
+    more_pages = max(available - least_ram - set_aside, 0) // 2 // max(plan.page_bytes, 1)  # a segment may have none
     context = options.ctx or min(model_context, least_context + more_pages * PAGE_TOKENS)
     memory = sizer.sized(context)
     if memory.ram_needed > available:
