@@ -93,6 +93,8 @@ def test_stages_share_the_ram_for_experts(choose):
     assert second == pytest.approx(3 * first, rel=0.15)
     assert 8 * GIB < device.memory.ram_needed <= 10 * GIB
     assert 0.95 * 4 * GIB < choose("qwen3moe", device="cuda:0,1", expert_ram="4G").memory.expert_ram <= 4 * GIB
+    with pytest.raises(HotsetError, match=r"--expert-ram 20\.0 GiB is more than the 9\.\d GiB"):
+        choose("qwen3moe", device="cuda:0,1", ram=10 * GIB, expert_ram="20G")
 
 
 @pytest.mark.parametrize(

@@ -118,11 +118,15 @@ def choose_expert_ram(
             f"{least} bytes. Pass --expert-ram {least >> 10}K or more."
         )
     if least <= free < asked:
-        raise HotsetError(
-            f"--expert-ram {format_size(asked)} is more than the {format_size(free)} of RAM that the rest of "
-            f"{name} leaves free. Lower it, or leave it out."
-        )
+        raise too_much_expert_ram(name, asked, free)
     return _slots_bytes(plan, asked)
+
+
+def too_much_expert_ram(name: str, asked: int, free: int) -> HotsetError:
+    return HotsetError(
+        f"--expert-ram {format_size(asked)} is more than the {format_size(free)} of RAM that the rest of "
+        f"{name} leaves free. Lower it, or leave it out."
+    )
 
 
 def describe_tier(plan: Plan, options: Options, expert_ram: int) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 
 from hotset.backends import registry
 from hotset.backends.hardware import Gpu
-from hotset.backends.memory import RESERVE, MemoryPlan, Options, too_big
+from hotset.backends.memory import RESERVE, MemoryPlan, Options, too_big, too_much_expert_ram
 from hotset.backends.pipeline import shared_capacity
 from hotset.backends.provider import DeviceChoice, Stage
 from hotset.engine.config import Config
@@ -140,6 +140,8 @@ class Splitter:
         spare = self.available - RESERVE - sum(others)
         if spare < 0:
             raise too_big(self.name, RESERVE + sum(others), self.available)
+        if self.config.expert_ram and spare < min(self.config.expert_ram, sum(experts)):  # a stage knows only its share
+            raise too_much_expert_ram(self.name, self.config.expert_ram, spare)
 
         stages = []
         asked = {"expert_ram": self.config.expert_ram, "prefix_cache": self.config.prefix_cache}
