@@ -13,9 +13,9 @@ from hotset.host.errors import HotsetError
 from hotset.weights.convert import convert
 from hotset.weights.convert.checkpoint import read_checkpoint
 from hotset.weights.gguf import ModelFile
+from support.checkpoints import VARIANTS, make_checkpoint, write_plain_checkpoint
 from support.checkpoints import save_packed as save
-from support.checkpoints import write_plain_checkpoint
-from support.logits import cpu_backend, file_logits
+from support.logits import cpu_backend, file_logits, row_errors
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -169,6 +169,24 @@ def test_nvfp4_weights_are_kept_exactly_with_their_scales(tmp_path, writer):
     expected = file_logits(plain, [5])
     for options in ({}, {"backend": cpu_backend}):  # only the embedding and the activations are rounded
         assert np.linalg.norm(file_logits(small, [5], **options) - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("variant", "quantised"), [("gemma4-moe", "experts")])
+def test_nvfp4_weights_that_a_family_treats_specially_run(tmp_path, variant, quantised):
+    """Gemma 4 has scales of its own for its experts."""
+    model_type, settings = VARIANTS[variant]
+    checkpoint = make_checkpoint(tmp_path / "model", model_type, **settings)
+    tensors, generator = load_file(checkpoint.folder / "model.safetensors"), np.random.default_rng(0)
+    for experts in [name.removesuffix(".down_proj") for name in tensors if name.endswith("experts.down_proj")]:
+        stacks = *np.split(tensors.pop(f"{experts}.gate_up_proj"), 2, 1), tensors.pop(f"{experts}.down_proj")
+        for part, stack in zip(("gate", "up", "down"), stacks, strict=True):
+            tensors |= {f"{experts}.{index}.{part}_proj.weight": matrix for index, matrix in enumerate(stack)}
+    for name in [name for name in tensors if quantised in name]:
+        tensors |= nvfp4(name, tensors[name].shape, generator)[0]
+    save(checkpoint.folder, tensors, quant_algo="NVFP4")
+
+    paths = (convert(checkpoint.folder, tmp_path / f"{kind}.gguf", kind) for kind in ("q8_0", "f32"))
+    assert row_errors(*(file_logits(path, checkpoint.tokens[:1]) for path in paths)).max() < 0.03
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from io import BufferedWriter
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from hotset.weights.convert.config_files import sampling_defaults
 from hotset.weights.convert.encode import Bytes, encode
 from hotset.weights.convert.family import Family
 from hotset.weights.convert.layout import lay_out, lay_out_tower, read_family
-from hotset.weights.convert.source import Derived, Target, scales_of
+from hotset.weights.convert.source import Derived, Target, edited, scales_of
 from hotset.weights.convert.vocabulary import write_vocabulary
 from hotset.weights.formats import FORMATS, I32, Format
 from hotset.weights.gguf import ModelFile
@@ -47,8 +48,7 @@ def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: 
     tensors, settings = lay_out(folder, family)
     writer = _describe(family.architecture, settings, name, wanted, version)
     _add(writer, "general.sampling", sampling_defaults(folder), gguf.GGUFValueType.INT32)
-    targets = [(target, _format_of(target, wanted)) for target in tensors]
-    targets += [(scales_of(target), FORMATS["F32"]) for target, stored in targets if stored.name == "NVFP4"]
+    targets = _with_scales([(target, _format_of(target, wanted)) for target in tensors])
     write_vocabulary(writer, folder, family.n_tokens, family.marked_bpe)
 
     divisors = family.rope_divisors()
@@ -154,6 +154,18 @@ def _format_of(target: Target, wanted: Format) -> Format:
     if wanted.quantised and _AT_LEAST_Q8.search(target.name):
         return FORMATS["Q8_0"]
     return wanted
+
+
+def _with_scales(targets: list[tuple[Target, Format]]) -> list[tuple[Target, Format]]:
+    """Adds each NVFP4 tensor's scales. Any that the model itself has under that name are multiplied in."""
+    by_name = {target.name: (target, stored) for target, stored in targets}
+    for scales in (scales_of(target) for target, stored in targets if stored.name == "NVFP4"):
+        parts = scales.parts
+        if scales.name in by_name:
+            own, _ = by_name[scales.name]
+            parts = [edited(scales.shape, np.multiply, *own.parts, *parts)]
+        by_name[scales.name] = replace(scales, parts=parts), FORMATS["F32"]
+    return list(by_name.values())
 
 
 def _stays_nvfp4(target: Target) -> bool:
