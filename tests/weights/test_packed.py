@@ -171,9 +171,9 @@ def test_nvfp4_weights_are_kept_exactly_with_their_scales(tmp_path, writer):
         assert np.linalg.norm(file_logits(small, [5], **options) - expected) < 0.05 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("variant", "quantised"), [("gemma4-moe", "experts")])
+@pytest.mark.parametrize(("variant", "quantised"), [("gemma4-moe", "experts"), ("deepseek-v3", "kv_b_proj")])
 def test_nvfp4_weights_that_a_family_treats_specially_run(tmp_path, variant, quantised):
-    """Gemma 4 has scales of its own for its experts."""
+    """Gemma 4 has scales of its own for its experts, and latent attention multiplies head by head."""
     model_type, settings = VARIANTS[variant]
     checkpoint = make_checkpoint(tmp_path / "model", model_type, **settings)
     tensors, generator = load_file(checkpoint.folder / "model.safetensors"), np.random.default_rng(0)

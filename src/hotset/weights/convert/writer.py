@@ -40,6 +40,8 @@ _AT_LEAST_Q8 = re.compile(
     r"^(token_embd|output)\.|nextn\.|hc_|indexer|compressor|attn_[kv]_b\.|ssm_(alpha|beta|ba|[fg]_[ab]\.)"
     r"|attn_rel\.|_(sink|conv)_proj\."
 )
+# llama.cpp would not scale an embedding, nor hotset a matrix that is multiplied head by head.
+_TAKES_NO_SCALE = re.compile(r"token_embd|attn_(v_b|output_a)\.")
 
 
 def write_gguf(folder: Path, out: Path, wanted: Format, version: int, progress: bool) -> None:
@@ -169,8 +171,8 @@ def _with_scales(targets: list[tuple[Target, Format]]) -> list[tuple[Target, For
 
 
 def _stays_nvfp4(target: Target) -> bool:
-    """Says whether a target is NVFP4 with one scale for each matrix. llama.cpp would not scale an embedding."""
-    if "token_embd" in target.name or any(part.format.name != "NVFP4" for part in target.parts):
+    """Says whether a target is NVFP4 with one scale for each matrix."""
+    if _TAKES_NO_SCALE.search(target.name) or any(part.format.name != "NVFP4" for part in target.parts):
         return False
     if len(target.shape) == 3:
         return all(part.shape == target.shape[1:] for part in target.parts)
