@@ -78,6 +78,15 @@ def test_max_tokens_is_cut_to_what_is_left(llm, length, asked, given):
     assert (result.tokens, result.finish_reason) == ([5] * given, "length")
 
 
+def test_tokens_that_the_file_suppresses_are_drawn_only_if_the_request_biases_them(llm, tmp_path):
+    [best] = llm.generate([1, 2], max_tokens=1, temperature=0).tokens
+    second = int(np.argsort(llm.logits([1, 2])[-1])[-2])
+    path = write_tiny(tmp_path / "m.gguf", metadata={"tokenizer.ggml.suppress_tokens": [best, 10**6]})
+    with LLM(path, device="cpu", pool_workers=0, ctx=100, max_tokens=1, temperature=0) as suppressing:
+        for bias, token in ((None, second), ({best - 1: -100}, second), ({best: 0}, best)):
+            assert suppressing.generate([1, 2], logit_bias=bias).tokens == [token]
+
+
 def test_a_prompt_past_the_context_is_refused_with_both_figures(llm):
     for call in (llm.generate, llm.stream, llm.logits):
         with pytest.raises(PromptTooLongError, match=r"tiny.gguf: .* 101 tokens, .* 100\. .*--ctx") as caught:

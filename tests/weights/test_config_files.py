@@ -52,6 +52,12 @@ def test_a_quoted_temperature_and_a_float_id_are_kept(source, caplog):
     assert caplog.text == ""
 
 
+def test_suppressed_tokens_are_kept(source, caplog):
+    edit_config(source, GENERATION, suppress_tokens=[9, 4, 320])
+    assert metadata(source)["tokenizer.ggml.suppress_tokens"].tolist() == [9, 4]
+    assert "not an id below 320" in caplog.text
+
+
 @pytest.mark.parametrize(
     "spell",
     [str, json.dumps, lambda value: f" {value} ", lambda value: value if type(value) is bool else float(value)],

@@ -1,8 +1,9 @@
 """One sequence's penalties and biases, as the LOGIT_ADJUSTMENT records that the Sample op reads."""
 
 import copy
+import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +16,9 @@ from hotset.plan.batch import LOGIT_ADJUSTMENT
 class LogitAdjustments:
     """A record for each biased or penalised token. A new token changes two at most, so a step's cost is constant."""
 
-    def __init__(self, sampling: Sampling, prompt: list[int]) -> None:
+    def __init__(self, sampling: Sampling, prompt: list[int], suppressed: Collection[int]) -> None:
         self._sampling = sampling
-        self._biases = sampling.logit_bias or {}
+        self._biases = {**dict.fromkeys(suppressed, -math.inf), **(sampling.logit_bias or {})}
         self._penalises = sampling.repeat_penalty != 1 or bool(sampling.presence_penalty or sampling.frequency_penalty)
         self._span = MAX_TOKENS if sampling.repeat_last_n < 0 else sampling.repeat_last_n
         self._recent = deque(prompt[-self._span :] if self._penalises and self._span else ())

@@ -38,7 +38,9 @@ class Sequence:
         self.computed = 0  # positions whose KV is stored
         self.logits_from = logits_from  # moves on as those rows are computed; None after the prompt's last
         self.drafts: list[int] = []  # for the step in hand
-        self.adjustments = LogitAdjustments(sampling, prompt.text if prompt.spans else self.tokens)
+        self.adjustments = LogitAdjustments(
+            sampling, prompt.text if prompt.spans else self.tokens, tokenizer.suppressed
+        )
         self._first_row = 0  # in the last batch
         self._settled_rows = 0
 

@@ -80,6 +80,8 @@ class Tokenizer:
         wants_bos = self._model == "gemma4" or self._get("add_bos_token", bool, starts_with_bos)
         self.add_bos: bool = self.bos is not None and wants_bos
         self.end_tokens = self._find_end_tokens()
+        listed = self._get("suppress_tokens", np.ndarray, np.empty(0)).tolist()
+        self.suppressed = frozenset(int(token) for token in listed if 0 <= token < self.size)  # never drawn
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Gives a text's ids, and adds none. Tags are read as such only if `special`."""

@@ -41,7 +41,6 @@ _NOT_CARRIED: Json = {
     "presence_penalty": 0,
     "sequence_bias": [],
     "stop_strings": [],
-    "suppress_tokens": [],
     "typical_p": 1,
 }
 
@@ -122,6 +121,16 @@ def token_ids(folder: Path, role: str, size: int) -> list[int]:
             log.warning("%s: %s is %.60r. What is not an id below %d is left out.", folder / name, key, value, size)
         return ids
     return []
+
+
+def suppressed_tokens(folder: Path, size: int) -> list[int]:
+    """Returns the ids that the model must never draw. `size` is that of the vocabulary."""
+    value = plain(read_optional(folder / GENERATION).get("suppress_tokens")) or []
+    listed = value if isinstance(value, list) else [value]
+    ids = [one for one in listed if type(one) is int and 0 <= one < size]
+    if len(ids) < len(listed):
+        log.warning("%s: what is not an id below %d is left out of suppress_tokens.", folder / GENERATION, size)
+    return ids
 
 
 def misread_by_version_2(folder: Path) -> bool:

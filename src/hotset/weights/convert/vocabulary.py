@@ -11,7 +11,7 @@ import gguf
 from gguf import TokenType
 
 from hotset.host.errors import HotsetError
-from hotset.weights.convert.config_files import Json, plain, read_optional, token_ids
+from hotset.weights.convert.config_files import Json, plain, read_optional, suppressed_tokens, token_ids
 from hotset.weights.convert.sentencepiece import read_sentencepiece
 from hotset.weights.pretypes import DIGIT, GPT2_SPLIT, PRE_TYPES, PreType
 
@@ -179,7 +179,10 @@ def _adds_leading_token(processor: Json | None) -> bool:
 
 
 def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: Json, ids: dict[str, int], size: int) -> None:
-    """Writes which tokens begin, end and pad a text. The tokenizer's word comes first, then the model's."""
+    """Writes which tokens begin, end and pad a text, and which are never drawn.
+
+    The tokenizer's word comes first, then the model's.
+    """
 
     def find(role: str) -> list[int]:
         text = config.get(f"{role}_token")
@@ -197,6 +200,8 @@ def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: Json, ids: dict[
             add(found[0])
     if len(ends) > 1:
         writer.add_array("tokenizer.ggml.eos_token_ids", ends)
+    if suppressed := suppressed_tokens(folder, size):
+        writer.add_array("tokenizer.ggml.suppress_tokens", suppressed)
 
 
 def _write_templates(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
