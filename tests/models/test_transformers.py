@@ -37,6 +37,7 @@ GLM5_PLAINER = {
     "num_mtp_layers": 0,
     "save": {"save_original_format": False},
 }
+GEMMA_UNIFIED = {key: value for key, value in VARIANTS["gemma4-dense"][1].items() if "per_layer_input" not in key}
 FUSED = ("granitemoe", "qwen3_moe", "mixtral", "kolibri1")
 WITH_MTP = [name for name, settings in MODEL_TYPES.items() if "num_mtp_layers" in settings]
 CASES = {name: (name, {}) for name in MODEL_TYPES} | {
@@ -44,6 +45,7 @@ CASES = {name: (name, {}) for name in MODEL_TYPES} | {
     "not-renormalised": ("qwen3_moe", {"norm_topk_prob": False}),
     "full-rank-queries": ("glm4_moe_lite", {"q_lora_rank": None, "num_mtp_layers": 0}),
     "glm5-plainer": ("glm5_next", GLM5_PLAINER),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA_UNIFIED),
     "tied": ("llama", {"tie_word_embeddings": True}),
     "sharded": ("mixtral", {"save": {"max_shard_size": "300KB"}}),
     "llama3-rope": ("llama", rope("llama3", **LLAMA3)),

@@ -308,7 +308,7 @@ def _draw(generator, model_type, name, shape):
         return generator.normal(-2.5, 0.3, shape)
     if name.endswith("bias"):
         return generator.normal(0, 0.3, shape)
-    if model_type == "gemma4_text" and len(shape) == 1:  # its scores have no scale but that of these two norms
+    if model_type.startswith("gemma4") and len(shape) == 1:  # its scores have no scale but that of these two norms
         return generator.uniform(0.5, 1.5, shape) * (shape[0] ** -0.25 if re.search("[qk]_norm", name) else 1)
     if len(shape) == 1:
         less_one = model_type.endswith(("_text", "_next")) and "linear_attn" not in name and model_type != "glm5_next"

@@ -15,7 +15,16 @@ from hotset.weights.tensor import Tensor
 
 Edit = Callable[..., NDArray[Any]]
 
-TOWERS = ("visual.", "vision_tower.", "embed_vision.", "vision_model.", "connector.")  # where checkpoints keep them
+# Where checkpoints keep what reads images and sound.
+TOWERS = (
+    "visual.",
+    "vision_tower.",
+    "vision_embedder.",
+    "embed_vision.",
+    "embed_audio.",
+    "vision_model.",
+    "connector.",
+)
 
 
 @dataclass(frozen=True)

@@ -15,20 +15,20 @@ from hotset.weights.convert.source import Target
 from hotset.weights.tensor import Tensor
 
 _UNTURNED = 1e30  # divides the frequency of a pair that RoPE leaves alone
+_DEFAULTS: Json = {
+    "head_dim": 256,
+    "tie_word_embeddings": True,
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
 
 
 class Gemma4(Family):
     architecture = "gemma4"
     marked_bpe = "gemma4"  # which also means that every text gets BOS
     model_types: ClassVar = {
-        "gemma4": {
-            "head_dim": 256,
-            "tie_word_embeddings": True,
-            "sliding_window": 512,
-            "hidden_size_per_layer_input": 256,
-            "sliding_attention": {"rope_theta": 1e4},
-            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-        }
+        "gemma4": _DEFAULTS | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
+        "gemma4_unified": _DEFAULTS | {"sliding_window": 1024},
     }
 
     top_k_key = "top_k_experts"
