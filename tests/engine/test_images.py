@@ -12,6 +12,7 @@ from hotset.backends.cpu import tower as cpu_tower
 from hotset.engine.drafting.lookup import Match
 from hotset.engine.requests import output
 from hotset.engine.scheduling import images, scheduler
+from hotset.plan.ops import PAGE_TOKENS
 from support.drafts import DEVICES, ENDLESS, from_texts, options_for, script_drafts
 from support.scripted import PATIENCE, Call, random_ids
 from support.seeing import ask, picture, user, write_seeing, write_tower
@@ -80,6 +81,19 @@ def test_a_follow_up_encodes_nothing_and_prefills_only_what_is_new(open_llm, res
     if later.device.backend == "cpu":  # on a GPU a token read as prompt may round otherwise
         with open_llm(ctx=512) as fresh:
             assert bits(second) == reply(fresh, follow_up)
+
+
+def test_a_model_without_state_keeps_the_end_of_an_image_in_a_page_that_is_not_full(tmp_path):
+    path, options = write_seeing(tmp_path, period=1), options_for("cpu") | {"ctx": 320, "spec": "off"}
+    with LLM(path, disk_cache="64M", **options) as llm:
+        call = ask(llm, [user("z" * 20, ONE, "?")], **GREEDY | {"max_tokens": 1})
+        call.result()
+    prompt = call.request.prompt
+    assert len(prompt.tokens) // PAGE_TOKENS * PAGE_TOKENS < prompt.spans[-1].stop
+    later = [user("z" * 20, ONE, "Who drew it?")]
+    with LLM(path, disk_cache="64M", **options) as llm, LLM(path, **options) as fresh:
+        assert reply(llm, later) == reply(fresh, later)
+        assert llm.engine.encoder.encoded == 0
 
 
 def test_a_new_question_resumes_after_the_image(open_llm):

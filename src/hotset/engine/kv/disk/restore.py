@@ -124,9 +124,10 @@ class Restore:
     def _add_checkpoint(self) -> None:
         _, position, stored = self._offer
         source = self._source
-        if stored is None or source.checkpoints is None:
+        if stored is None:
             return
-        if checkpoint := source.checkpoints.add(self._table.nodes, self._keys, position):
+        checkpoints = source.checkpoints
+        if checkpoints is not None and (checkpoint := checkpoints.add(self._table.nodes, self._keys, position)):
             checkpoint.replay = stored.replay
             checkpoint.state = stored.state
             checkpoint.sliding = stored.sliding
@@ -144,8 +145,10 @@ def _find_offer(source: Source, keys: list[int], nodes: list[Node], position: in
             break
         digests.append(digest)
     pages = [page_name(digest) for digest in digests[len(nodes) + 1 :]]
-    if source.checkpoints is None:
-        return Offer(pages)
+    if source.checkpoints is None:  # then only the end of an image has one, in the page after those
+        if min(page_key(keys, len(digests) - 1, len(keys)), default=0) >= 0:
+            return Offer(pages)
+        position = max(position, (len(digests) - 1) * PAGE_TOKENS)
 
     names = folder.names("states")
     stop = min(len(keys), len(digests) * PAGE_TOKENS)
@@ -154,4 +157,4 @@ def _find_offer(source: Source, keys: list[int], nodes: list[Node], position: in
         name = state_name(place, digests[full], page_key(keys, full, place))
         if name in names and (parts := folder.read(name)):
             return Offer(pages[: max(full - len(nodes), 0)], place, StoredState.from_parts(parts))
-    return Offer([])
+    return Offer(pages if source.checkpoints is None else [])

@@ -235,6 +235,8 @@ class Writer:
             yield from self._write_replies()
         if self._states:
             yield from self._write_checkpoints(self._states, trail, len(nodes), last)
+        elif len(nodes) == len(trail.nodes):
+            self._write_image_end(trail)
         trail.written = True
 
     def _write_checkpoints(self, states: StateAllocator, trail: Trail, pages: int, last: bool) -> Iterator[None]:
@@ -260,6 +262,20 @@ class Writer:
                 self._folder.write(name, stored.parts(), trail.stamp(full))
                 yield
             written = checkpoint.position
+
+    def _write_image_end(self, trail: Trail) -> None:
+        """Writes a last page that is not full if an image ends in it, or the tower would run again for those few rows.
+
+        It goes as a checkpoint with no state.
+        """
+        if rows := max((index + 1 for index, key in enumerate(trail.tail) if key < 0), default=0):
+            full = len(trail.nodes)
+            end = StateCheckpoint(full * PAGE_TOKENS + rows, trail.nodes[-1], trail.tail[:rows], before=None)
+            name = state_name(end.position, trail.nodes[-1].digest, end.tail)
+            if self._folder.touch(name, trail.stamp(full)):
+                return
+            if stored := self._ask(partial(self._copy_checkpoint, end)):
+                self._folder.write(name, stored.parts(), trail.stamp(full))
 
     def _ask(self, errand: Callable[[], T]) -> T:
         self._errands.put(errand)
