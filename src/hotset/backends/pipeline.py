@@ -58,21 +58,21 @@ class PipelineBackend(Backend):
         self._pipelined = pipelined
         self._micro_batches: list[Batch] = []  # of the step in hand
         self._patience = math.inf
-        self._backends: list[Backend] = []
+        self.backends: list[Backend] = []
         self._overlap: Overlap | None = None  # of the step in hand
         self._ahead = False  # whether the first segment is running a batch that has not been waited for
         with ExitStack() as stack:  # so that all are closed, even if one fails
             self._pool = start_pool(placement)
             stack.callback(self._pool.close)
             for index in range(len(segments)):
-                self._backends.append(open_segment(index, self._pool))
-                stack.callback(self._backends[-1].close)
-            for backend in self._backends:
+                self.backends.append(open_segment(index, self._pool))
+                stack.callback(self.backends[-1].close)
+            for backend in self.backends:
                 backend.pin_memory()
             self._closers = stack.pop_all()
-        self.capacity = shared_capacity([backend.capacity for backend in self._backends])
+        self.capacity = shared_capacity([backend.capacity for backend in self.backends])
         self._holders: dict[Buffer, list[Backend]] = {}  # the backends that have a buffer, in order
-        for segment, backend in zip(segments, self._backends, strict=True):
+        for segment, backend in zip(segments, self.backends, strict=True):
             for buffer in segment.plan.buffers:
                 self._holders.setdefault(buffer, []).append(backend)
         self._page_parts = {kind: self._find_page_parts(kind) for kind in CacheKind}
@@ -87,11 +87,11 @@ class PipelineBackend(Backend):
         self._overlap = None
         self._micro_batches = self._cutter.cut(batch) if self._pipelined and not self.trace else []
         if len(self._micro_batches) < 2:
-            self._backends[0].submit(_narrowed(batch, self._segments[0].plan))
+            self.backends[0].submit(_narrowed(batch, self._segments[0].plan))
 
     def can_overlap(self, rows: int) -> bool:
         """The first segment can begin the next step, once the last has drawn its tokens, unless drafts come between."""
-        return not (self.trace or self._segments[-1].plan.draft) and self._backends[0].can_submit_ahead(rows)
+        return not (self.trace or self._segments[-1].plan.draft) and self.backends[0].can_submit_ahead(rows)
 
     def submit_overlapped(self, batch: Batch, overlap: Overlap) -> None:
         if not (overlap.begun and self._ahead):
@@ -110,7 +110,7 @@ class PipelineBackend(Backend):
         crossing: Crossing = {}
         outcomes = []
         copy_seconds = 0.0
-        for index, (segment, backend) in enumerate(zip(self._segments, self._backends, strict=True)):
+        for index, (segment, backend) in enumerate(zip(self._segments, self.backends, strict=True)):
             if index:
                 began = perf_counter()
                 for buffer in segment.inputs:
@@ -132,7 +132,7 @@ class PipelineBackend(Backend):
             ngrams = self._overlap.ngrams(tokens.tolist()) if self._overlap.ngrams else following.ngrams
             following = _narrowed(following, self._segments[0].plan, tokens=tokens, ngrams=ngrams)
             copy_seconds += perf_counter() - began
-            self._backends[0].submit_ahead(following)  # its time is the next step's
+            self.backends[0].submit_ahead(following)  # its time is the next step's
             self._ahead = True
             began = perf_counter()
         total = Outcome(tokens, seconds={"python": copy_seconds}, overlapped=overlapped)
@@ -143,7 +143,7 @@ class PipelineBackend(Backend):
         return total
 
     def draft(self, batch: Batch, steps: int, least: float = 0.0) -> Drafts:
-        return self._backends[-1].draft(batch, steps, least)
+        return self.backends[-1].draft(batch, steps, least)
 
     def read(self, buffer: Buffer, rows: int) -> NDArray[Any]:
         return self._holders[buffer][-1].read(buffer, rows)
@@ -174,7 +174,7 @@ class PipelineBackend(Backend):
 
     def expert_map(self) -> ExpertMap | None:
         """Stacks the segments' maps. It has probabilities only if all of theirs do."""
-        maps = [own for backend in self._backends if (own := backend.expert_map())]
+        maps = [own for backend in self.backends if (own := backend.expert_map())]
         if not maps:
             return None
         probs = [own.probs for own in maps if own.probs is not None]
@@ -182,11 +182,11 @@ class PipelineBackend(Backend):
 
     def open_tower(self, plan: TowerPlan, patches: int) -> TowerRunner:
         """Gives it to the last segment's backend, which is a GPU's if any is."""
-        return Preceded(self._backends[-1].open_tower(plan, patches), self._drop_ahead)
+        return Preceded(self.backends[-1].open_tower(plan, patches), self._drop_ahead)
 
     def set_patience(self, seconds: float) -> None:
         self._patience = seconds
-        for backend in self._backends:
+        for backend in self.backends:
             backend.set_patience(seconds)
 
     def claim_thread(self) -> None:
@@ -223,7 +223,7 @@ class PipelineBackend(Backend):
                 if not ready:
                     sleep(_POLL_SECONDS)
         for buffer in crossings[0]:  # as the MTP layer would have found it
-            self._backends[-1].write(buffer, np.concatenate([crossing[buffer] for crossing in crossings]))
+            self.backends[-1].write(buffer, np.concatenate([crossing[buffer] for crossing in crossings]))
 
         total = Outcome(outcomes[-1][-1].tokens)
         for outcome in chain.from_iterable(outcomes):
@@ -237,7 +237,7 @@ class PipelineBackend(Backend):
         self, index: int, batches: list[Batch], crossings: list[Crossing], outcomes: list[list[Outcome]]
     ) -> Turns:
         """Runs one segment on each micro-batch, once the segment before has. The last keeps what a draft reads."""
-        segment, backend = self._segments[index], self._backends[index]
+        segment, backend = self._segments[index], self.backends[index]
         is_last = index == len(self._segments) - 1
         for batch, crossing in zip(batches, crossings, strict=True):
             if index:
@@ -257,12 +257,12 @@ class PipelineBackend(Backend):
         """Lets a batch that was begun ahead run to its end, and forgets it."""
         if self._ahead:
             self._ahead = False
-            self._backends[0].wait()
+            self.backends[0].wait()
 
     def _find_page_parts(self, kind: CacheKind) -> list[tuple[Backend, slice]]:
         """Lists the backends that hold a part of a page of that kind, each with its part."""
         sizes = [segment.plan.bytes_of(kind) for segment in self._segments]
-        ends = zip(self._backends, sizes, accumulate(sizes), strict=True)
+        ends = zip(self.backends, sizes, accumulate(sizes), strict=True)
         return [(backend, slice(end - size, end)) for backend, size, end in ends if size]
 
 

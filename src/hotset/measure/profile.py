@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from hotset import _native
 from hotset.backends.base import Backend
+from hotset.backends.pipeline import PipelineBackend
 from hotset.engine.stats import Stopwatch
 from hotset.host.errors import HotsetError
 from hotset.host.spans import Span
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from hotset.backends.gpu.probes import Floor, Probe
 
 _OP = "hotset::ops::"
+_TRACKS = ("host", "worker", "link", "GPU")
 _OPENING = b'{"traceEvents"'
 
 
@@ -61,7 +63,7 @@ def take_profile(session: Session, number: int) -> Profile:
         if decoding:
             batches[len(batch)] = batch
 
-    probe = engine.visit(_probe) if session.llm.device.gpu else None
+    probe = engine.visit(probe_of) if session.llm.device.gpu else None
     if probe:
         engine.visit(lambda _: probe.start_trace())
     engine.observer = observe
@@ -78,10 +80,12 @@ def take_profile(session: Session, number: int) -> Profile:
     return profile
 
 
-def _probe(backend: Backend) -> "Probe | None":
+def probe_of(backend: Backend) -> "Probe":
     from hotset.backends.gpu.backend import GpuBackend
+    from hotset.backends.gpu.probes import Probe
 
-    return backend.probe() if isinstance(backend, GpuBackend) else None
+    backends = backend.backends if isinstance(backend, PipelineBackend) else [backend]
+    return Probe([each.runners() for each in backends if isinstance(each, GpuBackend)], backend.run)
 
 
 def _native_spans(records: list[tuple[str, int, float, float]]) -> list[Span]:
@@ -110,9 +114,8 @@ def check_writable(path: Path) -> None:
 
 def write_trace(path: Path, spans: list[Span]) -> None:
     """Writes Chrome's trace event format, which Perfetto opens. Times are microseconds from the first span."""
-    used = {span.track for span in spans}
-    workers = sorted((track for track in used if track.startswith("worker")), key=lambda track: int(track.split()[1]))
-    ids = {name: index for index, name in enumerate(["host", *workers, "link", "GPU"], 1) if name in used}
+    tracks = sorted({span.track for span in spans}, key=_track_order)
+    ids = {name: index for index, name in enumerate(tracks, 1)}
     events: list[dict[str, object]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "hotset"}}]
     for name, index in ids.items():
         track = {"ph": "M", "pid": 1, "tid": index}
@@ -129,6 +132,11 @@ def write_trace(path: Path, spans: list[Span]) -> None:
         path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":")))
     except OSError as error:
         raise _unwritable(path, error) from error
+
+
+def _track_order(track: str) -> tuple[int, int]:
+    kind, _, number = track.partition(" ")
+    return _TRACKS.index(kind), int(number or 0)
 
 
 def _unwritable(path: Path, error: OSError) -> HotsetError:

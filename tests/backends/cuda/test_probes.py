@@ -14,6 +14,7 @@ from hotset.backends.gpu.probes import Floor, PcieLink, Probe
 from hotset.cli import invoke
 from hotset.cli.bench import print_markdown, print_plain
 from hotset.measure.ceilings import Ceilings
+from hotset.measure.profile import probe_of
 from hotset.models import load_model
 from hotset.plan.batch import Batch, greedy_params
 from hotset.weights.gguf import ModelFile
@@ -38,7 +39,7 @@ def batch(case, rows):
 def test_the_floor_has_no_misses_and_leaves_the_hot_set_as_it_was(kind, case, cached, rows):
     with closing(open_cuda(kind, case.plan, case.capacity, cached=cached, pcie_frac=0.0)) as backend:
         before, counters = feed(backend, case.plan, case.tokens, [rows])
-        floor = backend.probe().floor(batch(case, rows))
+        floor = probe_of(backend).floor(batch(case, rows))
         after, again = feed(backend, case.plan, case.tokens, [rows])
     assert (counters["expert_hits"] < counters["expert_uses"]) == (cached < 1)
     assert (floor.rows, floor.misses, set(floor.stages)) == (rows, 0, STAGES)
@@ -52,7 +53,7 @@ def test_the_floor_covers_quantised_layers_of_different_sizes(kind, make_case):
     case = make_case(formats=lambda name: "Q6_K" if "blk.1.ffn_down" in name else "Q4_K", width=256, experts=8, top_k=2)
     assert len({op.experts[0].nbytes for op in case.plan.expert_layers}) == 2
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.4)) as backend:
-        assert backend.probe().floor(batch(case, 1)).misses == 0
+        assert probe_of(backend).floor(batch(case, 1)).misses == 0
         assert np.isfinite(backend.read(case.plan.sample.logits, 1)).all()
 
 
@@ -65,7 +66,7 @@ def test_the_floor_never_reads_an_expert_in_another_format_of_its_size(kind, tmp
     assert len({op.experts[0].nbytes for op in plan.expert_layers}) == 1
     with closing(open_cuda(kind, plan, Capacity(8, 8, 1), cached=cached, pcie_frac=0.0)) as backend:
         scores = backend._mode.cache.scores.copy()
-        floor = backend.probe().floor(Batch(one, one, one, one, one, greedy_params(1)))
+        floor = probe_of(backend).floor(Batch(one, one, one, one, one, greedy_params(1)))
         assert np.isfinite(backend.read(plan.sample.logits, 1)).all()
         np.testing.assert_array_equal(backend._mode.cache.scores, scores)
     assert floor.misses == 0 if cached else floor is None
@@ -75,7 +76,7 @@ def test_the_floor_never_reads_an_expert_in_another_format_of_its_size(kind, tmp
 def test_a_trace_has_every_layer_in_order_and_changes_no_logit(kind, case, transport):
     options = {"cached": 0.25, "deterministic": True, "transport": transport}
     with closing(open_cuda(kind, case.plan, case.capacity, **options)) as backend:
-        probe = backend.probe()
+        probe = probe_of(backend)
         began = time.perf_counter()
         probe.start_trace()
         traced, counters = feed(backend, case.plan, case.tokens, [1, 1])
@@ -94,9 +95,9 @@ def test_a_trace_has_every_layer_in_order_and_changes_no_logit(kind, case, trans
 
 def test_a_prefill_chunk_is_on_both_tracks(kind, case):
     with closing(open_cuda(kind, case.plan, case.capacity, cached=0.25, pcie_frac=1.0)) as backend:
-        backend.probe().start_trace()
+        probe_of(backend).start_trace()
         _, counters = feed(backend, case.plan, case.tokens, [48])
-        spans = backend.probe().stop_trace()
+        spans = probe_of(backend).stop_trace()
     assert Counter(span.name for span in spans)["experts"] == 3
     busy = sum(span.end - span.begin for span in spans if span.track == "link")
     assert 0 < busy <= counters["link_seconds"] + 1e-4  # which also counts batches with nothing to send
@@ -135,6 +136,24 @@ def test_bench_puts_the_gpu_and_the_link_in_its_report_and_its_trace(gpu_in_use,
         show(report)
         printed = capsys.readouterr().out
         assert all(text in printed for text in (gpu_in_use.name, "GPU floor, ms", "both together", "gate/up"))
+
+
+def test_a_split_model_has_a_floor_and_tracks_for_each_gpu(gpu_in_use, case, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("hotset.measure.bench.measure_ceilings", lambda path, gpu: Ceilings(20.0, 2))
+    monkeypatch.setattr("hotset.backends.gpu.probes._REPEATS", 2)
+    flags = ["--device", "cuda:0,0", "--expert-cache", case.plan.expert_bytes // 8, "--pcie-frac", 1]
+    sizes = ["--prompt-tokens", 1, "--tokens", 3, "--runs", 1, "--spec", "off", "--pool-workers", 1]
+    assert invoke([*map(str, ["bench", "-m", case.path, *flags, *sizes, "--json", "--trace", tmp_path / "t"])]) == 0
+    [floor] = json.loads(capsys.readouterr().out)["gpu_floor"]
+    assert (floor["misses"], set(floor["stages_ms"])) == (0, STAGES)
+    assert sum(floor["stages_ms"].values()) == pytest.approx(floor["graph_ms"])
+    events = json.loads((tmp_path / "t").read_text())["traceEvents"]
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    assert list(tracks.values())[-4:] == ["link 1", "link 2", "GPU 1", "GPU 2"]
+    assert {tracks[event["tid"]] for event in events if event["name"] == "head"} == {"GPU 2"}
+    layers = Counter(tracks[event["tid"]] for event in events if event["name"] == "sum")
+    assert layers.total() == 3 * 3
+    assert set(layers) == {"GPU 1", "GPU 2"}
 
 
 def test_with_drafting_on_each_width_has_a_floor_and_the_chain_is_traced(gpu_in_use, tmp_path, capsys, monkeypatch):

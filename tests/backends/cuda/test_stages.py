@@ -76,7 +76,7 @@ def pipelined(path, device, **options):
     """An LLM that has read one prompt, and so cuts the next. It comes with the backend of each stage."""
     with cutting_finely(2), LLM(path, device=device, **SMALL | {"expert_cache": 0, "spec": "off"} | options) as llm:
         llm.generate(random_ids(2, 1), max_tokens=0)
-        yield llm, llm.engine.visit(lambda backend: backend._backends)
+        yield llm, llm.engine.visit(lambda backend: backend.backends)
 
 
 def test_stages_work_on_a_prompt_at_once_and_give_the_bits_of_one(listing, case):
@@ -163,7 +163,7 @@ def test_a_gpu_that_falls_silent_for_a_while_has_its_stage_run_again(case, monke
 
     with closing(PipelineBackend(segments, Placement(None, ()), open_stage)) as backend:
         feed(backend, case.plan, case.tokens, [1])
-        silent, device = backend._backends[-1]._mode, backend._backends[-1]._device
+        silent, device = backend.backends[-1]._mode, backend.backends[-1]._device
         released, serve = threading.Event(), silent.serve
         device._queue(Stream.COMPUTE, released.wait, 60)
         silent.serve = lambda *arguments: (serve(*arguments), released.set())[0]
@@ -176,7 +176,7 @@ def test_a_gpu_that_falls_silent_for_a_while_has_its_stage_run_again(case, monke
 def test_a_stage_that_fails_ends_the_step_and_leaves_the_gpus_usable(listing, case):
     options = SMALL | {"device": listing(2), "expert_cache": 0}
     with LLM(case.path, **options) as llm:
-        last = llm.engine.visit(lambda backend: backend._backends[-1]._device)
+        last = llm.engine.visit(lambda backend: backend.backends[-1]._device)
         last.replay = mock.Mock(side_effect=CudaError("The GPU failed."))
         with pytest.raises(HotsetError, match="The GPU failed"):
             llm.logits(case.tokens[:4].tolist())

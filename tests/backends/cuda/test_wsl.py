@@ -110,4 +110,4 @@ def test_every_stage_gets_the_pinned_memory_that_it_needs_before_any_pins_expert
     limit = sum(held) - case.plan.expert_bytes - 2 * DRIVER_PINNED_BYTES
     held.clear()
     with LLM(case.path, **options) as llm:
-        assert llm.engine.visit(lambda backend: [stage._mode.is_staged(0) for stage in backend._backends]) == [True] * 2
+        assert llm.engine.visit(lambda backend: [stage._mode.is_staged(0) for stage in backend.backends]) == [True] * 2

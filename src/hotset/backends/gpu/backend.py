@@ -21,7 +21,7 @@ from hotset.backends.gpu.model import Dense, GpuModel
 from hotset.backends.gpu.offload import Offloaded, pool_matches_gpu
 from hotset.backends.gpu.overlap import OverlapRunner, Running
 from hotset.backends.gpu.prefill import PrefillRunner
-from hotset.backends.gpu.probes import Probe
+from hotset.backends.gpu.probes import Runners
 from hotset.backends.gpu.tower_placement import place_tower
 from hotset.backends.tower import Preceded, TowerRunner
 from hotset.experts.host import HostExperts, Threads, start_pool
@@ -262,9 +262,9 @@ class GpuBackend(Backend):
 
         return Preceded(place_tower(plan, patches, self._model, self._layout, on_cpu), make_way)
 
-    def probe(self) -> Probe:
+    def runners(self) -> Runners:
         self._drop_ahead()
-        return Probe(self._model, self._decode, self._prefill, self.run)
+        return Runners(self._model, self._decode, self._prefill)
 
     def set_patience(self, seconds: float) -> None:
         self._prefill.patience = seconds

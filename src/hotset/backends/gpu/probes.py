@@ -1,9 +1,11 @@
 """Measures what a GPU could do: the rate of its PCIe link, and the time of a step in which no expert is missing."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,7 @@ from hotset.plan.ops import Plan
 from hotset.plan.outcome import Outcome
 
 _REPEATS = 9  # of a batch, after one that captures its CUDA graph
+_CPU_TERMS = ("cpu_dense", "expert_pool", "disk_wait")  # with no misses, these are of layers on the CPU
 
 
 class PcieLink:
@@ -69,30 +72,40 @@ class Floor:
     """The seconds that a batch with no misses takes."""
 
     rows: int
-    graph: float  # on the GPU
+    graph: float  # on the GPUs, one after another
     stages: dict[str, float]  # they add up to `graph`
     whole: float  # with sampling, the launch and the upkeep of the hot set
     misses: int  # that there were after all
 
 
-class Probe:
-    """Traces and times a backend's steps. For the thread that owns the backend."""
+class Runners(NamedTuple):
+    """What a probe reaches into, of one GPU's backend."""
 
-    def __init__(
-        self, model: GpuModel, decode: DecodeRunner, prefill: PrefillRunner, run: Callable[[Batch], Outcome]
-    ) -> None:
-        self._model = model
-        self._decode = decode
-        self._prefill = prefill
+    model: GpuModel
+    decode: DecodeRunner
+    prefill: PrefillRunner
+
+
+class Probe:
+    """Traces and times the GPUs' part of what `run` does. For the thread that owns their backends."""
+
+    def __init__(self, gpus: Sequence[Runners], run: Callable[[Batch], Outcome]) -> None:
+        self._gpus = gpus
         self._run = run
 
     def start_trace(self) -> None:
-        self._decode.timeline = self._prefill.timeline = Timeline(self._model)
+        for gpu in self._gpus:
+            gpu.decode.timeline = gpu.prefill.timeline = Timeline(gpu.model)
 
     def stop_trace(self) -> list[Span]:
-        timeline = self._decode.timeline
-        self._decode.timeline = self._prefill.timeline = None
-        return timeline.spans() if timeline else []
+        """With several GPUs, their tracks are numbered in the order of their layers."""
+        spans: list[Span] = []
+        for number, gpu in enumerate(self._gpus, 1):
+            timeline = gpu.decode.timeline
+            gpu.decode.timeline = gpu.prefill.timeline = None
+            suffix = f" {number}" if len(self._gpus) > 1 else ""
+            spans += [span._replace(track=span.track + suffix) for span in (timeline.spans() if timeline else [])]
+        return spans
 
     def floor(self, batch: Batch) -> Floor | None:
         """Times a batch with every expert made to hit; None if that cannot be done.
@@ -101,43 +114,57 @@ class Probe:
         """
         if len(batch) > MAX_DECODE_ROWS:
             return None
-        mode = self._model.mode
-        if not isinstance(mode, Offloaded):
+        with ExitStack() as stack:
+            for model, _, _ in self._gpus:
+                if isinstance(model.mode, Offloaded):
+                    table = _all_hits(model.plan, model.mode.cache.slot_table())
+                    if table is None:
+                        return None
+                    stack.enter_context(_looking_up(model.mode, table))
             return self._time(batch)
-
-        table = _all_hits(self._model.plan, mode.cache.slot_table())
-        if table is None:
-            return None
-        mode.slots.send_table(table)
-        probs = mode.cache.probs()
-        allowed, mode.guessing.allowed = mode.guessing.allowed, False
-        try:
-            return self._time(batch)
-        finally:
-            mode.guessing.allowed = allowed
-            mode.cache.restore(probs)  # or the nonsense routing would be saved
-            mode.slots.publish()
-            mode.slots.send_owners()
 
     def _time(self, batch: Batch) -> Floor:
         outcomes = [self._run(batch) for _ in range(1 + _REPEATS)][1:]
-        at_ends = self._read(batch, by_stage=False)
-        by_stage = self._read(batch, by_stage=True)
-        # The best of each, since anything else on the machine can only slow one.
-        graph = 1e-9 * min(reading.times[-1] - reading.times[0] for reading in at_ends)
-        whole = min(sum(outcome.seconds.values()) for outcome in outcomes)
+        stages: dict[str, float] = defaultdict(float)
+        graphs = 0.0
+        for at_ends, by_stage in zip(self._read(batch, by_stage=False), self._read(batch, by_stage=True), strict=True):
+            # The best of each, since anything else on the machine can only slow one.
+            graph = 1e-9 * min(reading.times[-1] - reading.times[0] for reading in at_ends)
+            graphs += graph
+            for name, seconds in _stage_seconds(by_stage, graph).items():
+                stages[name] += seconds
+        whole = min(sum(own for term, own in each.seconds.items() if term not in _CPU_TERMS) for each in outcomes)
         uses = sum(outcome.counters.get("expert_uses", 0) for outcome in outcomes)
         hits = sum(outcome.counters.get("expert_hits", 0) for outcome in outcomes)
-        return Floor(len(batch), graph, _stage_seconds(by_stage, graph), whole, int(uses - hits))
+        return Floor(len(batch), graphs, dict(stages), whole, int(uses - hits))
 
-    def _read(self, batch: Batch, *, by_stage: bool) -> list[Reading]:
-        timeline = self._decode.timeline = Timeline(self._model, by_stage=by_stage)
+    def _read(self, batch: Batch, *, by_stage: bool) -> list[list[Reading]]:
+        """Each GPU's readings."""
+        timelines = [Timeline(gpu.model, by_stage=by_stage) for gpu in self._gpus]
         try:
+            for gpu, timeline in zip(self._gpus, timelines, strict=True):
+                gpu.decode.timeline = timeline
             for _ in range(1 + _REPEATS):
                 self._run(batch)
         finally:
-            self._decode.timeline = None
-        return timeline.readings[1:]
+            for gpu in self._gpus:
+                gpu.decode.timeline = None
+        return [timeline.readings[1:] for timeline in timelines]
+
+
+@contextmanager
+def _looking_up(mode: Offloaded, table: NDArray[np.int32]) -> Iterator[None]:
+    """Has the GPU find its experts by this slot table, and guess none."""
+    mode.slots.send_table(table)
+    probs = mode.cache.probs()
+    allowed, mode.guessing.allowed = mode.guessing.allowed, False
+    try:
+        yield
+    finally:
+        mode.guessing.allowed = allowed
+        mode.cache.restore(probs)  # or the nonsense routing would be saved
+        mode.slots.publish()
+        mode.slots.send_owners()
 
 
 def _stage_seconds(readings: list[Reading], graph: float) -> dict[str, float]:
