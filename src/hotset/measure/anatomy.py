@@ -115,8 +115,8 @@ def _pool_term(
     down_share = sum(op.experts[0].down.nbytes * len(op.experts) for op in plan.expert_layers) / plan.expert_bytes
     sizes = {"gate/up": size * (1 - down_share), "down": size * down_share}
     times = {part: split.get(part, 0.0) for part in sizes}
-    if "experts" in split:  # on the CPU, where the op is timed too
-        times["sort and sum"] = split["experts"] - split.get("disk wait", 0) - sum(times.values())
+    if "experts" in split:  # on the CPU, where the op is timed too; the parts may also be of a GPU's misses
+        times["sort and sum"] = max(split["experts"] - split.get("disk wait", 0) - sum(times.values()), 0.0)
     if per_step.get("link_bytes") and ceilings.ram_with_link:
         return _with_parts(LABELS["expert_pool"], ms, sizes, times, ceilings.ram_with_link, "RAM beside PCIe")
     return _with_parts(LABELS["expert_pool"], ms, sizes, times, ceilings.ram, "RAM")
