@@ -163,6 +163,13 @@ def test_gemma_arguments():
     assert json.loads(arguments) == wanted
 
 
+def test_a_key_of_gemmas_may_hold_colons_unless_a_number_follows():
+    wanted = {"xml:lang": "a:b", "scripts": {"test:unit:fast": ["x"], "ci:skip": True, "n": 3}}
+    [(_, arguments)] = read("gemma", call("gemma", wanted))[2]
+    assert json.loads(arguments) == wanted
+    assert read("gemma", "<|tool_call>call:run{at:12:30}<tool_call|>")[2] == []
+
+
 def test_the_mask_holds_gemma_to_a_nested_schema():
     tools = [tool("run", rows={"type": "array", "items": {"type": "object"}}, unit={"enum": ["c", 1]})]
     good = {"rows": [{"a b": 'say "x"\n', "c": [None, ""]}], "unit": "c"}

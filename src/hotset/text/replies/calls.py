@@ -219,8 +219,11 @@ _NAMED = {  # by opener
 
 _GEMMA = _named(r"call:(?P<name>[^{\n]++)(?P<id>)")
 _QUOTE = _tag(frames.GEMMA_QUOTE)
+_KEY_PART = r'[^]["{},:<]++'
+# A key may hold colons, as `xml:lang` does. Not before a number, though: `{at:12:30}` may be a string without quotes.
+_GEMMA_KEY = rf"{_KEY_PART}(?=:)(?:(?::{_KEY_PART})+(?=:\s*+(?:{_QUOTE}|[{{[]|(?:true|false|null)\b)))?"
 # One of Gemma's strings, one of JSON's, or a bare key
-_GEMMA_PIECE = re.compile(rf'{_QUOTE}(.*?){_QUOTE}|"(?:[^"\\]|\\.)*+"?|(?<=[{{,])\s*+([^]["{{}},:<]++):', re.DOTALL)
+_GEMMA_PIECE = re.compile(rf'{_QUOTE}(.*?){_QUOTE}|"(?:[^"\\]|\\.)*+"?|(?<=[{{,])\s*+({_GEMMA_KEY}):', re.DOTALL)
 
 
 def _gemma_as_json(text: str) -> str:
