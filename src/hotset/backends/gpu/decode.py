@@ -74,7 +74,7 @@ class DecodeRunner:
         model = self._model
         parts: list[list[Launch]] = [[]]
         if not depth:
-            self._extend(parts, model.plan.ops, shape, self._guesses(shape, guessed=guessed))
+            self._extend(parts, model.plan.ops, shape, guesses(model, shape, guessed=guessed))
         for index in range(depth):
             if index:
                 launch, shape = model.next_draft(shape)
@@ -83,10 +83,12 @@ class DecodeRunner:
             parts[-1] += model.sampling_launches(model.plan.draft_sample, shape)
         return parts
 
-    def launches(self, runs: Iterable[Sequence[Op]], shape: Shape, *, guessed: bool = False) -> Iterator[list[Launch]]:
-        """The launches of each run of the plan's ops, for a CUDA graph. The runs must make up the whole pass."""
-        guessing = self._guesses(shape, guessed=guessed)
-        for ops in runs:
+    def launches(
+        self, pieces: Iterable[Sequence[Op]], shape: Shape, *, guessed: bool = False
+    ) -> Iterator[list[Launch]]:
+        """The launches of each piece of the plan's ops, for a CUDA graph. The pieces must make up the whole pass."""
+        guessing = guesses(self._model, shape, guessed=guessed)
+        for ops in pieces:
             parts: list[list[Launch]] = [[]]
             self._extend(parts, ops, shape, guessing)
             yield [launch for part in parts for launch in part]
@@ -205,9 +207,6 @@ class DecodeRunner:
             self.timeline.read(captured.stamps)
 
         return not isinstance(mode, Offloaded) or (served and mode.end_step(self._step, meter))
-
-    def _guesses(self, shape: Shape, *, guessed: bool) -> Iterator[Guess]:
-        return guesses(self._model, shape) if guessed else repeat(NO_GUESS)
 
     def _extend(self, parts: list[list[Launch]], ops: Sequence[Op], shape: Shape, guessing: Iterator[Guess]) -> None:
         routed = len(parts[-1])  # how many launches of the last part come before the routing is known

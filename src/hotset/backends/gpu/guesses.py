@@ -1,6 +1,7 @@
 """The launches with which a decode step guesses each layer's experts while it waits for those of the layer before."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from hotset.backends.gpu.inputs import Shape
@@ -21,8 +22,12 @@ class Guess(NamedTuple):
 NO_GUESS = Guess(Turn(), [])
 
 
-def guesses(model: GpuModel, shape: Shape) -> Iterator[Guess]:
+def guesses(model: GpuModel, shape: Shape, *, guessed: bool) -> Iterator[Guess]:
     """One for each Experts op of the main pass. The first layer is not guessed: no wait comes before it."""
+    return _guess_each_layer(model, shape) if guessed else repeat(NO_GUESS)
+
+
+def _guess_each_layer(model: GpuModel, shape: Shape) -> Iterator[Guess]:
     mode = model.mode
     assert isinstance(mode, Offloaded)
     queue = 0

@@ -107,8 +107,8 @@ class OverlapRunner:
         assert sample is not None
         shape = model.shape(rows, rows)
         cuts = [index for index, op in enumerate(ops) if isinstance(op, NgramEmbed | GatherOutputs)]
-        runs = (ops[start:stop] for start, stop in pairwise([0, *cuts, len(ops)]))
-        *layers, logits = self._decode.launches(runs, shape, guessed=guessed)
+        pieces = (ops[start:stop] for start, stop in pairwise([0, *cuts, len(ops)]))
+        *layers, logits = self._decode.launches(pieces, shape, guessed=guessed)
 
         def stamp(mark: Mark) -> Launch:
             return kernels.stamp(self._clock + 8 * mark)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise, repeat
+from itertools import groupby, pairwise
 from time import perf_counter
 
 import numpy as np
@@ -143,7 +143,7 @@ class Timeline:
 
     def _stage_of(self, shape: Shape, *, guessed: bool) -> dict[Launch, str]:
         ops = self._model.plan.ops
-        guessing = guesses(self._model, shape) if guessed else repeat(NO_GUESS)
+        guessing = guesses(self._model, shape, guessed=guessed)
         found: dict[Launch, str] = {}
         for op, stage in zip(ops, stages(type(op).__name__ for op in ops), strict=True):
             guess = next(guessing) if isinstance(op, Experts) else NO_GUESS
