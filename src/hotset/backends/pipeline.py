@@ -24,7 +24,7 @@ from hotset.host.errors import HotsetError
 from hotset.host.placement import Placement
 from hotset.plan.batch import Batch
 from hotset.plan.ops import Buffer, CacheKind, Plan
-from hotset.plan.outcome import Outcome
+from hotset.plan.outcome import Outcome, add_into
 from hotset.plan.segments import Segment, read_before_written
 from hotset.plan.tower import TowerPlan
 
@@ -137,8 +137,8 @@ class PipelineBackend(Backend):
             began = perf_counter()
         total = Outcome(tokens, seconds={"python": copy_seconds}, overlapped=overlapped)
         for outcome in outcomes:
-            _add_into(total.seconds, outcome.seconds)
-            _add_into(total.counters, outcome.counters)
+            add_into(total.seconds, outcome.seconds)
+            add_into(total.counters, outcome.counters)
         total.seconds["python"] += perf_counter() - began
         return total
 
@@ -227,8 +227,8 @@ class PipelineBackend(Backend):
 
         total = Outcome(outcomes[-1][-1].tokens)
         for outcome in chain.from_iterable(outcomes):
-            _add_into(total.seconds, outcome.seconds)
-            _add_into(total.counters, outcome.counters)
+            add_into(total.seconds, outcome.seconds)
+            add_into(total.counters, outcome.counters)
         total.seconds["gpu_wait"] = 0.0  # each segment's wait covers the others' turns
         total.seconds["gpu_wait"] = max(perf_counter() - began - sum(total.seconds.values()), 0.0)
         return total
@@ -277,8 +277,3 @@ def _narrowed(batch: Batch, plan: Plan, **changes: Any) -> Batch:
         unused.append("runs")
     changes |= {name: getattr(batch, name)[:0] for name in unused}
     return replace(batch, **changes) if changes else batch
-
-
-def _add_into(totals: dict[str, float], amounts: dict[str, float]) -> None:
-    for name, amount in amounts.items():
-        totals[name] = totals.get(name, 0) + amount

@@ -7,17 +7,13 @@ from time import perf_counter
 from typing import Any
 
 from hotset.plan.limits import MAX_VERIFY_ROWS
+from hotset.plan.outcome import add_into
 
 TERMS = ("gpu_wait", "disk_wait", "expert_pool", "cpu_dense", "drafter", "commit", "sampling", "python")
 
 
 def ratio(top: float | None, bottom: float | None, scale: float = 1.0) -> float | None:
     return None if top is None or not bottom else scale * top / bottom
-
-
-def add_into(totals: dict[str, float], amounts: Mapping[str, float]) -> None:
-    for name, amount in amounts.items():
-        totals[name] = totals.get(name, 0) + amount
 
 
 class Stopwatch:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotset.engine.config import Config, as_flags
 from hotset.engine.loading.calibration import SEARCHED, describe_machine
-from hotset.engine.stats import Tally, add_into
+from hotset.engine.stats import Tally
 from hotset.measure.advice import advise
 from hotset.measure.anatomy import beaten_probes, largest_term, pcie_term, step_terms
 from hotset.measure.ceilings import measure_ceilings
@@ -20,6 +20,7 @@ from hotset.measure.effects import unused_settings
 from hotset.measure.profile import check_writable, take_profile, write_trace
 from hotset.measure.session import Session, run_warnings, total
 from hotset.measure.workload import Workload
+from hotset.plan.outcome import add_into
 
 if TYPE_CHECKING:
     from hotset.backends.gpu.probes import Floor

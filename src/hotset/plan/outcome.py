@@ -1,5 +1,6 @@
 """What one pass of a plan gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,3 +31,8 @@ class Outcome:
     # It ran beside the engine's own work. So `seconds` cover all the time since the step before ended, and `python` is
     # the time for which the GPU had nothing to do.
     overlapped: bool = False
+
+
+def add_into(totals: dict[str, float], amounts: Mapping[str, float]) -> None:
+    for name, amount in amounts.items():
+        totals[name] = totals.get(name, 0) + amount

@@ -21,7 +21,7 @@ from hotset.host.spans import Span
 from hotset.plan.batch import Batch
 from hotset.plan.limits import MAX_DECODE_ROWS
 from hotset.plan.ops import Plan
-from hotset.plan.outcome import Outcome
+from hotset.plan.outcome import Outcome, add_into
 
 _REPEATS = 9  # of a batch, after one that captures its CUDA graph
 _CPU_TERMS = ("cpu_dense", "expert_pool", "disk_wait")  # with no misses, these are of layers on the CPU
@@ -125,18 +125,17 @@ class Probe:
 
     def _time(self, batch: Batch) -> Floor:
         outcomes = [self._run(batch) for _ in range(1 + _REPEATS)][1:]
-        stages: dict[str, float] = defaultdict(float)
+        stages: dict[str, float] = {}
         graphs = 0.0
         for at_ends, by_stage in zip(self._read(batch, by_stage=False), self._read(batch, by_stage=True), strict=True):
             # The best of each, since anything else on the machine can only slow one.
             graph = 1e-9 * min(reading.times[-1] - reading.times[0] for reading in at_ends)
             graphs += graph
-            for name, seconds in _stage_seconds(by_stage, graph).items():
-                stages[name] += seconds
+            add_into(stages, _stage_seconds(by_stage, graph))
         whole = min(sum(own for term, own in each.seconds.items() if term not in _CPU_TERMS) for each in outcomes)
         uses = sum(outcome.counters.get("expert_uses", 0) for outcome in outcomes)
         hits = sum(outcome.counters.get("expert_hits", 0) for outcome in outcomes)
-        return Floor(len(batch), graphs, dict(stages), whole, int(uses - hits))
+        return Floor(len(batch), graphs, stages, whole, int(uses - hits))
 
     def _read(self, batch: Batch, *, by_stage: bool) -> list[list[Reading]]:
         """Each GPU's readings."""
