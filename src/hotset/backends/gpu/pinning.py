@@ -1,7 +1,7 @@
 """Pins RAM on a system that may limit it, as WSL2 does."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,10 @@ log = logging.getLogger(__name__)
 DRIVER_PINNED_BYTES = 128 << 20  # left for the CUDA graphs and copies to come
 
 
-def pin_while_allowed(device: Device, arrays: Iterable[NDArray[np.uint8]]) -> list[Mapped]:
+def pin_while_allowed(device: Device, arrays: Sequence[NDArray[np.uint8]]) -> list[Mapped]:
     """Pins as many of the first arrays as the system allows, with room to spare for the driver."""
+    if not arrays:  # as with the disk tier
+        return []
     reserve = Arena(DRIVER_PINNED_BYTES).array
     pinned: list[Mapped] = []
     try:
