@@ -54,7 +54,9 @@ def test_overwriting_is_adding_to_zeros(tensors, rows):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("formats", [("IQ3_S", "IQ2_XS", "Q2_0"), ("Q4_0", "Q6_K", "IQ3_XXS")], ids="-".join)
+@pytest.mark.parametrize(
+    "formats", [("IQ3_S", "IQ2_XS", "Q2_0"), ("IQ2_XXS", "Q4_K", "IQ3_XXS"), ("Q4_0", "Q6_K", "Q8_0")], ids="-".join
+)
 def test_the_bits_do_not_depend_on_how_much_was_prepared_ahead(tensors, workers, formats):
     first, second = (tensors.experts(EXPERTS, HIDDEN, WIDTH, formats, top_k=4) for _ in range(2))
     host = HostExperts(Plan((first, replace(second, layer=1))), Placement(None, (None,) * workers), choose_isa(None))
